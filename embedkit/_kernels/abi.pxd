@@ -1,0 +1,97 @@
+# What the drivers and the per-instruction-set kernels agree on.
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
+
+
+cdef extern from "simd/scalar.h" nogil:
+    bint unlikely "ek_unlikely"(bint condition)
+    uint16_t read_u16(const void* p)
+    uint32_t read_u32(const void* p)
+    float read_f32(const void* p)
+    int64_t read_integer(const void* array, int64_t index, bint wide)
+    uint64_t read_u64_once(const void* p)
+    const char* not_null(uintptr_t address)
+    void prefetch(uintptr_t address)
+
+
+cdef enum:  # in the order of formats.FORMATS
+    FLOAT32
+    FLOAT16
+    BFLOAT16
+    INT8
+    INT4
+    INT2
+
+cdef enum:  # in the order of coerce.POOLINGS
+    SUM
+    MEAN
+    MAX
+
+cdef enum:  # kernels return a count, or one of these
+    BAD_INPUT = -1
+    NO_MEMORY = -2
+
+cdef enum:
+    CACHE_LINE = 64
+
+
+cdef struct Rows:
+    char* data
+    int64_t count
+    int64_t dim
+    int64_t stride  # bytes from one row to the next
+    int64_t row_bytes
+    int format
+
+
+cdef struct Bags:  # one key's bags, which hold ids[begin:end]
+    const void* ids
+    const void* offsets  # NULL when every bag holds `length` ids
+    const float* weights  # NULL when unweighted
+    int64_t id_count  # in the whole array, which other keys may share
+    int64_t begin
+    int64_t end
+    int64_t length
+    bint wide_ids
+    bint unsigned_ids
+    bint wide_offsets
+
+
+cdef struct Pooling:  # one feature's descriptor
+    Rows table
+    int64_t column  # its first column in the output
+    int64_t padding_id
+    bint padded
+    bint skip_bad_ids
+    int mode
+
+
+cdef struct Unary:  # one table of scalar weights, for one task
+    Rows weights
+    char* out
+    int64_t out_stride
+
+
+cdef struct Kernels:
+    # Bags first..last into the same rows of `out`. Returns the number of ids skipped.
+    int64_t (*pool)(const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out) noexcept nogil
+    int64_t (*pool_unary)(const Unary*, const Bags*, int64_t first, int64_t last) noexcept nogil
+    # Returns how many leading rows were packed: all of them, unless one cannot be.
+    int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize) noexcept nogil
+    # From any format to float32, or from float32 to a 16-bit float.
+    void (*convert)(const Rows* source, const Rows* target) noexcept nogil
+
+
+cdef inline int64_t bag_start(const Bags* bags, int64_t bag) noexcept nogil:
+    if bags.offsets == NULL:
+        return bag * bags.length
+    return read_integer(bags.offsets, bag, bags.wide_offsets)
+
+
+cdef inline int64_t bag_stop(const Bags* bags, int64_t bag, int64_t start) noexcept nogil:
+    """Where a bag that begins at `start` ends, or BAD_INPUT: offsets can change after any check."""
+    cdef int64_t stop = bag_start(bags, bag + 1)
+    return BAD_INPUT if unlikely(stop < start or stop > bags.end) else stop
+
+
+cdef inline int64_t id_at(const Bags* bags, int64_t position) noexcept nogil:
+    return read_integer(bags.ids, position, bags.wide_ids)

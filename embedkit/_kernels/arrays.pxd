@@ -1,0 +1,27 @@
+from libc.stdint cimport int64_t
+from numpy cimport PyArray_DATA, ndarray
+
+from .abi cimport Bags, Rows
+
+
+cdef class RowBlock:
+    cdef readonly ndarray array
+    cdef Rows rows
+
+
+cdef inline void* data_of(ndarray array) noexcept:
+    return NULL if array is None else PyArray_DATA(array)
+
+
+cpdef ndarray as_integers(value, str what)
+cpdef ndarray as_weights(value, str what)
+cdef ndarray weights_for(value, ndarray ids)
+cdef ndarray as_offsets(value, int64_t count, str what, str unit)
+cdef Bags bags_of(ndarray ids, ndarray offsets, ndarray weights) noexcept
+cdef Rows rows_of(ndarray array, int format, int64_t dim) noexcept
+cdef int float_format(ndarray array) noexcept
+cdef ndarray new_vector(int64_t length, int type_number)
+cdef ndarray shortened(ndarray vector, int64_t length)
+cpdef ndarray aligned_empty(tuple shape, dtype)
+cpdef ndarray check_out(out, tuple shape, dtype)
+cpdef int check_apart(ndarray out, tuple inputs) except -1

@@ -1,0 +1,202 @@
+"""The fast half of input checking. Every array that a kernel sees has passed through here."""
+
+import math
+
+import numpy as np
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, uint32_t, uint64_t, uintptr_t
+
+from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32
+
+from . import coerce
+
+cnp.import_array()
+
+cdef enum:
+    ALIGN_FROM = 1 << 14  # values; a smaller result stays in cache, where its alignment matters less
+
+cdef object FLOAT32_DTYPE = np.dtype(np.float32)
+
+ctypedef fused index:
+    int32_t
+    int64_t
+
+
+cdef class RowBlock:
+    """A 2-D array with contiguous rows, described once for the kernels."""
+
+    def __init__(self, ndarray array not None, int format, int64_t dim):
+        self.array = array
+        self.rows = rows_of(array, format, dim)
+
+
+cdef Rows rows_of(ndarray array, int format, int64_t dim) noexcept:
+    return Rows(
+        data=<char*>cnp.PyArray_DATA(array), count=array.shape[0], dim=dim, stride=array.strides[0],
+        row_bytes=array.shape[1] * cnp.PyArray_ITEMSIZE(array), format=format,
+    )
+
+
+cdef int float_format(ndarray array) noexcept:
+    cdef int number = cnp.PyArray_TYPE(array)
+    return FLOAT32 if number == cnp.NPY_FLOAT32 else FLOAT16 if number == cnp.NPY_FLOAT16 else BFLOAT16
+
+
+cdef ndarray new_vector(int64_t length, int type_number):
+    cdef cnp.npy_intp size = length
+    return cnp.PyArray_SimpleNew(1, &size, type_number)
+
+
+cdef ndarray shortened(ndarray vector, int64_t length):
+    """A vector from new_vector, or None, cut to the part that was filled."""
+    return vector if vector is None or vector.shape[0] == length else vector[:length]
+
+
+cdef inline bint is_clean(value) noexcept:
+    return cnp.PyArray_CheckExact(value) and cnp.PyArray_ISCARRAY_RO(<ndarray>value)
+
+
+cpdef ndarray as_integers(value, str what):
+    """`value` as a contiguous int32, int64 or uint64 array; itself if it is one."""
+    if is_clean(value) and cnp.PyArray_TYPE(<ndarray>value) in (cnp.NPY_INT32, cnp.NPY_INT64, cnp.NPY_UINT64):
+        return <ndarray>value
+    return coerce.integers(value, what)
+
+
+cpdef ndarray as_weights(value, str what):
+    """`value` as a contiguous array of finite float32; itself if it is one."""
+    cdef ndarray weights
+    if is_clean(value) and cnp.PyArray_TYPE(<ndarray>value) == cnp.NPY_FLOAT32:
+        weights = <ndarray>value
+    else:
+        weights = coerce.floats(value, what)
+    cdef const uint32_t* bits = <const uint32_t*>cnp.PyArray_DATA(weights)
+    cdef uint32_t carries = 0
+    cdef int64_t i
+    for i in range(cnp.PyArray_SIZE(weights)):
+        carries |= (bits[i] & 0x7F800000u) + 0x00800000u  # only a full exponent carries into the sign
+    if carries >> 31:
+        coerce.reject_weights(weights, what)
+    return weights
+
+
+cdef ndarray weights_for(value, ndarray ids):
+    if value is None:
+        return None
+    cdef ndarray weights = as_weights(value, "weights")
+    if not cnp.PyArray_SAMESHAPE(weights, ids):
+        raise ValueError(
+            f"there are {ids.size} ids of shape {(<object>ids).shape}, "
+            f"but {weights.size} weights of shape {(<object>weights).shape}"
+        )
+    return weights
+
+
+cdef bint rises_to(const index* offsets, int64_t size, int64_t count) noexcept:
+    cdef uint64_t signs = 0
+    cdef int64_t i
+    for i in range(1, size):
+        signs |= <uint64_t>offsets[i] | (<uint64_t>offsets[i] - <uint64_t>offsets[i - 1])
+    return offsets[0] == 0 and offsets[size - 1] == count and not signs >> 63
+
+
+cdef ndarray as_offsets(value, int64_t count, str what, str unit):
+    cdef ndarray offsets = as_integers(value, what)
+    cdef void* data = cnp.PyArray_DATA(offsets)
+    if not (offsets.ndim == 1 and offsets.shape[0] and (
+        rises_to(<const int64_t*>data, offsets.shape[0], count) if cnp.PyArray_ITEMSIZE(offsets) == 8
+        else rises_to(<const int32_t*>data, offsets.shape[0], count)
+    )):
+        coerce.reject_offsets(offsets, count, what, unit)
+    return offsets
+
+
+def check_offsets(offsets, count, what="offsets", unit="ids"):
+    return as_offsets(offsets, count, what, unit)
+
+
+cdef Bags bags_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
+    cdef Bags bags
+    bags.ids = data_of(ids)
+    bags.offsets = data_of(offsets)
+    bags.weights = <const float*>data_of(weights)
+    bags.begin = bags.length = 0
+    bags.end = bags.id_count = cnp.PyArray_SIZE(ids)
+    bags.wide_ids = cnp.PyArray_ITEMSIZE(ids) == 8
+    bags.unsigned_ids = cnp.PyArray_ISUNSIGNED(ids)
+    bags.wide_offsets = offsets is not None and cnp.PyArray_ITEMSIZE(offsets) == 8
+    return bags
+
+
+cdef bint rows_are_apart(ndarray array) except -1:
+    """Whether no two rows share memory, as they can after broadcasting."""
+    if array.ndim == 2:
+        return array.shape[0] == 1 or abs(array.strides[0]) >= array.shape[1] * cnp.PyArray_ITEMSIZE(array)
+    reach = array.itemsize
+    for stride, length in sorted([(abs(array.strides[axis]), array.shape[axis]) for axis in range(array.ndim)]):
+        if length > 1 and stride < reach:
+            return False
+        reach += stride * (length - 1)
+    return True
+
+
+cpdef ndarray aligned_empty(tuple shape, dtype):
+    """A new array that starts on a cache line, so that a row touches as few lines as it can."""
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -<uintptr_t>data_of(buffer) % CACHE_LINE)
+
+
+cpdef ndarray check_out(out, tuple shape, dtype):
+    """`out` if a kernel can fill it, or a new array. A `dtype` of None allows every float format."""
+    if out is None:
+        dtype = FLOAT32_DTYPE if dtype is None else dtype
+        return np.empty(shape, dtype) if math.prod(shape) < ALIGN_FROM else aligned_empty(shape, dtype)
+    if not cnp.PyArray_Check(out):
+        raise TypeError(f"out must be a NumPy array of shape {shape}, not {type(out).__name__}")
+    cdef ndarray array = <ndarray>out
+    cdef int axis, last = array.ndim - 1
+    if dtype is not None:
+        if array.descr != dtype:
+            raise TypeError(f"out must have dtype {dtype}, not {array.descr}")
+    elif not cnp.PyArray_ISNOTSWAPPED(array) or (
+        float_format(array) == BFLOAT16 and out.dtype.type.__name__ != "bfloat16"
+    ):
+        raise TypeError(f"out must have dtype float32, float16 or bfloat16, not {array.descr}")
+    if array.ndim != len(shape):
+        raise ValueError(f"out must have shape {shape}, not {out.shape}")
+    for axis in range(array.ndim):
+        if array.shape[axis] != <Py_ssize_t>shape[axis]:
+            raise ValueError(f"out must have shape {shape}, not {out.shape}")
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError("out is read-only; it must be writable")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        if array.shape[last] > 1 and array.strides[last] != cnp.PyArray_ITEMSIZE(array):
+            raise ValueError(f"out must be contiguous along its last axis, but has strides {out.strides}")
+        if not rows_are_apart(array):
+            raise ValueError(f"the rows of out must not overlap each other, but it has strides {out.strides}")
+    return array
+
+
+cdef inline (uintptr_t, uintptr_t) extent(ndarray array) noexcept:
+    cdef uintptr_t low = <uintptr_t>cnp.PyArray_DATA(array)
+    cdef uintptr_t high = low + cnp.PyArray_ITEMSIZE(array)
+    cdef int64_t reach
+    cdef int axis
+    for axis in range(array.ndim):
+        reach = (array.shape[axis] - 1) * array.strides[axis]
+        low += min(reach, 0)
+        high += max(reach, 0)
+    return low, high
+
+
+cpdef int check_apart(ndarray out, tuple inputs) except -1:
+    """Refuse an `out` that shares memory with any array among `inputs`."""
+    cdef uintptr_t low, high, input_low, input_high
+    low, high = extent(out)
+    for value in inputs:
+        if cnp.PyArray_Check(value):
+            input_low, input_high = extent(<ndarray>value)
+            if input_low < high and low < input_high and np.shares_memory(out, value):
+                raise ValueError(f"out overlaps an input of shape {value.shape}; it must be separate memory")
+    return 0

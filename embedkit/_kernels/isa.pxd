@@ -1,0 +1,4 @@
+from .abi cimport Kernels
+
+
+cdef const Kernels* kernels

@@ -1,0 +1,2 @@
+active: str
+available: tuple[str, ...]

@@ -1,0 +1,29 @@
+"""Picks the kernels for this CPU. Importing a module built for another CPU kills the process."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
+
+
+cdef extern from "simd/detect.h":
+    bint cpu_has_avx2()
+    bint cpu_has_neon()
+
+
+def _choose(usable):
+    wanted = os.environ.get("EMBEDKIT_ISA", "").strip().lower() or usable[0]
+    if wanted not in usable:
+        raise ImportError(f"EMBEDKIT_ISA is {wanted!r}, but this CPU and build can run only: {', '.join(usable)}")
+    return wanted
+
+
+available = tuple([
+    name for name, runs in [("avx2", cpu_has_avx2()), ("neon", cpu_has_neon()), ("portable", True)]
+    if runs and find_spec(f"embedkit._kernels.isa_{name}")
+])
+active = _choose(available)
+kernels = <const Kernels*>PyCapsule_GetPointer(
+    import_module(f"embedkit._kernels.isa_{active}").kernels, "embedkit.kernels"
+)

@@ -1,0 +1,219 @@
+"""The storage behind `Batch`: bags of ids under keys, in TorchRec's layout."""
+
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport INT64_MAX
+from libc.string cimport memcpy
+
+from .abi cimport bag_start, bag_stop, id_at
+from .arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, shortened, weights_for
+
+import numpy as np
+
+from . import coerce
+
+cnp.import_array()
+
+cdef tuple last_keys = None  # a server sends the same keys every time
+
+
+cdef tuple as_keys(keys):
+    global last_keys
+    if isinstance(keys, (str, set, frozenset)):
+        raise TypeError(f"keys must be a list of names, in the order of the bags, not {keys!r}")
+    cdef tuple names = tuple(keys), known = last_keys
+    if names != known:
+        known = last_keys = coerce.keys(names)
+    return known
+
+
+cdef class Selection:
+    """Where each key of a view comes from: (index of the source batch, index of its key)."""
+
+    def __cinit__(self, tuple keys not None, list origins not None):
+        self.keys = keys
+        self.origins = <Origin*>PyMem_Malloc(len(origins) * sizeof(Origin))
+        if self.origins == NULL:
+            raise MemoryError
+        for i, (source, key) in enumerate(origins):
+            self.origins[i] = Origin(source=source, key=key)
+
+    def __dealloc__(self):
+        PyMem_Free(self.origins)
+
+
+cdef Jagged blank(cls):
+    return Jagged.__new__(cls)
+
+
+cdef Jagged view(tuple sources, Selection selection):
+    cdef Jagged first = <Jagged>sources[0]
+    cdef Jagged batch = blank(type(first))
+    batch.keys = selection.keys
+    batch.size = first.size
+    batch.sources = sources
+    batch.selection = selection
+    return batch
+
+
+cdef read_only(ndarray array):
+    if array is None:
+        return None
+    cdef ndarray alias = array.view()
+    cnp.PyArray_CLEARFLAGS(alias, cnp.NPY_ARRAY_WRITEABLE)
+    return alias
+
+
+cdef inline int64_t append_ids(
+    const Bags* target, int64_t filled, const Bags* bags, int64_t start, int64_t stop
+) noexcept nogil:
+    cdef int64_t i, count = stop - start, size = 8 if bags.wide_ids else 4
+    cdef float* weights = <float*>target.weights
+    if target.wide_ids == bags.wide_ids:
+        memcpy(<char*>target.ids + filled * size, <const char*>bags.ids + start * size, count * size)
+    else:
+        for i in range(count):
+            (<int64_t*>target.ids)[filled + i] = id_at(bags, start + i)
+    if weights != NULL and bags.weights != NULL:
+        memcpy(weights + filled, bags.weights + start, count * 4)
+    elif weights != NULL:
+        for i in range(count):
+            weights[filled + i] = 1
+    return filled + count
+
+
+cdef int64_t append_bags(
+    const Bags* target, int64_t* stops, int64_t filled, Bags bags, int64_t size, Cut cut
+) noexcept nogil:
+    """Copy one key's bags, in stretches that end only where ids are cut. Returns the ids filled."""
+    cdef int64_t bag, start = bags.begin, stop, pending = bags.begin
+    for bag in range(size):
+        stop = bag_stop(&bags, bag, start)
+        if stop < 0:
+            return stop
+        if stop - start > cut.length:
+            filled = append_ids(target, filled, &bags, pending, start if cut.from_end else start + cut.length)
+            pending = stop - cut.length if cut.from_end else stop
+        stops[bag] = filled + stop - pending
+        start = stop
+    return append_ids(target, filled, &bags, pending, start)
+
+
+cdef class Jagged:
+    def __init__(self, keys, ids, offsets, weights=None):
+        if self.keys is not None:
+            raise TypeError("a batch cannot be rebuilt in place; use replace()")
+        cdef tuple names = as_keys(keys)
+        cdef ndarray id_array = as_integers(ids, "ids")
+        cdef ndarray weight_array = weights_for(weights, id_array)
+        if offsets is None and id_array.ndim == 2:
+            offsets = np.arange(id_array.shape[0] + 1) * id_array.shape[1]
+            id_array = id_array.reshape(-1)
+            weight_array = None if weight_array is None else weight_array.reshape(-1)
+        elif offsets is None or id_array.ndim != 1:
+            coerce.reject_layout(id_array, offsets)
+        cdef ndarray offset_array = as_offsets(offsets, id_array.shape[0], "offsets", "ids")
+        if (offset_array.shape[0] - 1) % len(names):
+            coerce.reject_bag_count(offset_array.shape[0] - 1, len(names), "keys")
+        self.hold(names, id_array, offset_array, weight_array)
+
+    cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept:
+        self.keys = keys
+        self.size = (offsets.shape[0] - 1) // len(keys)
+        self.id_array = ids
+        self.offset_array = offsets
+        self.weight_array = weights
+        self.whole = bags_of(ids, offsets, weights)
+
+    cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights):
+        """The same keys over arrays that a kernel made, which need no check."""
+        cdef Jagged batch = blank(type(self))
+        batch.hold(self.keys, ids, offsets, weights)
+        return batch
+
+    cdef int bags(self, Py_ssize_t key, Bags* bags) except -1:
+        cdef Origin origin
+        if self.selection is not None:
+            origin = self.selection.origins[key]
+            return (<Jagged>self.sources[origin.source]).bags(origin.key, bags)
+        bags[0] = self.whole
+        bags.offsets = <const char*>bags.offsets + key * self.size * (8 if bags.wide_offsets else 4)
+        bags.begin = bag_start(bags, 0)
+        bags.end = bag_start(bags, self.size)
+        if (
+            not 0 <= bags.begin <= bags.end <= self.whole.end
+            or (key == 0 and bags.begin != 0)
+            or (key == len(self.keys) - 1 and bags.end != self.whole.end)
+        ):
+            self.reject_offsets(key)
+        return 0
+
+    cdef int reject_offsets(self, Py_ssize_t key) except -1:
+        """Raise for offsets that were changed after the batch was built."""
+        cdef Origin origin
+        if self.selection is not None:
+            origin = self.selection.origins[key]
+            return (<Jagged>self.sources[origin.source]).reject_offsets(origin.key)
+        coerce.reject_offsets(self.offset_array, self.whole.end)
+
+    cdef int check_out_apart(self, ndarray out) except -1:
+        if self.selection is None:
+            return check_apart(out, (self.id_array, self.offset_array, self.weight_array))
+        for source in self.sources:
+            (<Jagged>source).check_out_apart(out)
+        return 0
+
+    cdef Jagged flat(self):
+        cdef Cut everything = Cut(length=INT64_MAX, from_end=False)
+        if self.selection is None:
+            return self
+        if self.flattened is None:
+            self.flattened = self.copy(&everything, False)
+        return self.flattened
+
+    cdef Jagged copy(self, const Cut* cuts, bint cut_per_key):
+        """A batch with arrays of its own. Unweighted keys beside weighted ones get weights of 1."""
+        cdef Py_ssize_t key, key_count = len(self.keys)
+        cdef int64_t count = 0, filled = 0
+        cdef bint wide = False, unsigned_ids = True, weighted = False
+        cdef Bags bags, target
+        for key in range(key_count):
+            self.bags(key, &bags)
+            count += bags.end - bags.begin
+            wide |= bags.wide_ids
+            unsigned_ids &= bags.unsigned_ids
+            weighted |= bags.weights != NULL
+        ids = new_vector(count, cnp.NPY_UINT64 if unsigned_ids else cnp.NPY_INT64 if wide else cnp.NPY_INT32)
+        weights = new_vector(count, cnp.NPY_FLOAT32) if weighted else None
+        offsets = new_vector(key_count * self.size + 1, cnp.NPY_INT64)
+        target = bags_of(ids, offsets, weights)
+        cdef int64_t* stops = <int64_t*>target.offsets + 1
+        (stops - 1)[0] = 0
+        for key in range(key_count):
+            self.bags(key, &bags)
+            if bags.end - bags.begin > count - filled:
+                self.reject_offsets(key)
+            filled = append_bags(&target, stops + key * self.size, filled, bags, self.size, cuts[key * cut_per_key])
+            if filled < 0:
+                self.reject_offsets(key)
+        return self.derive(shortened(ids, filled), offsets, shortened(weights, filled))
+
+    @property
+    def ids(self):
+        """Every bag's ids, end to end; read-only."""
+        return read_only(self.flat().id_array)
+
+    @property
+    def offsets(self):
+        """Bag `b` is `ids[offsets[b]:offsets[b + 1]]`; read-only."""
+        return read_only(self.flat().offset_array)
+
+    @property
+    def weights(self):
+        """One float32 for each id, read-only; None in an unweighted batch."""
+        return read_only(self.flat().weight_array)
+
+    def __getitem__(self, key):
+        if key not in self.keys:
+            raise KeyError(f"the batch has no key {key!r}; it has {list(self.keys)}")
+        return view((self,), Selection((key,), [(0, self.keys.index(key))]))

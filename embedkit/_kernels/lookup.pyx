@@ -1,0 +1,201 @@
+"""The driver for pooled lookups: one descriptor for each feature, and one call for each batch."""
+
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from numpy cimport ndarray
+
+from .abi cimport (
+    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, bag_start, id_at, prefetch,
+)
+from .arrays cimport RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
+from .isa cimport kernels
+from .jagged cimport Jagged
+from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+
+from . import coerce
+
+cnp.import_array()
+
+cdef enum:
+    WARM_IDS = 24  # the kernel prefetches this far ahead, so it misses a feature's first rows
+    WARM_BAGS = 16  # in a tiny batch, the next feature alone is too little to look ahead to
+
+
+cdef struct Job:
+    const Pooling* features
+    const Bags* bags
+    int64_t feature_count
+    Rows out
+    int64_t* bounds  # part p is bags bounds[p] to bounds[p + 1], counted feature by feature
+
+
+cdef inline double cost(const Pooling* feature, int64_t ids, int64_t bags) noexcept nogil:
+    """Rough nanoseconds."""
+    return ids * (1 + feature.table.dim / 32.0) + bags * (2 + feature.table.dim / 16.0)
+
+
+cdef inline double feature_cost(const Job* job, int64_t feature) noexcept nogil:
+    return cost(&job.features[feature], job.bags[feature].end - job.bags[feature].begin, job.out.count)
+
+
+cdef void split_by_cost(Job* job, int64_t parts, double total) noexcept nogil:
+    cdef int64_t part, feature = 0, low = 0, high, middle
+    cdef double before = 0, wanted
+    cdef const Bags* bags
+    for part in range(1, parts):
+        wanted = total * part / parts
+        while feature < job.feature_count - 1 and before + feature_cost(job, feature) < wanted:
+            before += feature_cost(job, feature)
+            feature += 1
+            low = 0
+        bags = &job.bags[feature]
+        high = job.out.count
+        while low < high:
+            middle = (low + high) // 2
+            if before + cost(&job.features[feature], bag_start(bags, middle) - bags.begin, middle) < wanted:
+                low = middle + 1
+            else:
+                high = middle
+        job.bounds[part] = feature * job.out.count + low
+
+
+cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexcept nogil:
+    cdef int64_t i, line, start = bag_start(bags, first)
+    cdef uintptr_t row
+    if not bags.begin <= start <= bags.end:
+        return
+    for i in range(start, min(start + WARM_IDS, bags.end)):
+        row = <uintptr_t>table.data + <uint64_t>id_at(bags, i) * table.stride
+        for line in range((min(table.row_bytes, 256) + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(row + line * CACHE_LINE)
+        prefetch(row + table.row_bytes - 1)
+
+
+cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef int64_t size = job.out.count, begin = job.bounds[part], end = job.bounds[part + 1]
+    cdef int64_t feature, result, skipped = 0
+    if begin == end:
+        return 0
+    cdef int64_t first = begin // size, last = (end - 1) // size
+    cdef int64_t warmed = first, lead = 1 + WARM_BAGS // size
+    for feature in range(first, last + 1):
+        while warmed <= min(feature + lead, last):
+            warm(&job.features[warmed].table, &job.bags[warmed], max(0, begin - warmed * size))
+            warmed += 1
+        result = kernels.pool(
+            &job.features[feature], &job.bags[feature],
+            max(0, begin - feature * size), min(size, end - feature * size), &job.out,
+        )
+        if result < 0:
+            return result
+        skipped += result
+    return skipped
+
+
+cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, ndarray out, int requested) except? -2:
+    """The number of ids skipped, or BAD_INPUT."""
+    cdef int64_t whole[2]
+    cdef Job job
+    job.features = features
+    job.bags = bags
+    job.feature_count = count
+    job.out = rows_of(out, float_format(out), out.shape[1])
+    job.bounds = whole
+    cdef int64_t feature, result
+    cdef double total = 0
+    for feature in range(count):
+        total += feature_cost(&job, feature)
+    cdef int threads = threads_for(requested, total)
+    cdef int64_t parts = 1 if threads == 1 else threads * PARTS_PER_THREAD
+    if parts > 1:
+        job.bounds = <int64_t*>PyMem_Malloc((parts + 1) * sizeof(int64_t))
+        if job.bounds == NULL:
+            raise MemoryError
+    with nogil:
+        job.bounds[0] = 0
+        job.bounds[parts] = count * job.out.count
+        split_by_cost(&job, parts, total)
+        result = run_parts(run_part, &job, parts, threads)
+    if parts > 1:
+        PyMem_Free(job.bounds)
+    if result == NO_MEMORY:
+        raise MemoryError
+    return result
+
+
+cdef Pooling describe(RowBlock table, pooling, padding_id, int64_t column, bint skip_bad_ids) except *:
+    cdef Pooling feature
+    feature.table = table.rows
+    feature.column = column
+    feature.padded = padding_id is not None
+    feature.padding_id = padding_id or 0
+    feature.skip_bad_ids = skip_bad_ids
+    feature.mode = coerce.POOLINGS.index(pooling)
+    return feature
+
+
+cdef class GroupedLookup:
+    """Pools key `k` of a batch with feature `k`. `explain(batch)` raises for input that was refused."""
+
+    cdef Pooling* features
+    cdef Py_ssize_t count
+    cdef int64_t width
+    cdef int threads
+    cdef list tables
+    cdef object explain
+
+    def __cinit__(self, list features not None, bint skip_bad_ids, threads, explain):
+        self.count = len(features)
+        self.threads = check_threads(threads)
+        self.explain = explain
+        self.tables = []
+        self.features = <Pooling*>PyMem_Calloc(self.count, sizeof(Pooling))
+        if self.features == NULL:
+            raise MemoryError
+        for i, (table, pooling, padding_id) in enumerate(features):
+            self.tables.append(table)
+            self.features[i] = describe(table, pooling, padding_id, self.width, skip_bad_ids)
+            self.width += self.features[i].table.dim
+
+    def __dealloc__(self):
+        PyMem_Free(self.features)
+
+    def __call__(self, Jagged batch not None, ndarray out not None):
+        if len(batch.keys) != self.count or out.ndim != 2 or out.shape[0] != batch.size or out.shape[1] != self.width:
+            raise ValueError(f"this lookup takes {self.count} keys and an out of shape ({batch.size}, {self.width})")
+        cdef Bags* bags = <Bags*>PyMem_Malloc(self.count * sizeof(Bags))
+        cdef Py_ssize_t key
+        if bags == NULL:
+            raise MemoryError
+        try:
+            for key in range(self.count):
+                batch.bags(key, &bags[key])
+            skipped = run_job(self.features, bags, self.count, out, self.threads)
+        finally:
+            PyMem_Free(bags)
+        if skipped < 0:
+            self.explain(batch)
+            coerce.reject_changed()
+        return skipped
+
+
+def check_bags(ids, offsets, weights):
+    """Clean (ids, offsets, weights) and the number of bags. Offsets stay None for 2-D ids."""
+    cdef ndarray id_array = as_integers(ids, "ids")
+    if id_array.ndim != (2 if offsets is None else 1):
+        coerce.reject_layout(id_array, offsets)
+    if offsets is None:
+        return id_array, None, weights_for(weights, id_array), id_array.shape[0]
+    cdef ndarray offset_array = as_offsets(offsets, id_array.shape[0], "offsets", "ids")
+    return id_array, offset_array, weights_for(weights, id_array), offset_array.shape[0] - 1
+
+
+def pool(RowBlock table, ndarray ids, ndarray offsets, ndarray weights, pooling, padding_id, ndarray out, threads):
+    """Pool the results of `check_bags` into `out`. Returns False for an id outside the table."""
+    cdef Pooling feature = describe(table, pooling, padding_id, 0, False)
+    cdef Bags bags = bags_of(ids, offsets, weights)
+    if offsets is None:
+        bags.length = ids.shape[1]
+    return run_job(&feature, &bags, 1, out, check_threads(threads)) >= 0

@@ -1,0 +1,117 @@
+/* The vocabulary of simd.pxd for x86-64 with AVX2, FMA and F16C. */
+#include <immintrin.h>
+
+typedef __m256 vec;
+#define TILE_VECTORS 8
+
+EK_INLINE vec vsplat(float x) { return _mm256_set1_ps(x); }
+/* Opaque, or GCC multiplies two splats as scalars and then pays for a shuffle. */
+EK_INLINE vec vsplat_f32(const void *p) { vec a = vsplat(read_f32(p)); __asm__("" : "+x"(a)); return a; }
+EK_INLINE vec vadd(vec a, vec b) { return _mm256_add_ps(a, b); }
+EK_INLINE vec vsub(vec a, vec b) { return _mm256_sub_ps(a, b); }
+EK_INLINE vec vmul(vec a, vec b) { return _mm256_mul_ps(a, b); }
+EK_INLINE vec vdiv(vec a, vec b) { return _mm256_div_ps(a, b); }
+EK_INLINE vec vfma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+EK_INLINE vec vfma_once(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+EK_INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
+EK_INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
+EK_INLINE vec vsqrt(vec a) { return _mm256_sqrt_ps(a); }
+EK_INLINE vec vrint(vec a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+EK_INLINE vec vless(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
+EK_INLINE vec vequal(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
+EK_INLINE vec vselect(vec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, mask); }
+EK_INLINE int vall(vec mask) { return _mm256_movemask_ps(mask) == 0xFF; }
+
+/* maxps returns its second operand when either is NaN, so only a NaN in `b` needs help. */
+EK_INLINE vec vmax_nan(vec a, vec b) {
+    return _mm256_or_ps(_mm256_max_ps(b, a), _mm256_cmp_ps(b, b, _CMP_UNORD_Q));
+}
+
+EK_INLINE float vmin_across(vec a) {
+    __m128 x = _mm_min_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    x = _mm_min_ps(x, _mm_movehl_ps(x, x));
+    return _mm_cvtss_f32(_mm_min_ss(x, _mm_movehdup_ps(x)));
+}
+
+EK_INLINE float vmax_across(vec a) {
+    __m128 x = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+    return _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)));
+}
+
+EK_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
+EK_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+EK_INLINE vec vload_f32(const void *p) { return _mm256_loadu_ps(p); }
+EK_INLINE vec vload_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+
+/* A broadcast load is free, and leaves one shuffle inside each half to do. */
+EK_INLINE vec vload_bf16(const void *p) {
+    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
+                                             -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(p)), spread));
+}
+
+EK_INLINE vec vload_u8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(p))); }
+
+EK_INLINE vec spread_codes(uint32_t word, int bits) {
+    __m256i shifts = _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits, 5 * bits, 6 * bits, 7 * bits);
+    __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32((int)word), shifts);
+    return _mm256_cvtepi32_ps(_mm256_and_si256(codes, _mm256_set1_epi32((1 << bits) - 1)));
+}
+
+EK_INLINE vec vload_u4(const void *p) { return spread_codes(read_u32(p), 4); }
+EK_INLINE vec vload_u2(const void *p) { return spread_codes(read_u32(p), 2); }
+
+/* Masking in place needs no shift. Even lanes take four codes of the first eight, odd lanes of the next. */
+EK_INLINE vec vload_mixed_u4(const void *p, int which) {
+    int64_t codes;
+    memcpy(&codes, (const char *)p + 2 * which, 8);
+    __m256i masks = _mm256_setr_epi32(0xF, 0xF, 0xF0, 0xF0, 0xF00, 0xF00, 0xF000, 0xF000);
+    return _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_set1_epi64x(codes), masks));
+}
+
+EK_INLINE vec vmixed_scale(vec scale) {
+    return vmul(scale, _mm256_setr_ps(1, 1, 0x1p-4f, 0x1p-4f, 0x1p-8f, 0x1p-8f, 0x1p-12f, 0x1p-12f));
+}
+
+EK_INLINE vec vunmix(vec first, vec second, int which) {
+    vec pairs = which ? _mm256_shuffle_ps(first, second, 0xDD) : _mm256_shuffle_ps(first, second, 0x88);
+    return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(pairs), 0xD8));
+}
+
+EK_INLINE vec vload_half_pair(const void *p) {
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_castps_si256(vsplat_f32(p))));
+}
+
+EK_INLINE vec vfirst(vec pair) { return _mm256_moveldup_ps(pair); }
+EK_INLINE vec vsecond(vec pair) { return _mm256_movehdup_ps(pair); }
+
+EK_INLINE __m128i narrow_lanes(__m256i x) {
+    return _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+}
+
+EK_INLINE void vstore_f32(void *p, vec a) { _mm256_storeu_ps(p, a); }
+EK_INLINE void vstore_f16(void *p, vec a) { _mm_storeu_si128(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+
+EK_INLINE void vstore_bf16(void *p, vec a) {
+    __m256i bits = _mm256_castps_si256(a), top = _mm256_srli_epi32(bits, 16);
+    __m256i nudge = _mm256_add_epi32(_mm256_and_si256(top, _mm256_set1_epi32(1)), _mm256_set1_epi32(0x7FFF));
+    __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, nudge), 16);
+    __m256i nan = _mm256_or_si256(_mm256_and_si256(top, _mm256_set1_epi32(0x8000)), _mm256_set1_epi32(0x7FC0));
+    __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(a, a, _CMP_UNORD_Q));
+    _mm_storeu_si128(p, narrow_lanes(_mm256_blendv_epi8(rounded, nan, is_nan)));
+}
+
+EK_INLINE uint64_t vpack_codes(vec a, int bits) {
+    __m128i codes = narrow_lanes(_mm256_cvtps_epi32(a));
+    if (bits < 8) {
+        codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 1 << (16 + bits)));
+        codes = _mm_packus_epi32(codes, codes);
+    }
+    if (bits < 4) {
+        codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 16 << 16));
+        codes = _mm_packus_epi32(codes, codes);
+    }
+    return (uint64_t)_mm_cvtsi128_si64(_mm_packus_epi16(codes, codes));
+}

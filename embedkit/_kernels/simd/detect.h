@@ -1,0 +1,19 @@
+/* Which vector units this CPU and operating system offer. Compiled with baseline flags. */
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static int cpu_has_avx2(void) {
+    unsigned a, b, c, d;
+    /* The builtin also asks whether the system saves the wide registers; Clang's has no "f16c". */
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+#else
+static int cpu_has_avx2(void) { return 0; }
+#endif
+
+#if defined(__aarch64__)
+static int cpu_has_neon(void) { return 1; }
+#else
+static int cpu_has_neon(void) { return 0; }
+#endif

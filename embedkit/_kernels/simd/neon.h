@@ -1,0 +1,114 @@
+/* The vocabulary of simd.pxd for 64-bit Arm. A vector is a pair of NEON registers. */
+#include <arm_neon.h>
+
+typedef struct { float32x4_t low, high; } vec;
+#define TILE_VECTORS 8
+
+#define UNARY(name, op) EK_INLINE vec name(vec a) { return (vec){op(a.low), op(a.high)}; }
+#define BINARY(name, op) EK_INLINE vec name(vec a, vec b) { return (vec){op(a.low, b.low), op(a.high, b.high)}; }
+#define LESS(a, b) vreinterpretq_f32_u32(vcltq_f32(a, b))
+#define EQUAL(a, b) vreinterpretq_f32_u32(vceqq_f32(a, b))
+
+UNARY(vsqrt, vsqrtq_f32)
+UNARY(vrint, vrndnq_f32)
+BINARY(vadd, vaddq_f32)
+BINARY(vsub, vsubq_f32)
+BINARY(vmul, vmulq_f32)
+BINARY(vdiv, vdivq_f32)
+BINARY(vmin, vminq_f32)
+BINARY(vmax, vmaxq_f32)
+BINARY(vmax_nan, vmaxq_f32)
+BINARY(vless, LESS)
+BINARY(vequal, EQUAL)
+
+EK_INLINE vec vsplat(float x) { return (vec){vdupq_n_f32(x), vdupq_n_f32(x)}; }
+
+EK_INLINE vec vfma(vec a, vec b, vec c) {
+    return (vec){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
+}
+
+EK_INLINE vec vfma_once(vec a, vec b, vec c) { return vfma(a, b, c); }
+
+EK_INLINE vec vselect(vec mask, vec yes, vec no) {
+    return (vec){vbslq_f32(vreinterpretq_u32_f32(mask.low), yes.low, no.low),
+                 vbslq_f32(vreinterpretq_u32_f32(mask.high), yes.high, no.high)};
+}
+
+EK_INLINE int vall(vec mask) {
+    return vminvq_u32(vandq_u32(vreinterpretq_u32_f32(mask.low), vreinterpretq_u32_f32(mask.high))) != 0;
+}
+
+EK_INLINE float vmin_across(vec a) { return vminvq_f32(vminq_f32(a.low, a.high)); }
+EK_INLINE float vmax_across(vec a) { return vmaxvq_f32(vmaxq_f32(a.low, a.high)); }
+
+EK_INLINE float half_to_float(uint16_t bits) { __fp16 h; memcpy(&h, &bits, 2); return h; }
+EK_INLINE uint16_t float_to_half(float x) { __fp16 h = (__fp16)x; return read_u16(&h); }
+
+/* Byte loads and stores, because rows may lie at any address. */
+EK_INLINE vec vload_f32(const void *p) {
+    return (vec){vreinterpretq_f32_u8(vld1q_u8(p)), vreinterpretq_f32_u8(vld1q_u8((const uint8_t *)p + 16))};
+}
+
+EK_INLINE vec vload_f16(const void *p) {
+    float16x8_t h = vreinterpretq_f16_u8(vld1q_u8(p));
+    return (vec){vcvt_f32_f16(vget_low_f16(h)), vcvt_high_f32_f16(h)};
+}
+
+EK_INLINE vec vload_bf16(const void *p) {
+    uint16x8_t h = vreinterpretq_u16_u8(vld1q_u8(p));
+    return (vec){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(h), 16)),
+                 vreinterpretq_f32_u32(vshll_high_n_u16(h, 16))};
+}
+
+EK_INLINE vec vload_u8(const void *p) {
+    uint16x8_t h = vmovl_u8(vld1_u8(p));
+    return (vec){vcvtq_f32_u32(vmovl_u16(vget_low_u16(h))), vcvtq_f32_u32(vmovl_high_u16(h))};
+}
+
+EK_INLINE float32x4_t spread_codes(uint32_t word, int bits, int first) {
+    int32x4_t shifts = {-first * bits, -(first + 1) * bits, -(first + 2) * bits, -(first + 3) * bits};
+    return vcvtq_f32_u32(vandq_u32(vshlq_u32(vdupq_n_u32(word), shifts), vdupq_n_u32((1u << bits) - 1)));
+}
+
+EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(read_u32(p), 4, 0), spread_codes(read_u32(p), 4, 4)}; }
+EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(read_u32(p), 2, 0), spread_codes(read_u32(p), 2, 4)}; }
+EK_INLINE vec vsplat_f32(const void *p) { return vsplat(read_f32(p)); }
+
+EK_INLINE vec vload_half_pair(const void *p) {
+    float32x4_t pair = vcvt_f32_f16(vreinterpret_f16_u32(vdup_n_u32(read_u32(p))));
+    return (vec){pair, pair};
+}
+
+EK_INLINE vec vfirst(vec pair) { return vsplat(pair.low[0]); }
+EK_INLINE vec vsecond(vec pair) { return vsplat(pair.low[1]); }
+
+EK_INLINE void vstore_f32(void *p, vec a) {
+    vst1q_u8(p, vreinterpretq_u8_f32(a.low));
+    vst1q_u8((uint8_t *)p + 16, vreinterpretq_u8_f32(a.high));
+}
+
+EK_INLINE void vstore_f16(void *p, vec a) {
+    vst1q_u8(p, vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(a.low), a.high)));
+}
+
+EK_INLINE uint16x4_t round_to_bfloat(float32x4_t a) {
+    uint32x4_t bits = vreinterpretq_u32_f32(a);
+    uint32x4_t nudge = vaddq_u32(vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1)), vdupq_n_u32(0x7FFF));
+    uint32x4_t nan = vorrq_u32(vandq_u32(bits, vdupq_n_u32(0x80000000u)), vdupq_n_u32(0x7FC00000));
+    return vshrn_n_u32(vbslq_u32(vceqq_f32(a, a), vaddq_u32(bits, nudge), nan), 16);
+}
+
+EK_INLINE void vstore_bf16(void *p, vec a) {
+    vst1q_u8(p, vreinterpretq_u8_u16(vcombine_u16(round_to_bfloat(a.low), round_to_bfloat(a.high))));
+}
+
+EK_INLINE uint64_t join_codes(float32x4_t a, int bits) {
+    int32x4_t shifts = {0, bits, 2 * bits, 3 * bits};
+    return vaddvq_u32(vshlq_u32(vcvtnq_u32_f32(a), shifts));
+}
+
+EK_INLINE uint64_t vpack_codes(vec a, int bits) {
+    return join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
+}
+
+#include "in_order.h"

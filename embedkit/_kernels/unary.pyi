@@ -1,0 +1,3 @@
+from .coerce import Array
+
+def pool(weights: Array, table_offsets: Array, ids: Array, offsets: Array, out: Array, threads: int | None) -> bool: ...

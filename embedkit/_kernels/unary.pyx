@@ -1,0 +1,72 @@
+"""The driver for unary lookups."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from numpy cimport ndarray
+
+from .abi cimport BAD_INPUT, Bags, Rows, Unary, bag_stop
+from .arrays cimport bags_of, float_format
+from .isa cimport kernels
+from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+
+cnp.import_array()
+
+
+cdef struct Job:
+    Bags bags
+    Bags tables  # table t's rows are this "bag" t
+    Rows weights
+    int64_t weights_task_stride
+    char* out
+    int64_t out_strides[3]
+    int64_t task_count
+    int64_t sample_count
+    int64_t table_count
+    int64_t parts
+
+
+cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef int64_t first = job.sample_count * part // job.parts, last = job.sample_count * (part + 1) // job.parts
+    cdef int64_t table, task, first_row = 0, last_row
+    cdef Bags bags = job.bags
+    cdef Unary unary
+    unary.weights = job.weights
+    unary.out_stride = job.out_strides[1]
+    for table in range(job.table_count):
+        last_row = bag_stop(&job.tables, table, first_row)
+        if last_row < 0:
+            return BAD_INPUT
+        unary.weights.count = last_row - first_row
+        bags.offsets = <const char*>job.bags.offsets + table * job.sample_count * (8 if bags.wide_offsets else 4)
+        for task in range(job.task_count):
+            unary.weights.data = job.weights.data + task * job.weights_task_stride + first_row * job.weights.stride
+            unary.out = job.out + task * job.out_strides[0] + table * job.out_strides[2]
+            if kernels.pool_unary(&unary, &bags, first, last) < 0:
+                return BAD_INPUT
+        first_row = last_row
+    return 0
+
+
+def pool(ndarray weights, ndarray table_offsets, ndarray ids, ndarray offsets, ndarray out, threads):
+    """Fill `out` from checked arrays. Returns False for an id outside its table."""
+    cdef Job job
+    cdef int64_t result
+    cdef int axis
+    job.bags = bags_of(ids, offsets, None)
+    job.tables = bags_of(ids, table_offsets, None)
+    job.tables.end = weights.shape[1]
+    job.weights = Rows(
+        data=<char*>cnp.PyArray_DATA(weights), count=0, dim=1, stride=weights.strides[1],
+        row_bytes=cnp.PyArray_ITEMSIZE(weights), format=float_format(weights),
+    )
+    job.weights_task_stride = weights.strides[0]
+    job.out = <char*>cnp.PyArray_DATA(out)
+    for axis in range(3):
+        job.out_strides[axis] = out.strides[axis]
+    job.task_count, job.sample_count, job.table_count = out.shape[0], out.shape[1], out.shape[2]
+    cdef int count = threads_for(check_threads(threads), job.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out))
+    with nogil:
+        job.parts = 1 if count == 1 else count * PARTS_PER_THREAD
+        result = run_parts(run_part, &job, job.parts, count)
+    return result >= 0

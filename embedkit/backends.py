@@ -1,0 +1,40 @@
+"""The CPU backend, and the check that other backends share with it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ._kernels import coerce
+from ._kernels.lookup import GroupedLookup
+from .batch import Batch
+from .feature import Feature
+from .protocols import Backend, hookimpl, label
+
+__all__ = ["check_batch"]
+
+
+def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise") -> None:
+    """Raise what the CPU backend would for this batch, if anything.
+
+    It is slow. A backend calls it once its own kernel has noticed a bad id or offset.
+    """
+    for feature in features:
+        bags, table = batch[feature.name], feature.table
+        ids, offsets = bags.ids, bags.offsets  # reading them checks the offsets again
+        if bad_ids == "raise":
+            chain = " and ".join(map(label, feature.processors))
+            owner = f"feature {feature.name!r}{chain and ' after '}{chain}, "
+            coerce.check_ids(ids, offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
+
+
+class CpuBackend:
+    """One native call for each batch."""
+
+    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+        descriptors = [(feature.table._block, feature.pooling, feature.padding_id) for feature in features]
+        return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
+
+
+@hookimpl
+def embedkit_backends() -> dict[str, Callable[[], Backend]]:
+    return {"cpu": CpuBackend}

@@ -1,0 +1,134 @@
+"""Batches: bags of ids under named keys."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Self
+
+import numpy as np
+
+from ._kernels import builders, coerce
+from ._kernels.arrays import as_integers, as_weights
+from ._kernels.coerce import Array
+from ._kernels.jagged import Jagged
+
+_UNCHANGED: Any = object()
+
+
+class Batch(Jagged):
+    """Bags of ids, in TorchRec's layout: bag `k * size + s` belongs to key `k` and sample `s`.
+
+    `Batch(keys, ids, offsets, weights=None)` takes one more offset than there are bags. Contiguous
+    int32 and int64 arrays are used where they lie. `batch[key]` is the batch of that key alone.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def from_lengths(cls, keys: Iterable[str], ids: Any, lengths: Any, weights: Any = None) -> Self:
+        """A batch from each bag's length instead of its offset."""
+        return builders.from_lengths(cls, keys, ids, lengths, weights)
+
+    @classmethod
+    def from_lists(cls, bags: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> Self:
+        """A batch from `{key: [ids of sample 0, ids of sample 1, ...]}`.
+
+        `weights` has the same form. Keys that it leaves out get weights of 1.
+        """
+        batch = builders.from_plain_lists(cls, bags) if weights is None else None
+        if batch is not None:
+            return batch
+        for what, value in [("bags", bags), ("weights", weights or {})]:
+            if not isinstance(value, Mapping):
+                raise TypeError(f"{what} must map each key to a list of bags, not be a {type(value).__name__}")
+        return cls._from_columns(
+            {key: _flatten(column, f"key {key!r}", as_integers) for key, column in bags.items()},
+            {key: _flatten(column, f"weights of {key!r}", as_weights) for key, column in (weights or {}).items()},
+        )
+
+    @classmethod
+    def _from_columns(cls, ids: Mapping[str, tuple[Array, Array]], weights: Mapping[str, tuple[Array, Array]]) -> Self:
+        """A batch from each key's (values, lengths)."""
+        keys = coerce.keys(ids)
+        size = len(ids[keys[0]][1])
+        for key, (_, lengths) in ids.items():
+            if len(lengths) != size:
+                raise ValueError(f"key {key!r} has {len(lengths)} samples, but key {keys[0]!r} has {size}")
+        for key, (_, lengths) in weights.items():
+            if key not in ids:
+                raise ValueError(f"there are weights for {key!r}, which is not among the keys {list(keys)}")
+            if len(lengths) != size:
+                raise ValueError(f"key {key!r} has {size} samples, but weights for {len(lengths)}")
+            for sample in np.flatnonzero(lengths != ids[key][1])[:1]:
+                raise ValueError(
+                    f"key {key!r}, sample {sample}: {ids[key][1][sample]} ids, but {lengths[sample]} weights"
+                )
+        filled = [
+            weights[key][0] if key in weights else np.ones(len(ids[key][0]), np.float32) for key in keys if weights
+        ]
+        return cls.from_lengths(
+            keys,
+            coerce.join_integers([values for values, _ in ids.values()], "the batch"),
+            np.concatenate([lengths for _, lengths in ids.values()]),
+            np.concatenate(filled) if weights else None,
+        )
+
+    @property
+    def lengths(self) -> Array:
+        """The number of ids in each bag."""
+        return np.diff(self.offsets)
+
+    @property
+    def positions(self) -> Array:
+        """For each id, its position within its bag, from 0."""
+        return np.arange(len(self.ids)) - np.repeat(self.offsets[:-1].astype(np.int64), self.lengths.astype(np.int64))
+
+    def replace(self, *, ids: Any = _UNCHANGED, offsets: Any = _UNCHANGED, weights: Any = _UNCHANGED) -> Self:
+        """A batch with the same keys and some arrays replaced. `weights=None` removes the weights."""
+        return type(self)(
+            self.keys,
+            self.ids if ids is _UNCHANGED else ids,
+            self.offsets if offsets is _UNCHANGED else offsets,
+            self.weights if weights is _UNCHANGED else weights,
+        )
+
+    def keep(self, mask: Any) -> Self:
+        """A batch with only the ids, and their weights, where the boolean `mask` is true."""
+        mask, ids, weights = coerce.array(mask, "mask"), self.ids, self.weights
+        if mask.shape != ids.shape or (mask.dtype != bool and mask.size):
+            raise ValueError(
+                f"mask must be {len(ids)} booleans, one for each id, not {mask.dtype} of shape {mask.shape}"
+            )
+        kept = np.flatnonzero(mask)
+        offsets = np.searchsorted(kept, self.offsets)
+        return self.replace(ids=ids[kept], offsets=offsets, weights=None if weights is None else weights[kept])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys)
+
+    def __repr__(self) -> str:
+        weighted = "" if self.weights is None else ", weighted"
+        return f"Batch(keys={list(self.keys)}, size={self.size}, {len(self.ids)} ids{weighted})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.keys, self.ids, self.offsets, self.weights)
+
+
+def _flatten(column: Any, what: str, clean: Any) -> tuple[Array, Array]:
+    """The (values, lengths) of a sequence of bags."""
+    if isinstance(column, str | Mapping) or not isinstance(column, Sized):
+        raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
+    if getattr(column, "ndim", None) == 2:
+        values = clean(column, what)
+        return values.reshape(-1), np.full(len(values), values.shape[1])
+    bags: Sequence[Array] = [clean(bag, f"{what}, sample {sample}: bag") for sample, bag in enumerate(column)]
+    for sample, bag in enumerate(bags):
+        if bag.ndim != 1:
+            raise ValueError(
+                f"{what}, sample {sample}: a bag must be a flat list such as [7], not {bag.tolist()!r:.60}"
+            )
+    lengths = np.array([len(bag) for bag in bags], np.int64)
+    if clean is as_integers:
+        return coerce.join_integers(bags, what), lengths
+    return np.concatenate([np.empty(0, np.float32), *bags]), lengths

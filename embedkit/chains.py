@@ -1,0 +1,57 @@
+"""Groups an engine's features by processor chain, and words the errors of a chain."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from ._kernels import coerce
+from ._kernels.request import process
+from .batch import Batch
+from .feature import Feature
+from .protocols import Processor, label
+
+Step = tuple[Processor, Callable[[Batch, Exception | None, object], None]]
+
+
+def _blame(name: str, given: Batch, error: Exception | None, result: object) -> None:
+    shown = ", ".join(map(repr, given.keys))
+    place = f"processor {name} on feature{'s' if len(given.keys) > 1 else ''} {shown}"
+    if error is not None:
+        with coerce.blaming(place):
+            raise error
+    if not isinstance(result, Batch):
+        raise ValueError(f"{place} returned {type(result).__name__}, not a Batch")
+    if result.keys != given.keys:
+        raise ValueError(f"{place} returned the keys {result.keys}; it must keep the keys and their order")
+    raise ValueError(f"{place} returned {result.size} samples for {given.size}")
+
+
+def run_checked(processor: Processor, batch: Batch) -> Batch:
+    """Run one processor as an engine would."""
+    return process(batch, [(processor, partial(_blame, label(processor)))])
+
+
+def _merger(processor: Processor) -> Any:
+    # Not inherited: a subclass may have changed what a call does.
+    return vars(type(processor)).get("_merge")
+
+
+def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]]]:
+    """(feature indexes, steps) for each group of features that is processed in one pass.
+
+    Features share a pass when they share their processors. Built-ins need only be of the same
+    class, because their kernels take options for each key.
+    """
+    groups: dict[tuple[Hashable, ...], list[int]] = {}
+    for index, feature in enumerate(features):
+        if feature.processors:
+            chain = tuple(type(step) if _merger(step) else id(step) for step in feature.processors)
+            groups.setdefault(chain, []).append(index)
+    chains = []
+    for members in groups.values():
+        steps: list[Step] = []
+        for peers in zip(*(features[index].processors for index in members), strict=True):
+            merge = _merger(peers[0])
+            steps.append((merge(peers) if merge else peers[0], partial(_blame, label(peers[0]))))
+        chains.append((members, steps))
+    return chains

@@ -1,0 +1,125 @@
+"""The engine: every feature of a model, looked up in one call."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from ._kernels import coerce
+from ._kernels.coerce import Array
+from ._kernels.request import RequestPath
+from ._kernels.threads import check_threads
+from .batch import Batch
+from .chains import plan_chains
+from .feature import Feature
+from .protocols import Backend
+from .registry import registry
+from .table import Table
+
+
+def _tables_of(features: tuple[Feature, ...]) -> dict[str, Table]:
+    if not features:
+        raise ValueError("an engine needs at least one feature")
+    names: set[str] = set()
+    tables: dict[str, Table] = {}
+    for index, feature in enumerate(features):
+        if not isinstance(feature, Feature):
+            raise TypeError(f"features[{index}] is a {type(feature).__name__}, not a Feature")
+        if feature.name in names:
+            raise ValueError(f"features[{index}] repeats the name {feature.name!r}; use key= to read one key twice")
+        names.add(feature.name)
+        if tables.setdefault(feature.table.name, feature.table) is not feature.table:
+            raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
+    return tables
+
+
+class Engine:
+    """Looks up many features at once. One engine may be called from many threads.
+
+    `backend` is a registered name or an instance. An id outside its table raises `IndexError`, or
+    with `bad_ids="skip"` is left out and counted in `skipped_ids`. `threads` is the most that one
+    call may use; by default, the CPUs that the process is allowed.
+    """
+
+    def __init__(
+        self,
+        features: Iterable[Feature],
+        *,
+        backend: str | Backend = "cpu",
+        bad_ids: str = "raise",
+        threads: int | None = None,
+    ) -> None:
+        self._features = features = tuple(features)
+        self._tables = _tables_of(features)
+        coerce.choice(bad_ids, ("raise", "skip"), "bad_ids")
+        check_threads(threads)
+        self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
+        self._starts = [0, *accumulate(feature.table.dim for feature in features)]
+        runner = registry.factory("backend", backend)() if isinstance(backend, str) else backend
+        if isinstance(runner, type) or not hasattr(runner, "compile"):
+            raise TypeError(f"backend must be a name, or an instance with a compile method, not {runner!r}")
+        self._path = RequestPath(
+            names=tuple(feature.name for feature in features),
+            keys=tuple(feature.key for feature in features),
+            chains=plan_chains(features),
+            tables=tuple(table.data for table in self._tables.values()),
+            width=self.width,
+            lookup=runner.compile(features, bad_ids=bad_ids, threads=threads),
+        )
+
+    def lookup(self, batch: Batch, *, out: Array | None = None) -> Array:
+        """The pooled vectors, side by side in the order of `features`: shape (batch.size, width).
+
+        `out` may be float32, float16 or bfloat16, and may be a block of columns of a wider matrix.
+        """
+        return self._path.run(batch, out)
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        """The features, in output order."""
+        return self._features
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """The tables by name."""
+        return dict(self._tables)
+
+    @property
+    def width(self) -> int:
+        """The number of output columns."""
+        return self._starts[-1]
+
+    @property
+    def columns(self) -> dict[str, slice]:
+        """Each feature's output columns, by name."""
+        return {feature.name: slice(*self._starts[i : i + 2]) for i, feature in enumerate(self._features)}
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many bad ids all calls so far have left out."""
+        return self._path.skipped
+
+    def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
+        """An engine with every table in `format`, or with the tables of `{name: format}` converted."""
+        wanted = formats_by_table(format, self._tables)
+        tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
+        features = [replace(feature, table=tables[feature.table.name]) for feature in self._features]
+        return Engine(features, **self._options)
+
+    def __repr__(self) -> str:
+        features = "".join(f"\n    {feature!r}," for feature in self._features)
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"Engine([{features}\n], {options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Engine, **self._options), (self._features,)
+
+
+def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, Table]) -> Mapping[str, str]:
+    if not isinstance(format, Mapping):
+        return dict.fromkeys(tables, format)
+    for name in format:
+        if name not in tables:
+            raise ValueError(f"there is no table {name!r}; the tables are {list(tables)}")
+    return format

@@ -1,0 +1,203 @@
+"""Row layouts: their sizes, and conversion between them. No other module knows them.
+
+A float row is its values. A quantized row is its codes, the first in a byte's lowest bits, then a
+scale and a bias: float32 for int8, float16 for int4 and int2. This is PyTorch's prepack layout.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ._kernels import coerce
+from ._kernels.arrays import RowBlock, aligned_empty
+from ._kernels.coerce import Array, RowError
+from ._kernels.rowwise import transform
+
+ALIGNMENT = 64
+CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    bits: int
+    scale_dtype: np.dtype[Any] | None = None
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the arrays that hold such rows."""
+        return coerce.bfloat16() if self.name == "bfloat16" else np.dtype("uint8" if self.quantized else self.name)
+
+    @property
+    def itemsize(self) -> int:
+        return max(1, self.bits // 8)
+
+    @property
+    def quantized(self) -> bool:
+        return self.scale_dtype is not None
+
+    @property
+    def column_multiple(self) -> int:
+        """How many columns make a whole byte."""
+        return max(1, 8 // self.bits)
+
+    @property
+    def trailer_bytes(self) -> int:
+        return 0 if self.scale_dtype is None else 2 * self.scale_dtype.itemsize
+
+    def code_bytes(self, dim: int) -> int:
+        if dim % self.column_multiple:
+            raise ValueError(f"{self.name} needs a width that is a multiple of {self.column_multiple}, not {dim}")
+        return dim * self.bits // 8
+
+    def row_bytes(self, dim: int) -> int:
+        return self.code_bytes(dim) + self.trailer_bytes
+
+    def row_items(self, dim: int) -> int:
+        """The last axis of an array of such rows."""
+        return self.row_bytes(dim) // self.itemsize
+
+    def dim_of(self, row_items: int) -> int:
+        dim = (row_items * self.itemsize - self.trailer_bytes) * 8 // self.bits
+        if dim < 1:
+            raise ValueError(
+                f"{self.name} rows need at least {self.row_items(self.column_multiple)} entries, not {row_items}"
+            )
+        return dim
+
+    def block(self, rows: Array) -> RowBlock:
+        return RowBlock(rows, FORMATS.index(self.name), self.dim_of(rows.shape[1]))
+
+
+LAYOUTS = {
+    layout.name: layout
+    for layout in [
+        Layout("float32", 32),
+        Layout("float16", 16),
+        Layout("bfloat16", 16),
+        Layout("int8", 8, np.dtype(np.float32)),
+        Layout("int4", 4, np.dtype(np.float16)),
+        Layout("int2", 2, np.dtype(np.float16)),
+    ]
+}
+FORMATS = tuple(LAYOUTS)
+FLOAT32 = LAYOUTS["float32"]
+
+
+def layout_of(format: object) -> Layout:
+    return LAYOUTS[coerce.choice(format, FORMATS, "format")]
+
+
+def quantized_layout(format: object) -> Layout:
+    return LAYOUTS[coerce.choice(format, [name for name in FORMATS if LAYOUTS[name].quantized], "format")]
+
+
+def float_values(value: Any, what: str) -> tuple[Array, Layout]:
+    """`value` as a float array, not copied, and the layout that kernels will read it in."""
+    values = coerce.array(value, what)
+    if isinstance(value, list | tuple) and values.dtype.kind in "iu":
+        values = values.astype(np.float64)
+    if not coerce.is_float(values.dtype):
+        hints = {
+            np.uint8: "; packed rows need their format, as in Table(name, data, 'int8')",
+            np.uint16: "; for bfloat16 bits, pass data.view(ml_dtypes.bfloat16)",
+        }
+        raise TypeError(f"{what} must hold floats, not {values.dtype}{hints.get(values.dtype.type, '')}")
+    return values, LAYOUTS.get(values.dtype.type.__name__, FLOAT32)
+
+
+def is_native(rows: Array, layout: Layout) -> bool:
+    """Whether a kernel can read this 2-D array where it lies."""
+    contiguous_rows = rows.strides[1] == rows.itemsize or rows.shape[1] == 1
+    return rows.dtype == layout.dtype and contiguous_rows and rows.strides[0] >= 0
+
+
+def row_ranges(rows: int, row_bytes: int) -> Iterator[slice]:
+    step = max(1, CHUNK_BYTES // row_bytes)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def as_matrix(array: Array) -> Array | None:
+    """A view with all leading axes merged, if their strides allow one."""
+    axes = [(length, stride) for length, stride in zip(array.shape[:-1], array.strides, strict=False) if length > 1]
+    if all(outer == length * inner for (_, outer), (length, inner) in pairwise(axes)):
+        return array.reshape(-1, array.shape[-1])
+    return None
+
+
+def _unfit(values: Array, target: Layout) -> str:
+    values = values.astype(np.float64)
+    if target.quantized and not np.isfinite(values).all():
+        column = np.argmin(np.isfinite(values))
+        return f"holds {values[column]} in column {column}, which cannot be quantized"
+    finite = values[np.isfinite(values)]
+    holder = f"the {target.scale_dtype} scale and bias of {target.name}" if target.quantized else target.name
+    return f"ranges from {finite.min():g} to {finite.max():g}, which {holder} cannot hold"
+
+
+def cast_rows(rows: Array, out: Array, first_row: int = 0) -> None:
+    """Copy between float types with NumPy, refusing to turn a finite value into infinity."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(out, rows, casting="unsafe")
+        if rows.dtype.type is not out.dtype.type:
+            _check_overflow(rows, out, first_row)
+
+
+def _check_overflow(rows: Array, narrowed: Array, first_row: int) -> None:
+    infinite = np.isinf(narrowed)
+    if infinite.any():
+        for row in np.flatnonzero((infinite & np.isfinite(rows)).any(axis=1))[:1]:
+            raise RowError(first_row + int(row), _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
+
+
+def convert(
+    rows: Array,
+    source: Layout,
+    out: Array,
+    target: Layout,
+    *,
+    optimize: bool = False,
+    threads: int | None = None,
+    first_row: int = 0,
+) -> None:
+    """Fill `out` from `rows`, of any rank and strides, a chunk at a time where a copy is needed."""
+    if not rows.size:
+        return
+    matrix, out_matrix = as_matrix(rows), as_matrix(out)
+    if matrix is None or out_matrix is None:
+        for index in range(len(rows)):
+            first = first_row + index * math.prod(rows.shape[1:-1])
+            convert(rows[index], source, out[index], target, optimize=optimize, threads=threads, first_row=first)
+        return
+    direct = (target.quantized and not source.quantized) or target is FLOAT32
+    if direct and is_native(matrix, source):
+        bad = transform(source.block(matrix), target.block(out_matrix), optimize, threads)
+        if bad is not None:
+            raise RowError(first_row + bad, _unfit(matrix[bad], target))
+        return
+    dim = source.dim_of(matrix.shape[1])
+    for part in row_ranges(len(matrix), FLOAT32.row_bytes(dim)):
+        chunk, first = matrix[part], first_row + part.start
+        if source.quantized:
+            floats = np.empty((len(chunk), dim), np.float32)
+            convert(np.array(chunk, order="C"), source, floats, FLOAT32, threads=threads)
+            chunk = floats
+        if target.quantized:
+            floats = np.empty(chunk.shape, np.float32)
+            cast_rows(chunk, floats, first)
+            convert(floats, FLOAT32, out_matrix[part], target, optimize=optimize, threads=threads, first_row=first)
+        else:
+            cast_rows(chunk, out_matrix[part], first)
+
+
+def native_copy(rows: Array, layout: Layout) -> Array:
+    """An aligned, contiguous copy of a 2-D array, in the layout's own dtype."""
+    out = aligned_empty(rows.shape, layout.dtype)
+    for part in row_ranges(len(rows), rows.shape[1] * rows.itemsize):
+        cast_rows(rows[part], out[part], part.start)
+    return out

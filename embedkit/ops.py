@@ -1,0 +1,211 @@
+"""The kernels as functions on arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from . import formats
+from ._kernels import coerce, lookup, unary
+from ._kernels.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
+from ._kernels.coerce import Array
+from ._kernels.rowwise import transform
+from ._kernels.threads import check_threads
+from .formats import FLOAT32, Layout
+from .table import Table, stored_rows
+
+_BFLOAT16 = formats.LAYOUTS["bfloat16"]
+_FLAT_ROW = 4096  # elementwise kernels see a contiguous array as rows of this many values
+
+
+def _output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None, *inputs: object) -> Array:
+    result = check_out(out, shape, dtype)
+    check_apart(result, inputs)
+    return result
+
+
+def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimize: bool, threads: int | None) -> Array:
+    check_threads(threads)
+    if rows.ndim == 0:
+        raise ValueError("expected an array whose last axis is the row, not a scalar")
+    shape = (*rows.shape[:-1], target.row_items(source.dim_of(rows.shape[-1])))
+    result = aligned_empty(shape, target.dtype) if out is None else _output(out, shape, target.dtype, rows)
+    try:
+        formats.convert(rows, source, np.asarray(result), target, optimize=optimize, threads=threads)
+    except coerce.RowError as error:
+        index = tuple(map(int, np.unravel_index(error.row, shape[:-1]))) if rows.ndim > 2 else error.row
+        raise ValueError(f"row {index} {error.cause}") from None
+    return result
+
+
+def prepack(
+    weights: Any, format: str = "int8", *, optimize: bool = False, out: Array | None = None, threads: int | None = None
+) -> Array:
+    """Quantize each row (the last axis) to "int8", "int4" or "int2", giving PyTorch's bytes.
+
+    `optimize` searches for the scale and bias with the least L2 error instead of spanning the row's
+    whole range. The layout is the same.
+    """
+    target = formats.quantized_layout(format)
+    return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
+
+
+def unpack(packed: Any, format: str = "int8", *, out: Array | None = None, threads: int | None = None) -> Array:
+    """The float32 values of rows that `prepack` or PyTorch packed in `format`."""
+    source = formats.quantized_layout(format)
+    rows = coerce.array(packed, "packed")
+    if rows.dtype != source.dtype:
+        raise TypeError(f"packed must be uint8 rows from prepack, not {rows.dtype}")
+    return _convert_rows(rows, source, FLOAT32, out, False, threads)
+
+
+def _convert_values(values: Array, source: Layout, target: Layout, out: Any, threads: int | None) -> Array:
+    check_threads(threads)
+    result = _output(out, values.shape, target.dtype, values)
+    if values.dtype == source.dtype and values.flags.c_contiguous and result.flags.c_contiguous:
+        flat, flat_out = values.reshape(-1), np.asarray(result).reshape(-1)
+        whole = flat.size - flat.size % _FLAT_ROW
+        for part, width in [(slice(whole), _FLAT_ROW), (slice(whole, None), flat.size - whole)]:
+            if flat[part].size:
+                blocks = source.block(flat[part].reshape(-1, width)), target.block(flat_out[part].reshape(-1, width))
+                transform(*blocks, False, threads)
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(result, values, casting="unsafe")
+    return result
+
+
+def to_bfloat16(values: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+    """Round floats to `ml_dtypes.bfloat16`, ties to even. NaN stays NaN."""
+    return _convert_values(formats.float_values(values, "values")[0], FLOAT32, _BFLOAT16, out, threads)
+
+
+def from_bfloat16(values: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+    """Widen `ml_dtypes.bfloat16` values to float32, exactly."""
+    array, layout = formats.float_values(values, "values")
+    if layout is not _BFLOAT16:
+        raise TypeError(f"values must be ml_dtypes.bfloat16, not {array.dtype}")
+    return _convert_values(array, _BFLOAT16, FLOAT32, out, threads)
+
+
+class _Source:
+    """A kernel's `table` argument."""
+
+    __slots__ = ("block", "data", "dim", "label", "layout")
+
+    def __init__(self, table: Any) -> None:
+        self.block: RowBlock | None
+        if isinstance(table, Table):
+            self.block, self.data, self.dim, self.label = table._block, table.data, table.dim, f"table {table.name!r}"
+            return
+        self.data, self.layout = stored_rows(table, None, "table")
+        self.block = self.layout.block(self.data) if formats.is_native(self.data, self.layout) else None
+        self.dim, self.label = self.data.shape[1], "the table"
+
+    def pool(
+        self,
+        ids: Array,
+        offsets: Array | None,
+        weights: Array | None,
+        pooling: str,
+        padding_id: int | None,
+        out: Array,
+        threads: int | None,
+    ) -> bool:
+        if self.block is not None:
+            return lookup.pool(self.block, ids, offsets, weights, pooling, padding_id, out, threads)
+        # Convert only the rows in use, so that the cost follows the ids and not the table.
+        if coerce.outside(ids, len(self.data), padding_id).any():
+            return False
+        real = np.ones(ids.shape, bool) if padding_id is None else ids.astype(np.int64) != padding_id
+        used, places = np.unique(ids[real], return_inverse=True)
+        local_ids = np.full(ids.shape, -1)
+        local_ids[real] = places
+        try:
+            block = self.layout.block(formats.native_copy(self.data[used], self.layout))
+        except coerce.RowError as error:
+            raise ValueError(f"row {used[error.row]} {error.cause}") from None
+        return lookup.pool(block, local_ids, offsets, weights, pooling, -1, out, threads)
+
+
+def embedding_bag(
+    table: Any,
+    ids: Any,
+    offsets: Any,
+    *,
+    pooling: str = "sum",
+    weights: Any = None,
+    padding_id: int | None = None,
+    out: Array | None = None,
+    threads: int | None = None,
+) -> Array:
+    """Pool each bag's rows by "sum", "mean" or "max" into an array of shape (bags, width).
+
+    `table` is a float array or a `Table`. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, or `ids[b]`
+    when `ids` is 2-D and `offsets` is None. `weights` scale the rows before pooling. Ids equal to
+    `padding_id` are left out, and an empty bag gives zeros.
+    """
+    source = _Source(table)
+    coerce.choice(pooling, coerce.POOLINGS, "pooling")
+    padding_id = coerce.padding(padding_id)
+    inputs = source.data, ids, offsets, weights
+    ids, offsets, weights, bags = lookup.check_bags(ids, offsets, weights)
+    out = _output(out, (bags, source.dim), None, *inputs, ids, offsets, weights)
+    if not source.pool(ids, offsets, weights, pooling, padding_id, out, threads):
+        starts = np.arange(bags + 1) * ids.shape[1] if offsets is None else offsets
+        coerce.check_ids(ids.reshape(-1), starts, len(source.data), padding_id, "", source.label)
+        coerce.reject_changed()
+    return out
+
+
+def embedding(table: Any, ids: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+    """Each id's row, unpooled, as an array of shape `ids.shape + (width,)`."""
+    source = _Source(table)
+    clean_ids = as_integers(ids, "ids")
+    out = _output(out, (*clean_ids.shape, source.dim), None, source.data, ids, clean_ids)
+
+    def fill(part: Array, target: Array) -> bool:
+        matrix = formats.as_matrix(target)
+        if matrix is None:
+            return all(fill(part[i], target[i]) for i in range(len(part)))
+        return source.pool(part.reshape(-1, 1), None, None, "sum", None, matrix, threads)
+
+    if not fill(clean_ids, np.asarray(out)):
+        bad = coerce.outside(clean_ids, len(source.data))
+        if not bad.any():
+            coerce.reject_changed()
+        place, index = coerce.first(bad, "ids")
+        raise IndexError(f"{place}: id {clean_ids[index]} is outside {source.label}, which has {len(source.data)} rows")
+    return out
+
+
+def unary_embedding_bag(
+    weights: Any, table_offsets: Any, ids: Any, offsets: Any, *, out: Array | None = None, threads: int | None = None
+) -> Array:
+    """Sum scalar weights for many tasks and tables at once, giving shape (tasks, samples, tables).
+
+    `weights` is (tasks, rows) or (tasks, rows, 1), and the result has its dtype (float32 for
+    float64). Table `t` owns rows `table_offsets[t]` to `table_offsets[t + 1]`, its ids count from 0,
+    and bag `t * samples + s` belongs to it.
+    """
+    values, layout = formats.float_values(weights, "weights")
+    if values.ndim < 2 or values.shape[2:] not in ((), (1,)):
+        raise ValueError(f"weights must have shape (tasks, rows) or (tasks, rows, 1), not {values.shape}")
+    inputs = values, table_offsets, ids, offsets
+    values = values[..., 0] if values.ndim == 3 else values
+    table_offsets = check_offsets(table_offsets, values.shape[1], "table_offsets", "rows")
+    ids, offsets, _, bags = lookup.check_bags(ids, offsets, None)
+    if offsets is None:
+        ids, offsets = ids.reshape(-1), np.arange(bags + 1) * ids.shape[1]
+    tables = len(table_offsets) - 1
+    if tables == 0 or bags % tables:
+        coerce.reject_bag_count(bags, tables, "tables")
+    samples = bags // tables
+    out = _output(out, (len(values), samples, tables), layout.dtype, *inputs, table_offsets, ids, offsets)
+    if values.dtype != layout.dtype:
+        values = formats.native_copy(values, layout)
+    if not unary.pool(values, table_offsets, ids, offsets, out, threads):
+        for table, rows in enumerate(np.diff(table_offsets)):
+            starts = offsets[table * samples : (table + 1) * samples + 1]
+            coerce.check_ids(ids[starts[0] : starts[-1]], starts - starts[0], rows, None, "", f"table {table}")
+        coerce.reject_changed()
+    return out

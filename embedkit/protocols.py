@@ -1,0 +1,95 @@
+"""What plugins provide, and the hooks through which they provide it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import pluggy
+
+from ._kernels import coerce
+from .batch import Batch
+from .feature import Feature
+from .table import TableSpec
+from .text import parse_bytes
+
+hookspec = pluggy.HookspecMarker("embedkit")
+hookimpl = pluggy.HookimplMarker("embedkit")
+
+Processor = Callable[[Batch], Batch]
+
+
+def label(processor: Processor) -> str:
+    return str(getattr(processor, "__name__", type(processor).__name__))
+
+
+class ProcessorState(NamedTuple):
+    """What a processor's `state()` method returns, so that a model file can hold it.
+
+    Loading calls `make_processor(name, **options, **arrays)`. Options must be JSON values.
+    """
+
+    name: str
+    options: Mapping[str, Any] = {}
+    arrays: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True, init=False)
+class Worker:
+    """A process that can hold shards. Sizes are bytes, or text such as "10GiB" or "1.5 GB".
+
+    Workers with the same `host` share a machine; by default each has its own. Tables that do not fit
+    in `memory` may stay in the model file, up to `disk` bytes of them.
+    """
+
+    name: str
+    memory: int
+    host: str
+    disk: int
+
+    def __init__(self, name: str, memory: int | str, *, host: str | None = None, disk: int | str = 0) -> None:
+        name = coerce.name(name, "a worker's name")
+        with coerce.blaming(f"worker {name!r}"):
+            host = name if host is None else coerce.name(host, "host")
+            vars(self).update(
+                name=name, memory=parse_bytes(memory, "memory"), host=host, disk=parse_bytes(disk, "disk")
+            )
+
+
+class Block(NamedTuple):
+    """A rectangle of a table, on the named worker or, for None, wherever the planner likes."""
+
+    rows: range
+    columns: range
+    worker: str | None = None
+
+
+# Yields ways to split a table, the preferred one first. Each worker's `memory` is what is still free.
+Strategy = Callable[[TableSpec, Sequence[Worker]], Iterable[Sequence[Block]]]
+
+
+class Backend(Protocol):
+    """Runs an engine's lookups."""
+
+    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+        """Return `lookup(batch, out)`, which fills `out` and returns how many bad ids it skipped.
+
+        Key `k` of the batch is feature `k`'s, already processed. `out` is a checked NumPy array, or
+        an unchecked instance of one of the function's optional `out_types`. With `bad_ids="raise"`,
+        call `embedkit.backends.check_batch` to raise. It may be called from many threads at once.
+        """
+
+
+class Hooks:
+    """Each hook returns `{name: factory}`. It is called once, when a name is first looked up."""
+
+    @hookspec
+    def embedkit_processors(self) -> Mapping[str, Callable[..., Processor]]:  # type: ignore[empty-body]
+        """Factories for `make_processor(name, **options)`, which passes them the options."""
+
+    @hookspec
+    def embedkit_sharding_strategies(self) -> Mapping[str, Callable[[], Strategy]]:  # type: ignore[empty-body]
+        """Factories for `sharding.plan(strategies=[name])`."""
+
+    @hookspec
+    def embedkit_backends(self) -> Mapping[str, Callable[[], Backend]]:  # type: ignore[empty-body]
+        """Factories for `Engine(backend=name)`."""

@@ -1,0 +1,45 @@
+"""The check that blocks hold each value of a table exactly once, not counting replicas."""
+
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+from .. import formats
+from ..protocols import Block
+from ..table import TableSpec
+
+
+def _check_block(spec: TableSpec, block: Block, workers: Collection[str]) -> None:
+    if not isinstance(block, Block):
+        raise ValueError(f"a split must be a list of Block, not of {type(block).__name__}")
+    for what, span, size in [("rows", block.rows, spec.rows), ("columns", block.columns, spec.dim)]:
+        if not (isinstance(span, range) and span.step == 1 and 0 <= span.start <= span.stop <= size):
+            raise ValueError(f"{what} must be a range within range(0, {size}), not {span!r}")
+        if size and not span:
+            raise ValueError(f"{what} {span!r} is empty; leave that block out")
+    multiple = formats.LAYOUTS[spec.format].column_multiple
+    if block.columns.start % multiple or block.columns.stop % multiple:
+        raise ValueError(f"columns {block.columns!r} split a byte; {spec.format} needs multiples of {multiple}")
+    if block.worker is not None and block.worker not in workers:
+        raise ValueError(f"there is no worker {block.worker!r}")
+
+
+def check_cover(spec: TableSpec, blocks: Sequence[Block], workers: Collection[str]) -> None:
+    """Equal rectangles are replicas, and must name different workers."""
+    if not isinstance(blocks, list | tuple) or isinstance(blocks, Block) or not blocks:
+        raise ValueError(f"a strategy must yield lists of Block, not {blocks!r}")
+    holders: dict[tuple[range, range], list[str | None]] = {}
+    for block in blocks:
+        _check_block(spec, block, workers)
+        holders.setdefault((block.rows, block.columns), []).append(block.worker)
+    for (rows, columns), names in holders.items():
+        if len(names) > 1 and (None in names or len(set(names)) < len(names)):
+            raise ValueError(f"rows {rows!r}, columns {columns!r} appear twice; replicas must name different workers")
+    edges = sorted({0, spec.dim, *(edge for _, columns in holders for edge in (columns.start, columns.stop))})
+    for left, right in pairwise(edges):
+        spans = sorted((rows.start, rows.stop) for rows, columns in holders if left in columns)
+        reached = 0
+        for start, stop in [*spans, (spec.rows, spec.rows)]:
+            if start != reached or not spans:
+                fault = "more than one block" if start < reached else "no block"
+                raise ValueError(f"row {min(start, reached)}, columns {left} to {right - 1} are in {fault}")
+            reached = stop

@@ -1,0 +1,144 @@
+"""Embedding tables, and their shapes without the data."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import formats
+from ._kernels import coerce
+from ._kernels.arrays import aligned_empty
+from ._kernels.coerce import Array
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """A table's shape, without its data. `ids_per_sample` is its expected traffic, for the planner."""
+
+    name: str
+    rows: int
+    dim: int
+    format: str
+    ids_per_sample: float = 1.0
+
+    def __post_init__(self) -> None:
+        coerce.name(self.name, "a table's name")
+        with coerce.blaming(f"table {self.name!r}"):
+            object.__setattr__(self, "rows", coerce.whole_number(self.rows, "rows"))
+            object.__setattr__(self, "dim", coerce.whole_number(self.dim, "dim", 1))
+            object.__setattr__(self, "ids_per_sample", float(self.ids_per_sample))
+            formats.layout_of(self.format).row_bytes(self.dim)
+            if not 0 <= self.ids_per_sample < math.inf:
+                raise ValueError(f"ids_per_sample must be finite and not negative, not {self.ids_per_sample}")
+
+    @property
+    def row_bytes(self) -> int:
+        """Bytes in one row, scale and bias included."""
+        return formats.LAYOUTS[self.format].row_bytes(self.dim)
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in the whole table."""
+        return self.rows * self.row_bytes
+
+
+def stored_rows(data: Any, format: str | None, what: str) -> tuple[Array, formats.Layout]:
+    """A user's table as a 2-D array, not copied, and its layout."""
+    layout = None if format is None else formats.layout_of(format)
+    rows = coerce.array(data, what)
+    if layout is not None and layout.quantized:
+        if rows.dtype != layout.dtype:
+            raise TypeError(
+                f"{format} data must be packed uint8 rows, not {rows.dtype}; "
+                f"to quantize, use Table(name, data).astype({format!r})"
+            )
+    elif layout is not None and layout.bits == 16 and rows.dtype == np.uint16:
+        rows = rows.view(layout.dtype)
+    else:
+        rows, found = formats.float_values(data, what)
+        if layout not in (None, found):
+            raise TypeError(
+                f"{what} is {rows.dtype}, not {format}; to convert, use Table(name, data).astype({format!r})"
+            )
+        layout = found
+    if rows.ndim != 2:
+        raise ValueError(f"{what} must be 2-D (rows, width), not of shape {rows.shape}")
+    layout.dim_of(rows.shape[1])
+    return rows, layout
+
+
+class Table:
+    """A named matrix with one row for each id.
+
+    `data` is a 2-D float array, or packed uint8 rows together with their `format`. It is wrapped
+    without a copy unless it is float64, column-major or byte-swapped.
+    """
+
+    __slots__ = ("_block", "_spec")
+
+    def __init__(self, name: str, data: Any, format: str | None = None) -> None:
+        coerce.name(name, "a table's name")
+        with coerce.blaming(f"table {name!r}"):
+            rows, layout = stored_rows(data, format, "data")
+            if not formats.is_native(rows, layout):
+                rows = formats.native_copy(rows, layout)
+        self._block = layout.block(rows)
+        self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
+
+    @property
+    def spec(self) -> TableSpec:
+        """The table's shape, without its data."""
+        return self._spec
+
+    @property
+    def name(self) -> str:
+        """The name, unique within an engine."""
+        return self._spec.name
+
+    @property
+    def rows(self) -> int:
+        """The number of rows; ids run from 0 to `rows - 1`."""
+        return self._spec.rows
+
+    @property
+    def dim(self) -> int:
+        """The number of columns that a lookup returns."""
+        return self._spec.dim
+
+    @property
+    def format(self) -> str:
+        """One of float32, float16, bfloat16, int8, int4 and int2."""
+        return self._spec.format
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in `data`."""
+        return self._spec.nbytes
+
+    @property
+    def data(self) -> Array:
+        """The stored rows: floats, or packed bytes."""
+        return self._block.array
+
+    def astype(self, format: str, *, optimize: bool = False) -> "Table":
+        """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
+        source = formats.LAYOUTS[self.format]
+        with coerce.blaming(f"table {self.name!r}"):
+            target = formats.layout_of(format)
+            if target is source:
+                return Table(self.name, formats.native_copy(self.data, source), format)
+            out = aligned_empty((self.rows, target.row_items(self.dim)), target.dtype)
+            formats.convert(self.data, source, out, target, optimize=optimize)
+        return Table(self.name, out, format)
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r}, rows={self.rows}, dim={self.dim}, format={self.format!r}, nbytes={self.nbytes})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.name, self.data, self.format)
+
+
+def _unpickle(name: str, data: Array, format: str) -> Table:
+    table = Table(name, data, format)
+    return table.astype(format) if data.ctypes.data % formats.ALIGNMENT else table

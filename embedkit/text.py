@@ -1,0 +1,32 @@
+"""Byte counts and tables as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from ._kernels import coerce
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
+
+
+def parse_bytes(size: int | float | str, what: str) -> int:
+    if not isinstance(size, str):
+        return coerce.whole_number(int(size) if isinstance(size, float) and 0 <= size < 2**63 else size, what)
+    match = _SIZE.fullmatch(size.strip())
+    if not match:
+        raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {size!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def show_bytes(size: int) -> str:
+    for power, unit in [(4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")]:
+        if size >= 1024**power:
+            return f"{size / 1024**power:.2f} {unit}"
+    return f"{size} B"
+
+
+def show_table(header: list[str], rows: list[list[object]]) -> str:
+    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,81 @@
+"""Builds the Cython extensions. Metadata is in pyproject.toml."""
+
+import os
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+KERNELS = Path("embedkit/_kernels")
+# No contraction and no fast-math: results must not depend on the compiler's choices.
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
+VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
+OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
+
+
+def extension(name, flags=(), macros=()):
+    return Extension(
+        f"embedkit._kernels.{name}",
+        [str(KERNELS / f"{name}.pyx")],
+        include_dirs=[str(KERNELS), numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), *macros],
+        extra_compile_args=[*FLAGS, *flags],
+        depends=[str(header) for header in KERNELS.glob("simd/*.h")],
+    )
+
+
+def isa_extension(isa):
+    macros = [("EMBEDKIT_SIMD_HEADER", f'"simd/{isa}.h"'), ("CYTHON_INLINE", "inline __attribute__((always_inline))")]
+    return extension(f"isa_{isa}", ISA_FLAGS[isa], macros)
+
+
+class BuildKernels(build_ext):
+    """Compiles in parallel, and adds OpenMP where the compiler has it."""
+
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
+    def has_openmp(self):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text(OPENMP_PROBE)
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=["-fopenmp"])
+            except (CompileError, LinkError):
+                self.warn("this compiler has no OpenMP 5; embedkit will run on one thread")
+                return False
+        return True
+
+    def build_extensions(self):
+        if os.environ.get("EMBEDKIT_OPENMP") != "0" and self.has_openmp():
+            threads = next(module for module in self.extensions if module.name.endswith(".threads"))
+            threads.extra_compile_args.append("-fopenmp")
+            threads.extra_link_args.append("-fopenmp")
+        super().build_extensions()
+
+
+machine = sysconfig.get_platform().rsplit("-", 1)[-1]
+isas = ["portable", *([VECTOR_UNITS[machine]] if machine in VECTOR_UNITS else [])]
+drivers = sorted(path.stem for path in KERNELS.glob("*.pyx") if not path.stem.startswith("isa_"))
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    ext_modules=cythonize(
+        [*map(isa_extension, isas), *map(extension, drivers)],
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": False,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+)

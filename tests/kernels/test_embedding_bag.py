@@ -1,0 +1,123 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import reference
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import FLOATS, FORMATS, POOLINGS, T, assert_pooled
+
+import embedkit as ek
+
+every_format = pytest.mark.parametrize("format", FORMATS)
+every_pooling = pytest.mark.parametrize("pooling", POOLINGS)
+
+
+@every_format
+@every_pooling
+def test_every_width(rng, format, pooling):
+    for dim in sorted({reference.fit_width(dim, format) for dim in [*range(1, 74), 100, 127, 128, 130, 200, 512]}):
+        table = reference.table(rng, 9, dim, format)
+        ids, offsets = reference.bags(rng, 9, [0, 1, 2, 7, 0, 40])
+        for weights in (None, rng.standard_normal(len(ids), np.float32)):
+            result = ek.embedding_bag(table, ids, offsets, pooling=pooling, weights=weights)
+            assert_pooled(result, table, ids, offsets, pooling, weights)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    format=st.sampled_from(FORMATS),
+    pooling=st.sampled_from(POOLINGS),
+    dim=st.integers(1, 140),
+    lengths=st.lists(st.integers(0, 5) | st.sampled_from([31, 32, 33, 64, 65, 511, 512, 513, 1100]), max_size=8),
+    dtypes=st.tuples(*[st.sampled_from([np.int32, np.int64])] * 2),
+    weighted=st.booleans(),
+    padding_id=st.sampled_from([None, 0, -1]),
+)
+def test_any_bags(seed, format, pooling, dim, lengths, dtypes, weighted, padding_id):
+    rng = np.random.default_rng(seed)
+    table = reference.table(rng, 30, dim, format)
+    ids, offsets = reference.bags(rng, 30, lengths)
+    if padding_id is not None:
+        ids[rng.random(len(ids)) < rng.choice([0.1, 0.999])] = padding_id
+    weights = rng.standard_normal(len(ids), np.float32) if weighted else None
+    options = {"pooling": pooling, "weights": weights, "padding_id": padding_id}
+    result = ek.embedding_bag(table, ids.astype(dtypes[0]), offsets.astype(dtypes[1]), **options)
+    assert_pooled(result, table, ids, offsets, **options)
+
+
+@every_format
+@every_pooling
+@pytest.mark.parametrize("dim", [4, 64, 136])
+def test_same_bits_at_any_thread_count(rng, format, pooling, dim):
+    table = reference.table(rng, 100, dim, format)
+    ids, offsets = reference.bags(rng, 100, rng.choice([0, 1, 3, 70, 900], 700))
+    results = [ek.embedding_bag(table, ids, offsets, pooling=pooling, padding_id=5, threads=n) for n in (1, 2, 7)]
+    assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
+
+
+@every_format
+@pytest.mark.parametrize("dtype", FLOATS.values())
+@pytest.mark.parametrize("dim", [4, 20, 72])
+def test_out_is_a_column_block_rounded_once(rng, format, dtype, dim):
+    table = reference.table(rng, 20, dim, format)
+    ids, offsets = reference.bags(rng, 20, [*rng.integers(0, 5, 150), 1200])
+    wide = np.full((151, dim + 5), 7, dtype)
+    out = wide[::-1, 2:-3]
+    assert ek.embedding_bag(table, ids, offsets, pooling="mean", out=out) is out
+    assert out.tobytes() == ek.embedding_bag(table, ids, offsets, pooling="mean").astype(dtype).tobytes()
+    assert (wide[:, :2] == 7).all() and (wide[:, -3:] == 7).all()
+
+
+@every_format
+@pytest.mark.parametrize(("pooling", "expected"), [("sum", [3, 7, 10]), ("mean", [1.5, 3.5, 5]), ("max", [2, 4, 5])])
+def test_two_dimensional_ids_are_equal_bags(format, pooling, expected):
+    result = ek.embedding_bag(ek.Table("t", T).astype(format), [[0, 1], [2, 3], [4, 4]], None, pooling=pooling)
+    assert result.tolist() == [[value] * 4 for value in expected]
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_max_keeps_nan(position):
+    table = np.ones((3, 9), np.float32)
+    table[position, 8] = np.nan
+    np.testing.assert_array_equal(ek.embedding_bag(table, [[0, 1, 2]], None, pooling="max"), [[1] * 8 + [np.nan]])
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "int2"])
+@pytest.mark.parametrize("weight", [1e-30, 1e36])
+def test_extreme_weights_neither_overflow_nor_vanish(rng, format, weight):
+    table, weights = reference.table(rng, 4, 64, format), np.full(4, weight, np.float32)
+    assert_pooled(ek.embedding_bag(table, range(4), [0, 4], weights=weights), table, range(4), [0, 4], "sum", weights)
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 0), (2, 3, 4)])
+def test_embedding_returns_each_row(rng, format, shape):
+    table, ids = reference.table(rng, 11, 12, format), rng.integers(0, 11, shape)
+    expected = reference.decode(table.data, format).astype(np.float32)[ids]
+    np.testing.assert_array_equal(ek.embedding(table, ids), expected, strict=True)
+
+
+def test_embedding_fills_an_out_that_is_no_matrix():
+    out = np.zeros((2, 3, 6), np.float32)[:, :2, 1:5]
+    assert ek.embedding(T, [[0, 1], [4, 2]], out=out) is out
+    np.testing.assert_array_equal(out, T[[[0, 1], [4, 2]]])
+
+
+def test_nothing_grows_with_the_data_when_out_is_given(rng):
+    table = reference.table(rng, 100, 16, "int8")
+    ids, offsets = reference.bags(rng, 100, [4] * 50_000)
+    ids, offsets, weights = ids.astype(np.int32), offsets.astype(np.int32), np.ones(len(ids), np.float32)
+    values, packed = np.ones((50_000, 16), np.float32), np.empty((50_000, 24), np.uint8)
+    engine, batch = ek.Engine([ek.Feature("f", table)]), ek.Batch(["other", "f"], ids, offsets)
+    halves = ek.to_bfloat16(values)
+    tracemalloc.start()
+    for _ in range(20):
+        ek.embedding_bag(table, ids, offsets, weights=weights, out=values)
+        ek.prepack(values, out=packed)
+        ek.unpack(packed, out=values)
+        ek.to_bfloat16(values, out=halves)
+        engine.lookup(batch, out=values[:25_000])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30_000

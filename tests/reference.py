@@ -1,0 +1,113 @@
+"""An independent model of embedkit, in plain NumPy, with sums in float64."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+import embedkit as ek
+
+ROOT = Path(__file__).parent.parent
+BITS = {"int8": 8, "int4": 4, "int2": 2}
+FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
+FORMATS = [*FLOATS, *BITS]
+POOLINGS = ["sum", "mean", "max"]
+T = np.repeat(np.arange(1, 6, dtype=np.float32)[:, None], 4, axis=1)  # row r holds r + 1
+T.flags.writeable = False
+
+
+def fit_width(dim, format):
+    return dim + -dim % (8 // BITS.get(format, 8))
+
+
+def pack(values, format):
+    values, bits, single = np.asarray(values).astype(np.float32), BITS[format], np.float32
+    low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
+    top = single(2**bits - 1)
+    if bits == 8:
+        bias, scale = low, (high - low) / top
+        codes = np.rint((values - bias) * (top / (high - low + single(1e-8))))
+    else:
+        bias = low.astype(np.float16)
+        scale = ((high - bias.astype(single)) / top).astype(np.float16)
+        scale[scale == 0] = 1
+        codes = np.clip(np.rint((values - bias.astype(single)) * (single(1) / scale.astype(single))), 0, top)
+    groups = codes.astype(np.int64).reshape(len(values), -1, 8 // bits)
+    packed = (groups << np.arange(0, 8, bits)).sum(axis=2).astype(np.uint8)
+    return np.hstack([packed, scale.view(np.uint8), bias.view(np.uint8)])
+
+
+def decode(data, format):
+    if format in FLOATS:
+        return data.astype(np.float64)
+    bits = BITS[format]
+    size, dtype = (8, np.float32) if bits == 8 else (4, np.float16)
+    trailer = data[:, -size:].copy().view(dtype).astype(np.float64)
+    codes = data[:, :-size, None] >> np.arange(0, 8, bits) & 2**bits - 1
+    return codes.reshape(len(data), -1) * trailer[:, :1] + trailer[:, 1:]
+
+
+def table(rng, rows, dim, format, name="t"):
+    values = rng.standard_normal((rows, fit_width(dim, format)))
+    return ek.Table(name, pack(values, format) if format in BITS else values.astype(FLOATS[format]), format)
+
+
+def offsets_of(lengths):
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def bags(rng, rows, lengths):
+    offsets = offsets_of(lengths)
+    return rng.integers(0, rows, offsets[-1]), offsets
+
+
+def pool(table, ids, offsets, pooling="sum", weights=None, padding_id=None):
+    """The result, and how far float32 rounding may move each of its rows. Bad ids are left out."""
+    rows, ids = decode(table.data, table.format), np.asarray(ids)
+    weights = np.ones(len(ids)) if weights is None else np.asarray(weights, np.float64)
+    result, slack = np.zeros((len(offsets) - 1, table.dim)), np.zeros((len(offsets) - 1, 1))
+    for bag, (start, stop) in enumerate(pairwise(offsets)):
+        used = [i for i in range(start, stop) if ids[i] != padding_id and 0 <= ids[i] < table.rows]
+        if used:
+            picked = rows[ids[used]] * weights[used, None]
+            result[bag] = getattr(picked, pooling)(axis=0)
+            slack[bag] = 2e-6 * getattr(np.abs(picked).max(axis=1), pooling)()
+    return result, slack
+
+
+def assert_pooled(result, *arguments, **options):
+    expected, slack = pool(*arguments, **options)
+    assert result.shape == expected.shape
+    wrong = ~(np.abs(result - expected) <= slack)
+    assert not wrong.any(), f"at {np.argwhere(wrong)[0]}: {result[wrong][0]}, not {expected[wrong][0]}"
+
+
+def assert_lookup(engine, batch, result):
+    for feature in engine.features:
+        its = batch[feature.key]
+        for processor in feature.processors:
+            its = processor(its)
+        block = result[:, engine.columns[feature.name]]
+        assert_pooled(block, feature.table, its.ids, its.offsets, feature.pooling, its.weights, feature.padding_id)
+
+
+def mixed_features(rng, rows=50):
+    """Every format and pooling, at several widths."""
+    features = []
+    for i, format in enumerate(FORMATS):
+        shared = table(rng, rows, [5, 16, 20, 64, 100, 8][i], format, format)
+        for pooling in POOLINGS:
+            features.append(ek.Feature(f"{format}_{pooling}", shared, pooling=pooling, padding_id=3 if i % 2 else None))
+    return features
+
+
+def batch_for(rng, features, size, longest=6, weighted=False):
+    keys = list(dict.fromkeys(feature.key for feature in features))
+    ids, offsets = bags(rng, min(f.table.rows for f in features), rng.integers(0, longest + 1, len(keys) * size))
+    return ek.Batch(keys, ids, offsets, rng.standard_normal(len(ids)) if weighted else None)
+
+
+def as_lists(batch, values=None):
+    values = batch.ids if values is None else values
+    return [values[start:stop].tolist() for start, stop in pairwise(batch.offsets)]

@@ -1,0 +1,45 @@
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+from reference import ROOT
+
+from embedkit._kernels import isa
+
+RESULTS = """
+    import hashlib, numpy as np, embedkit as ek
+    from embedkit._kernels import isa
+    values = np.random.default_rng(0).integers(-999, 999, (40, 36)).astype(np.float32) / 64
+    digest = hashlib.sha256(ek.embedding_bag(values, np.arange(40), [0, 9, 40]))
+    for format in ("int8", "int4", "int2"):
+        for optimize in (False, True):
+            digest.update(ek.prepack(values, format, optimize=optimize))
+    print(isa.active, digest.hexdigest())
+"""
+others = pytest.mark.parametrize("name", [name for name in isa.available if name != isa.active])
+
+
+@others
+def test_the_kernel_tests_pass_on(name):
+    command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/kernels"]
+    result = subprocess.run(command, env=os.environ | {"EMBEDKIT_ISA": name}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@others
+def test_prepack_gives_the_same_bytes_on(python, name):
+    assert python(RESULTS, EMBEDKIT_ISA=name).split() == [name, python(RESULTS).split()[1]]
+
+
+def test_a_set_that_cannot_run_is_refused(python):
+    foreign = "neon" if platform.machine() == "x86_64" else "avx2"
+    assert f"EMBEDKIT_ISA is {foreign!r}, but" in python("import embedkit", fails=True, EMBEDKIT_ISA=foreign)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+def test_an_old_cpu_gets_the_portable_kernels(python):
+    old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", "Nehalem"], EMBEDKIT_ISA="")
+    assert old.split() == ["portable", python(RESULTS).split()[1]]

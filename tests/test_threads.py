@@ -1,0 +1,87 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from embedkit._kernels import threads
+from embedkit._kernels.quota import cpu_quota
+
+SET_UP = """
+    import os, numpy as np, embedkit as ek
+    from embedkit._kernels.threads import default_threads
+    table, ids = np.arange(6400, dtype=np.float32).reshape(100, 64), np.arange(200_000).reshape(-1, 10) % 100
+"""
+needs_threads = pytest.mark.skipif(
+    not threads.openmp or min(os.cpu_count(), cpu_quota() or 2) < 2, reason="needs OpenMP and two CPUs"
+)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "400000 100000"}, 1),
+        ("0::/not/mounted", {"cpu.max": "300000 100000"}, 3),
+        ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "250000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("nonsense", {"cpu.max": ""}, None),
+    ],
+)
+def test_container_quota(tmp_path, membership, files, expected):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(str(tmp_path), str(tmp_path / "membership")) == expected
+
+
+@needs_threads
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
+@pytest.mark.parametrize(
+    ("limit", "environment", "starts_threads"),
+    [
+        ("pass", {}, True),
+        ("pass", {"OMP_NUM_THREADS": "1"}, False),
+        ("os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])", {}, False),
+        ("import threadpoolctl; threadpoolctl.threadpool_limits(1, 'openmp')", {}, False),
+    ],
+)
+def test_the_default_respects(python, limit, environment, starts_threads):
+    code = f"""{SET_UP}
+    {limit}
+    before = len(os.listdir("/proc/self/task"))
+    ek.embedding_bag(table, ids, None)
+    print(len(os.listdir("/proc/self/task")) > before)
+    """
+    assert python(code, **environment) == str(starts_threads)
+
+
+@needs_threads
+def test_the_default_respects_the_quota(python):
+    code = f"""
+    import builtins, io
+    real = builtins.open
+    builtins.open = lambda path, *a, **k: io.StringIO("50000 100000") if str(path).endswith("cpu.max") else real(path, *a, **k)
+    {SET_UP}
+    print(default_threads())
+    """
+    assert python(code) == "1"
+
+
+@pytest.mark.parametrize("torch", ["absent", "before", "after"])
+def test_a_forked_child_repeats_a_threaded_lookup(python, torch):
+    if torch != "absent" and not find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    use_torch = "import torch; torch.ones(2000, 2000).exp().sum()"
+    code = f"""
+    {use_torch if torch == "before" else ""}
+    {SET_UP}
+    {use_torch if torch == "after" else ""}
+    import signal
+    expected = ek.embedding_bag(table, ids, None, threads=2)
+    if os.fork() == 0:
+        signal.alarm(60)
+        os._exit(0 if (ek.embedding_bag(table, ids, None, threads=2) == expected).all() else 1)
+    print(os.wait()[1], (ek.embedding_bag(table, ids, None, threads=2) == expected).all())
+    """
+    assert python(code) == "0 True"
