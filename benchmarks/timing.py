@@ -81,3 +81,9 @@ def versus(workload, times, peers, target=None, per=1, ours="embedkit"):
     if "allocating" in times:
         row["Without `out`"] = f"{Ratio.of(times[peer], times['allocating']).median:.2f}×"
     return row
+
+
+def markdown(rows):
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [header, ["---"] * len(header), *([str(row.get(name, "")) for name in header] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

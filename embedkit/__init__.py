@@ -1,5 +1,9 @@
 """Fast, checked embedding lookups for recommenders on CPUs."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from . import backends, processors
 from .batch import Batch
 from .engine import Engine
@@ -7,4 +11,42 @@ from .feature import Feature
 from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
 from .protocols import ProcessorState, hookimpl
 from .registry import make_processor
+from .storage.model import load, save
 from .table import Table, TableSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Engine",
+    "Feature",
+    "ProcessorState",
+    "Table",
+    "TableSpec",
+    "backends",
+    "embedding",
+    "embedding_bag",
+    "from_bfloat16",
+    "hookimpl",
+    "interop",
+    "load",
+    "make_processor",
+    "pipeline",
+    "prepack",
+    "processors",
+    "save",
+    "sharding",
+    "testing",
+    "to_bfloat16",
+    "unary_embedding_bag",
+    "unpack",
+]
+
+if TYPE_CHECKING:
+    from . import interop, pipeline, sharding, testing
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        # A server that only loads a model should not wait for these.
+        if name in ("interop", "pipeline", "sharding", "testing"):
+            return import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

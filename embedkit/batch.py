@@ -1,10 +1,11 @@
 """Batches: bags of ids under named keys."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from . import arrow
 from ._kernels import builders, coerce
 from ._kernels.arrays import as_integers, as_weights
 from ._kernels.coerce import Array
@@ -43,6 +44,35 @@ class Batch(Jagged):
             {key: _flatten(column, f"key {key!r}", as_integers) for key, column in bags.items()},
             {key: _flatten(column, f"weights of {key!r}", as_weights) for key, column in (weights or {}).items()},
         )
+
+    @classmethod
+    def from_arrow(
+        cls, table: Any, keys: Iterable[str] | None = None, weights: Mapping[str, str] | None = None
+    ) -> Self:
+        """A batch from the columns of a pyarrow, Polars or pandas table. It needs pyarrow.
+
+        A column holds a list of ids or one id for each sample, and a null is an empty bag. `weights`
+        maps a key to the column of its weights. `keys` defaults to all the other columns.
+        """
+        weights = dict(weights or {})
+        names = None if keys is None else coerce.keys(keys)
+        table = arrow.as_table(table, names and [*names, *weights.values()])
+        arrow.require_columns([*weights, *weights.values()], table.column_names)
+        names = names or tuple(name for name in table.column_names if name not in weights.values())
+        return cls._from_columns(
+            {key: arrow.column_bags(table, key, as_integers) for key in names},
+            {key: arrow.column_bags(table, column, as_weights, unless_null=key) for key, column in weights.items()},
+        )
+
+    @classmethod
+    def from_torchrec(cls, keyed_jagged_tensor: Any) -> Self:
+        """A batch that shares the memory of a TorchRec `KeyedJaggedTensor` on the CPU."""
+        source = keyed_jagged_tensor
+        if not hasattr(source, "variable_stride_per_key"):
+            raise TypeError(f"expected a KeyedJaggedTensor, not {type(source).__name__}")
+        if source.variable_stride_per_key() or source.inverse_indices_or_none() is not None:
+            raise ValueError("a KeyedJaggedTensor with a variable stride or inverse indices has no single batch size")
+        return cls(source.keys(), source.values(), source.offsets(), source.weights_or_none())
 
     @classmethod
     def _from_columns(cls, ids: Mapping[str, tuple[Array, Array]], weights: Mapping[str, tuple[Array, Array]]) -> Self:
@@ -117,7 +147,7 @@ class Batch(Jagged):
 
 def _flatten(column: Any, what: str, clean: Any) -> tuple[Array, Array]:
     """The (values, lengths) of a sequence of bags."""
-    if isinstance(column, str | Mapping) or not isinstance(column, Sized):
+    if isinstance(column, str | Mapping) or not isinstance(column, Collection):
         raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
     if getattr(column, "ndim", None) == 2:
         values = clean(column, what)

@@ -1,6 +1,6 @@
 """Groups an engine's features by processor chain, and words the errors of a chain."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]
     Features share a pass when they share their processors. Built-ins need only be of the same
     class, because their kernels take options for each key.
     """
-    groups: dict[tuple[Hashable, ...], list[int]] = {}
+    groups: dict[tuple[object, ...], list[int]] = {}
     for index, feature in enumerate(features):
         if feature.processors:
             chain = tuple(type(step) if _merger(step) else id(step) for step in feature.processors)

@@ -18,7 +18,7 @@ from .registry import registry
 from .table import Table
 
 
-def _tables_of(features: tuple[Feature, ...]) -> dict[str, Table]:
+def tables_of(features: tuple[Feature, ...]) -> dict[str, Table]:
     if not features:
         raise ValueError("an engine needs at least one feature")
     names: set[str] = set()
@@ -51,7 +51,7 @@ class Engine:
         threads: int | None = None,
     ) -> None:
         self._features = features = tuple(features)
-        self._tables = _tables_of(features)
+        self._tables = tables_of(features)
         coerce.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
@@ -116,7 +116,7 @@ class Engine:
         return partial(Engine, **self._options), (self._features,)
 
 
-def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, Table]) -> Mapping[str, str]:
+def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, object]) -> Mapping[str, str]:
     if not isinstance(format, Mapping):
         return dict.fromkeys(tables, format)
     for name in format:

@@ -5,7 +5,7 @@ scale and a bias: float32 for int8, float16 for int4 and int2. This is PyTorch's
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -20,6 +20,9 @@ from ._kernels.rowwise import transform
 
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
+TBE_ROW_ALIGNMENT = 16  # TorchRec's; FBGEMM alone does not pad
+
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,11 @@ class Layout:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """Of the arrays that hold such rows."""
-        return coerce.bfloat16() if self.name == "bfloat16" else np.dtype("uint8" if self.quantized else self.name)
+        return coerce.bfloat16() if self.name == "bfloat16" else np.dtype(self.dtype_name)
+
+    @property
+    def dtype_name(self) -> str:
+        return "uint8" if self.quantized else self.name
 
     @property
     def itemsize(self) -> int:
@@ -184,7 +191,7 @@ def convert(
     for part in row_ranges(len(matrix), FLOAT32.row_bytes(dim)):
         chunk, first = matrix[part], first_row + part.start
         if source.quantized:
-            floats = np.empty((len(chunk), dim), np.float32)
+            floats: Array = np.empty((len(chunk), dim), np.float32)
             convert(np.array(chunk, order="C"), source, floats, FLOAT32, threads=threads)
             chunk = floats
         if target.quantized:
@@ -195,9 +202,54 @@ def convert(
             cast_rows(chunk, out_matrix[part], first)
 
 
-def native_copy(rows: Array, layout: Layout) -> Array:
+def native_copy(rows: Array, layout: Layout, allocate: Allocator = aligned_empty) -> Array:
     """An aligned, contiguous copy of a 2-D array, in the layout's own dtype."""
-    out = aligned_empty(rows.shape, layout.dtype)
+    out = allocate(rows.shape, layout.dtype)
     for part in row_ranges(len(rows), rows.shape[1] * rows.itemsize):
         cast_rows(rows[part], out[part], part.start)
     return out
+
+
+def join_rows(
+    codes: Array, scales: Array, biases: Array, layout: Layout, out: Array | None = None, first_row: int = 0
+) -> Array:
+    """Quantized rows from their parts. The codes are not touched."""
+    trailers = np.stack([scales, biases], axis=1).astype(layout.scale_dtype)
+    for row in np.flatnonzero(~np.isfinite(trailers).all(axis=1))[:1]:
+        raise RowError(first_row + int(row), f"has the scale {scales[row]} and the bias {biases[row]}")
+    if out is None:
+        out = aligned_empty((len(codes), codes.shape[1] + layout.trailer_bytes), layout.dtype)
+    return np.concatenate([codes, trailers.view(np.uint8)], axis=1, out=out)
+
+
+def from_tbe(
+    rows: Array, layout: Layout, dim: int, allocate: Allocator = aligned_empty, row_alignment: int = TBE_ROW_ALIGNMENT
+) -> Array:
+    """Re-lay the uint8 rows of FBGEMM's inference tables: a float16 scale and bias, the codes, padding."""
+    head = 4 if layout.quantized else 0
+    used = head + layout.code_bytes(coerce.whole_number(dim, "dim", 1))
+    padded = used + -used % row_alignment
+    if rows.shape[1] not in (used, padded):
+        raise ValueError(
+            f"TorchRec's {layout.name} rows of width {dim} take {used} bytes, or {padded} when padded, "
+            f"but these take {rows.shape[1]}"
+        )
+    out = allocate((len(rows), layout.row_items(dim)), layout.dtype)
+    for part in row_ranges(len(rows), used):
+        if layout.quantized:
+            halves = rows[part, :head].copy().view(np.float16)
+            join_rows(rows[part, head:used], halves[:, 0], halves[:, 1], layout, out[part], part.start)
+        else:
+            out[part].view(np.uint8)[:] = rows[part, :used]
+    return out
+
+
+def slice_columns(rows: Array, layout: Layout, columns: range) -> Array:
+    """Rows with only these columns. Packed ones are copied, and each keeps its scale and bias."""
+    if len(columns) == layout.dim_of(rows.shape[1]):
+        return rows
+    if not layout.quantized:
+        return rows[:, columns.start : columns.stop]
+    codes = rows[:, layout.code_bytes(columns.start) : layout.code_bytes(columns.stop)]
+    out = aligned_empty((len(rows), layout.row_bytes(len(columns))), layout.dtype)
+    return np.concatenate([codes, rows[:, -layout.trailer_bytes :]], axis=1, out=out)

@@ -12,7 +12,7 @@ from ._kernels.coerce import Array
 from .batch import Batch
 from .protocols import Processor, ProcessorState, hookimpl
 
-__all__ = ["Modulo", "PositionWeighted", "Remap", "Truncate"]
+__all__ = ["Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted"]
 
 
 def _merge(kernel: Callable[[list[Any]], Processor], peers: Sequence["_BuiltIn"]) -> Processor:
@@ -78,6 +78,15 @@ class PositionWeighted(_BuiltIn):
         super().__init__(state, (weights, bool(replace)))
 
 
+class Unweighted(_BuiltIn):
+    """Discards the weights that a batch brings, as TorchRec's unweighted collections do."""
+
+    _merge = partial(_merge, rewrite.UnweightKernel)
+
+    def __init__(self) -> None:
+        super().__init__(ProcessorState("unweighted"), None)
+
+
 class Modulo(_BuiltIn):
     """Maps any 64-bit id to the row `id % buckets`, as Python computes it."""
 
@@ -119,4 +128,10 @@ class Remap(_BuiltIn):
 
 @hookimpl
 def embedkit_processors() -> dict[str, Callable[..., Processor]]:
-    return {"truncate": Truncate, "position_weighted": PositionWeighted, "modulo": Modulo, "remap": Remap}
+    return {
+        "truncate": Truncate,
+        "position_weighted": PositionWeighted,
+        "modulo": Modulo,
+        "remap": Remap,
+        "unweighted": Unweighted,
+    }

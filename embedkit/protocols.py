@@ -18,8 +18,8 @@ hookimpl = pluggy.HookimplMarker("embedkit")
 Processor = Callable[[Batch], Batch]
 
 
-def label(processor: Processor) -> str:
-    return str(getattr(processor, "__name__", type(processor).__name__))
+def label(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 class ProcessorState(NamedTuple):

@@ -10,6 +10,7 @@ from . import formats
 from ._kernels import coerce
 from ._kernels.arrays import aligned_empty
 from ._kernels.coerce import Array
+from .files import OpenFile
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class TableSpec:
     def row_bytes(self) -> int:
         """Bytes in one row, scale and bias included."""
         return formats.LAYOUTS[self.format].row_bytes(self.dim)
+
+    @property
+    def code_bytes(self) -> int:
+        """Bytes in one row's values, before its scale and bias."""
+        return formats.LAYOUTS[self.format].code_bytes(self.dim)
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +81,7 @@ class Table:
     without a copy unless it is float64, column-major or byte-swapped.
     """
 
-    __slots__ = ("_block", "_spec")
+    __slots__ = ("_block", "_origin", "_spec")
 
     def __init__(self, name: str, data: Any, format: str | None = None) -> None:
         coerce.name(name, "a table's name")
@@ -84,6 +90,7 @@ class Table:
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
         self._block = layout.block(rows)
+        self._origin: tuple[OpenFile, int] | None = None  # where in a model file the rows are mapped from
         self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
 
     @property

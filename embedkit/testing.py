@@ -109,7 +109,7 @@ def check_strategy(strategy: str | Strategy) -> None:
 
 
 def _sample_features(rng: np.random.Generator) -> list[Feature]:
-    features = []
+    features: list[Feature] = []
     for format, dim in zip(formats.FORMATS * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True):
         table = Table(f"{format}x{dim}", rng.standard_normal((37, dim), np.float32)).astype(format)
         for pooling in coerce.POOLINGS:
@@ -180,9 +180,9 @@ def check_backend(backend: str | Backend) -> None:
     batches = [_sample_batch(rng, features, *form) for form in product((0, 1, 6, 33), (False, True))]
     for batch in batches:
         expected = cpu.lookup(batch)
-        for dtype, tolerance in [(np.dtype(np.float32), 1e-4), (np.dtype(np.float16), 1e-3), (coerce.bfloat16(), 8e-3)]:
+        for dtype, tolerance in [("float32", 1e-4), ("float16", 1e-3), ("bfloat16", 8e-3)]:
             with _case(f"{'un' if batch.weights is None else ''}weighted batch of {batch.size} into {dtype} columns"):
-                wide = np.full((batch.size, cpu.width + 2), 99, dtype)
+                wide = np.full((batch.size, cpu.width + 2), 99, formats.LAYOUTS[dtype].dtype)
                 _expect_output(cpu, ours.lookup(batch, out=wide[:, 1:-1]), expected, tolerance)
                 if (wide[:, [0, -1]] != 99).any():
                     raise ValueError("it wrote outside out")

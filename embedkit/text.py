@@ -1,11 +1,22 @@
-"""Byte counts and tables as people write and read them."""
+"""Text as people write and read it."""
 
+import codecs
+import os
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 from ._kernels import coerce
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A text file, also as Windows editors and shells save it."""
+    with open(path, "rb") as file:
+        raw = file.read()
+    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_bytes(size: int | float | str, what: str) -> int:
@@ -26,7 +37,7 @@ def show_bytes(size: int) -> str:
     return f"{size} B"
 
 
-def show_table(header: list[str], rows: list[list[object]]) -> str:
+def show_table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     lines = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

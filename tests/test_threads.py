@@ -61,7 +61,9 @@ def test_the_default_respects_the_quota(python):
     code = f"""
     import builtins, io
     real = builtins.open
-    builtins.open = lambda path, *a, **k: io.StringIO("50000 100000") if str(path).endswith("cpu.max") else real(path, *a, **k)
+    def fake(path, *args, **kwargs):
+        return io.StringIO("50000 100000") if str(path).endswith("cpu.max") else real(path, *args, **kwargs)
+    builtins.open = fake
     {SET_UP}
     print(default_threads())
     """

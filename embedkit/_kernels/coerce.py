@@ -5,7 +5,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -28,21 +28,29 @@ class RowError(ValueError):
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def blaming(place: str, kind: type[Exception] | None = None) -> Iterator[None]:
     """Put `place` in front of the message of an error about input, and in a note on any other."""
     try:
         yield
     except Exception as error:
-        kind = ValueError if isinstance(error, RowError) else type(error)
-        if kind not in (ValueError, TypeError, IndexError):
+        found = ValueError if isinstance(error, RowError) else type(error)
+        if found not in (ValueError, TypeError, IndexError):
             error.add_note(f"in {place}")
             raise
+        kind = kind or found
         raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from error.__cause__
 
 
-def choice(value: object, options: Sequence[str], what: str) -> str:
+def choice(value: object, options: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r}")
+    return value
+
+
+def typed(value: Any, kind: Any, what: str) -> Any:
+    """A value from a file, if it is of `kind`."""
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}")
     return value
 
 
@@ -69,7 +77,8 @@ def name(value: object, what: str) -> str:
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # takes several times as long to import as NumPy, and most models never need it
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -135,7 +144,7 @@ def integers(value: Any, what: str) -> Array:
     kind = values.dtype.kind
     if kind in "iu":
         dtype = next(dtype for dtype in (np.int32, np.int64, np.uint64) if np.can_cast(values.dtype, dtype))
-        return np.require(values, dtype, "CA")
+        return np.require(values, dtype, ["C", "A"])
     if values.size == 0:
         return np.empty(values.shape, np.int64)
     if kind == "O" or (kind == "f" and isinstance(value, list | tuple)):
@@ -163,7 +172,7 @@ def floats(value: Any, what: str) -> Array:
     if not is_float(values.dtype) and values.dtype.kind not in "iub":
         raise TypeError(f"{what} must be numbers, not {values.dtype if values.ndim else type(value).__name__}")
     with np.errstate(over="ignore"):
-        return np.require(values, np.float32, "CA")
+        return np.require(values, np.float32, ["C", "A"])
 
 
 def reject_weights(weights: Array, what: str) -> NoReturn:
@@ -214,6 +223,8 @@ def reject_lengths(lengths: Array, count: int) -> NoReturn:
 
 
 def keys(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | set | frozenset):
+        raise TypeError(f"keys must be a list of names, in the order of the bags, not {value!r}")
     names = tuple(name(key, f"keys[{i}]") for i, key in enumerate(value))
     if not names:
         raise ValueError("a batch needs at least one key")

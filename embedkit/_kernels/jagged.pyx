@@ -19,11 +19,9 @@ cdef tuple last_keys = None  # a server sends the same keys every time
 
 cdef tuple as_keys(keys):
     global last_keys
-    if isinstance(keys, (str, set, frozenset)):
-        raise TypeError(f"keys must be a list of names, in the order of the bags, not {keys!r}")
-    cdef tuple names = tuple(keys), known = last_keys
-    if names != known:
-        known = last_keys = coerce.keys(names)
+    cdef tuple known = last_keys
+    if type(keys) not in (list, tuple, dict) or tuple(keys) != known:
+        known = last_keys = coerce.keys(keys)
     return known
 
 
@@ -162,6 +160,14 @@ cdef class Jagged:
         for source in self.sources:
             (<Jagged>source).check_out_apart(out)
         return 0
+
+    cdef bint has_weights(self) noexcept:
+        """False if no key has weights. A view is judged by its sources."""
+        if self.selection is not None:
+            for source in self.sources:
+                if (<Jagged>source).has_weights():
+                    return True
+        return self.weight_array is not None
 
     cdef Jagged flat(self):
         cdef Cut everything = Cut(length=INT64_MAX, from_end=False)

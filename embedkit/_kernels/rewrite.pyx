@@ -54,6 +54,18 @@ cdef class TruncateKernel(Rewrite):
         return batch.copy(<const Cut*>self.options, self.per_key)
 
 
+cdef class UnweightKernel(Rewrite):
+    def __cinit__(self, list options):
+        self.owners = options
+
+    cdef Jagged apply(self, Jagged batch):
+        cdef Jagged flat
+        if not batch.has_weights():
+            return batch
+        flat = batch.flat()
+        return flat.derive(flat.id_array, flat.offset_array, None)
+
+
 cdef struct Positions:
     const float* weights
     int64_t count

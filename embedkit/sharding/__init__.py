@@ -1,5 +1,9 @@
 """Splitting tables over workers, for models that outgrow one memory."""
 
 from ..protocols import Block, Worker
+from . import sizes
+from .backend import ShardedBackend
+from .placement import Plan, Shard
+from .planner import plan
 
-__all__ = ["Block", "Worker"]
+__all__ = ["Block", "Plan", "Shard", "ShardedBackend", "Worker", "plan", "sizes"]

@@ -1,0 +1,190 @@
+"""Splitting one key's bags among blocks of rows, and merging the blocks' results."""
+
+import numpy as np
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+from numpy cimport ndarray
+
+from .abi cimport BAD_INPUT, MAX, MEAN, Bags, bag_stop, id_at
+from .arrays cimport data_of, new_vector, shortened
+from .jagged cimport Jagged
+
+from . import coerce
+
+cnp.import_array()
+
+
+cdef struct Clean:  # bags without padding and bad ids, in memory that nobody else can change
+    int64_t* ids
+    int64_t* offsets
+    float* weights
+
+
+cdef struct Cursor:  # one block's share of the output arrays
+    int64_t id
+    int64_t bag
+    int64_t sample
+
+
+cdef int64_t keep_rows(Clean out, Bags bags, int64_t size, uint64_t rows, bint padded, int64_t padding_id) noexcept nogil:
+    """Returns the number of bad ids, or BAD_INPUT for bad offsets."""
+    cdef int64_t bag, i, id, start = bags.begin, stop, kept = 0, bad = 0
+    out.offsets[0] = 0
+    for bag in range(size):
+        stop = bag_stop(&bags, bag, start)
+        if stop < 0:
+            return BAD_INPUT
+        for i in range(start, stop):
+            out.ids[kept] = id = id_at(&bags, i)
+            if bags.weights != NULL:
+                out.weights[kept] = bags.weights[i]
+            if not (padded and id == padding_id):
+                kept += <uint64_t>id < rows
+                bad += <uint64_t>id >= rows
+        out.offsets[bag + 1] = kept
+        start = stop
+    return bad
+
+
+cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) noexcept nogil:
+    """A binary search without branches, which ids would mispredict."""
+    cdef int64_t block = 0, half
+    while count > 1:
+        half = count >> 1
+        block += half & -<int64_t>(starts[block + half] <= id)
+        count -= half
+    return block
+
+
+cdef void distribute(
+    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors, Clean out, int64_t* samples
+) noexcept nogil:
+    cdef int64_t sample, i, place, bag
+    cdef Cursor* cursor
+    for sample in range(size):
+        for i in range(source.offsets[sample], source.offsets[sample + 1]):
+            cursor = &cursors[blocks[i]]
+            place, bag = cursor.id, cursor.bag + (cursor.sample != sample)
+            cursor[0] = Cursor(id=place + 1, bag=bag, sample=sample)
+            out.ids[place] = source.ids[i] - starts[blocks[i]]
+            if source.weights != NULL:
+                out.weights[place] = source.weights[i]
+            out.offsets[bag] = place + 1
+            samples[bag] = sample
+
+
+cdef list split(Clean source, int64_t size, ndarray start_array):
+    cdef const int64_t* starts = <const int64_t*>data_of(start_array)
+    cdef int64_t i, block, count = source.offsets[size], block_count = start_array.shape[0], first_id = 0, first_bag = 0
+    block_array, total_array = new_vector(count, cnp.NPY_INT64), np.zeros(block_count, np.int64)
+    cursor_array = np.empty(block_count * sizeof(Cursor), np.uint8)
+    cdef int64_t* blocks = <int64_t*>data_of(block_array)
+    cdef int64_t* totals = <int64_t*>data_of(total_array)
+    cdef Cursor* cursors = <Cursor*>data_of(cursor_array)
+    with nogil:
+        for i in range(count):
+            blocks[i] = block = block_of(source.ids[i], starts, block_count)
+            totals[block] += 1
+        for block in range(block_count):
+            cursors[block] = Cursor(id=first_id, bag=first_bag, sample=-1)
+            first_id += totals[block]
+            first_bag += min(totals[block], size) + 1
+    ids, weights = new_vector(count, cnp.NPY_INT64), None if source.weights == NULL else new_vector(count, cnp.NPY_FLOAT32)
+    offsets, samples = new_vector(first_bag, cnp.NPY_INT64), new_vector(first_bag, cnp.NPY_INT64)
+    cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
+    cdef int64_t* sample_data = <int64_t*>data_of(samples)
+    with nogil:
+        distribute(source, size, starts, blocks, cursors, out, sample_data)
+    parts = []
+    first_id = first_bag = 0
+    for block in range(block_count):
+        out.offsets[first_bag] = 0
+        for i in range(first_bag + 1, cursors[block].bag + 1):
+            out.offsets[i] -= first_id
+        its_ids, stop = slice(first_id, cursors[block].id), cursors[block].bag + 1
+        its_weights = None if weights is None else weights[its_ids]
+        parts.append((ids[its_ids], offsets[first_bag:stop], its_weights, samples[first_bag + 1:stop]))
+        first_id += totals[block]
+        first_bag += min(totals[block], size) + 1
+    return parts
+
+
+def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_t rows, padding_id):
+    """(parts, each sample's count of ids, the number of bad ids) for blocks that begin at `starts`.
+
+    A part is (ids, offsets, weights, samples), and leaves out bags with no id in its block. With one
+    block, it has every bag, and the samples and counts are None.
+    """
+    cdef Bags bags
+    batch.bags(key, &bags)
+    ids, offsets = new_vector(bags.end - bags.begin, cnp.NPY_INT64), new_vector(batch.size + 1, cnp.NPY_INT64)
+    weights = None if bags.weights == NULL else new_vector(bags.end - bags.begin, cnp.NPY_FLOAT32)
+    cdef Clean clean = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
+    cdef bint padded = padding_id is not None
+    cdef int64_t bad, padding = padding_id or 0
+    with nogil:
+        bad = keep_rows(clean, bags, batch.size, rows, padded, padding)
+    if bad < 0:
+        batch.reject_offsets(key)
+    if starts.shape[0] > 1:
+        return split(clean, batch.size, starts), offsets[1:] - offsets[:batch.size], bad
+    cdef int64_t kept = clean.offsets[batch.size]
+    return [(shortened(ids, kept), offsets, shortened(weights, kept), None)], None, bad
+
+
+cdef struct Partial:
+    const char* rows
+    int64_t stride
+    const int64_t* samples
+    const int64_t* end
+
+
+cdef void merge_sample(float* out, int64_t dim, int64_t sample, Partial* partials, int64_t count, int mode) noexcept nogil:
+    cdef const float* row
+    cdef int64_t block, column
+    cdef bint empty = True
+    for block in range(count):
+        if partials[block].samples == partials[block].end or partials[block].samples[0] != sample:
+            continue  # so a block that saw no id adds no zero to a maximum
+        row = <const float*>partials[block].rows
+        partials[block].rows += partials[block].stride
+        partials[block].samples += 1
+        if empty:
+            memcpy(out, row, 4 * dim)
+        elif mode == MAX:
+            for column in range(dim):
+                out[column] = row[column] if (row[column] > out[column]) | (row[column] != row[column]) else out[column]
+        else:
+            for column in range(dim):
+                out[column] += row[column]
+        empty = False
+    if empty:
+        memset(out, 0, 4 * dim)
+
+
+def merge(list results, ndarray count_array not None, pooling, ndarray out not None):
+    """Combine (float32 rows, their samples) from each block into `out`. A mean divides by the whole bag's count."""
+    cdef int mode = coerce.POOLINGS.index(pooling)
+    cdef int64_t block, sample, column, dim = out.shape[1], count = len(results)
+    storage = np.empty(count * sizeof(Partial), np.uint8)
+    cdef Partial* partials = <Partial*>data_of(storage)
+    cdef ndarray rows, samples
+    for block, (rows, samples) in enumerate(results):
+        if rows.dtype != np.float32 or (<object>rows).shape != (len(samples), dim) or (dim > 1 and rows.strides[1] != 4):
+            raise ValueError(f"a shard returned {rows.dtype} of shape {(<object>rows).shape} for {len(samples)} bags")
+        partials[block].rows = <const char*>data_of(rows)
+        partials[block].stride = rows.strides[0]
+        partials[block].samples = <const int64_t*>data_of(samples)
+        partials[block].end = partials[block].samples + samples.shape[0]
+    cdef const int64_t* counts = <const int64_t*>data_of(count_array)
+    cdef char* target = <char*>data_of(out)
+    cdef float* row
+    with nogil:
+        for sample in range(out.shape[0]):
+            row = <float*>(target + sample * out.strides[0])
+            merge_sample(row, dim, sample, partials, count, mode)
+            if mode == MEAN and counts[sample] > 1:
+                for column in range(dim):
+                    row[column] /= <float>counts[sample]

@@ -1,0 +1,77 @@
+"""`embedkit info` and `embedkit inspect`."""
+
+from argparse import ArgumentParser, Namespace
+
+from .. import __version__
+from .._kernels import coerce, isa, threads
+from ..registry import registry
+from ..storage.container import Container
+from ..storage.reader import VERSION, VERSION_KEY, ModelFile
+from ..text import show_bytes, show_table
+from .common import Report
+
+
+def info(arguments: Namespace) -> Report:
+    """Show the instruction set, the threads and the plugins."""
+    plugins = {
+        plugin: {kind: sorted(factories) for kind, factories in offers.items()}
+        for plugin, offers in registry.plugins().items()
+    }
+    data = {
+        "version": __version__,
+        "instruction_set": isa.active,
+        "instruction_sets": isa.available,
+        "openmp": threads.openmp,
+        "threads": threads.default_threads(),
+        "plugins": plugins,
+    }
+    rows = [[plugin, kind, ", ".join(names)] for plugin, offers in plugins.items() for kind, names in offers.items()]
+    return Report(
+        data,
+        f"embedkit {__version__}\ninstruction set: {isa.active} (available: {', '.join(isa.available)})\n"
+        f"threads: {data['threads']}{'' if threads.openmp else ' (built without OpenMP)'}\n\n"
+        + show_table(["plugin", "kind", "names"], rows),
+    )
+
+
+def inspect_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", help="a model, or a safetensors checkpoint")
+    parser.add_argument("--verify", action="store_true", help="read the whole model and check its checksums")
+
+
+def _checkpoint_report(container: Container) -> Report:
+    tensors = container.tensors.items()
+    data = [{"name": name, "dtype": t.dtype, "shape": t.shape, "bytes": t.nbytes} for name, t in tensors]
+    table = show_table(["tensor", "contents", "size"], [[name, t, show_bytes(t.nbytes)] for name, t in tensors])
+    return Report({"tensors": data}, f"A checkpoint, not an embedkit model.\n\n{table}")
+
+
+def inspect(arguments: Namespace) -> Report:
+    """List a model's tables and features, or a checkpoint's tensors."""
+    with coerce.blaming(arguments.file):
+        container = Container(arguments.file)
+        if VERSION_KEY not in container.metadata and not arguments.verify:
+            return _checkpoint_report(container)
+        model = ModelFile(container)
+        if arguments.verify:
+            model.verify()
+    tables = [entry | {"bytes": model.specs[entry["name"]].nbytes} for entry in model.manifest["tables"]]
+    features, start = [], 0
+    for entry in model.manifest["features"]:
+        stop = start + model.specs[entry["table"]].dim
+        processors = [model.manifest["processors"][i] for i in entry["processors"]]
+        features.append(entry | {"processors": processors, "columns": [start, stop]})
+        start = stop
+    table_rows = [[t["name"], t["rows"], t["dim"], t["format"], show_bytes(t["bytes"])] for t in tables]
+    feature_rows = [
+        [f["name"], "{}:{}".format(*f["columns"]), f["table"], f["key"], f["pooling"],
+         "" if f["padding_id"] is None else f["padding_id"], ", ".join(p["name"] for p in f["processors"])]
+        for f in features
+    ]  # fmt: skip
+    parts = [
+        f"Format version {VERSION}. Table checksums {'are right' if arguments.verify else 'were not checked'}.",
+        show_table(["table", "rows", "dim", "format", "size"], table_rows),
+        show_table(["feature", "columns", "table", "key", "pooling", "padding", "processors"], feature_rows),
+    ]
+    data = {"format_version": VERSION, "verified": arguments.verify, "tables": tables, "features": features}
+    return Report(data, "\n\n".join(parts))

@@ -1,0 +1,88 @@
+"""Files that stay readable after they are replaced, and files that are replaced in one step."""
+
+import mmap
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ._kernels.coerce import Array
+
+StrPath = str | os.PathLike[str]
+
+
+class OpenFile:
+    """A file, as it was when opened. A pickled copy reopens the path and insists on the same contents."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = os.path.abspath(path)
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("not a regular file")
+        self.size = status.st_size
+        self.signature = b""  # leading bytes that identify the contents, once a reader has seen them
+
+    @cached_property
+    def mapped(self) -> Array:
+        return np.frombuffer(mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ), np.uint8)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, offset)
+
+    def read_into(self, out: Array, offset: int) -> Array:
+        """Fill a contiguous array, without mapping the file."""
+        remaining = out.reshape(-1).view(np.uint8).data
+        while remaining:
+            count = os.preadv(self.descriptor, [remaining[: 1 << 30]], offset)
+            if not count:
+                raise ValueError(f"{self.path} was cut short while it was open")
+            remaining, offset = remaining[count:], offset + count
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.size, self.signature)
+
+
+def _reopen(path: str, size: int, signature: bytes) -> OpenFile:
+    file = OpenFile(path)
+    if file.size != size or file.read(0, len(signature)) != signature:
+        raise ValueError(f"{path} is no longer the file that the engine was loaded from; load it again")
+    file.signature = signature
+    return file
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` only once it is whole and on disk."""
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"cannot write {os.fspath(path)}: it exists and is not a regular file")
+    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(temporary, "x+b") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(target).st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
+            error.filename = os.fspath(path)
+        raise
+    with suppress(OSError):  # not every file system can sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

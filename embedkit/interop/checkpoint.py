@@ -1,0 +1,130 @@
+"""Engines from a safetensors state dict and a config, without PyTorch."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from .. import formats
+from .._kernels import coerce
+from .._kernels.arrays import aligned_empty
+from ..engine import Engine
+from ..feature import Feature
+from ..files import StrPath
+from ..processors import PositionWeighted, Unweighted
+from ..protocols import Processor
+from ..storage.container import Container
+from ..table import Table
+from ..text import read_text
+
+Config = Mapping[str, Any] | StrPath
+_TABLE_FIELDS: dict[str, Any] = {"tensor": str, "format": str, "dim": int, "layout": str}
+_FEATURE_FIELDS: dict[str, Any] = {
+    "table": str, "pooling": str, "key": str, "padding_id": int, "position_weights": str, "weighted": bool,
+}  # fmt: skip
+
+
+def _suggestion(word: object, known: Mapping[str, Any]) -> str:
+    return "".join(f" (did you mean {match!r}?)" for match in get_close_matches(str(word), known, 1))
+
+
+def _entry(entry: object, fields: Mapping[str, Any], required: tuple[str, ...] = ()) -> Mapping[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"expected a section with some of {', '.join(fields)}, not {entry!r:.80}")
+    for field, value in entry.items():
+        if field not in fields:
+            raise ValueError(
+                f"unknown entry {field!r}{_suggestion(field, fields)}; the entries are {', '.join(fields)}"
+            )
+        coerce.typed(value, fields[field], field)
+    for field in required:
+        if field not in entry:
+            raise ValueError(f"the entry {field!r} is missing")
+    return entry
+
+
+def _read_config(config: Config) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return config
+    import tomllib
+
+    try:
+        return tomllib.loads(read_text(config))
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(config)} is not valid TOML: {error}") from None
+
+
+class _Checkpoint:
+    def __init__(self, container: Container, allocate: formats.Allocator) -> None:
+        self.container = container
+        self.allocate = allocate
+
+    def find(self, name: str) -> Any:
+        """The tensor called `name`, or the only one whose dotted name ends with it."""
+        tensors = self.container.tensors
+        matches = [name] if name in tensors else [full for full in tensors if full.endswith(f".{name}")]
+        if len(matches) > 1:
+            raise ValueError(f"{name!r} could be any of {matches}; give the full name")
+        if not matches:
+            raise ValueError(f"there is no tensor {name!r}{_suggestion(name, tensors)}")
+        return self.container.array(matches[0])
+
+    def table(self, name: str, entry: object) -> Table:
+        entry = _entry(entry, _TABLE_FIELDS)
+        data = self.find(entry.get("tensor", f"{name}.weight"))
+        if data.ndim != 2:
+            raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
+        source = coerce.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
+        if data.dtype.name == "uint8":
+            _entry(entry, _TABLE_FIELDS, required=("format", "dim"))  # packed bytes say neither
+            if source == "torchrec":
+                data = formats.from_tbe(data, formats.layout_of(entry["format"]), entry["dim"], self.allocate)
+        elif data.dtype.name == "float64":
+            data = formats.native_copy(data, formats.FLOAT32, self.allocate)
+        elif entry.get("format", data.dtype.name) != data.dtype.name:
+            raise ValueError(f"format is {entry['format']!r}, but its tensor holds {data.dtype}; state what is stored")
+        table = Table(name, data, entry.get("format"))
+        if entry.get("dim", table.dim) != table.dim:
+            raise ValueError(f"dim is {entry['dim']}, but its tensor has rows of width {table.dim}")
+        return table
+
+    def features(self, config: Mapping[str, Any]) -> list[Feature]:
+        config = _entry(config, {"tables": Mapping, "features": Mapping}, required=("features",))
+        table_entries, tables, features = config.get("tables", {}), {}, []
+        for name, entry in config["features"].items():
+            with coerce.blaming(f"features.{name}"):
+                options = dict(_entry(entry, _FEATURE_FIELDS, required=("table", "pooling")))
+                chain: list[Processor] = [] if options.pop("weighted", True) else [Unweighted()]
+                if "position_weights" in options:
+                    chain = [PositionWeighted(self.find(options.pop("position_weights")), replace=True)]
+            table = options.pop("table")
+            if table not in tables:
+                with coerce.blaming(f"tables.{table}"):
+                    tables[table] = self.table(table, table_entries.get(table, {}))
+            features.append(Feature(name, tables[table], processors=chain, **options))
+        for name in table_entries:
+            if name not in tables:
+                raise ValueError(f"no feature uses tables.{name}{_suggestion(name, tables)}")
+        return features
+
+
+def checkpoint_features(path: StrPath, config: Config, allocate: formats.Allocator = aligned_empty) -> list[Feature]:
+    """`allocate` provides the memory for tables that have to be re-laid."""
+    settings = _read_config(config)
+    with coerce.blaming(os.fspath(path)):
+        container = Container(path)
+        try:
+            return _Checkpoint(container, allocate).features(settings)
+        except (ValueError, TypeError) as error:
+            # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
+            found = [f"{name} {tensor}" for name, tensor in container.tensors.items() if "tbes" not in name.split(".")]
+            raise ValueError(f"{error}. The tensors are: {', '.join(found)}") from None
+
+
+def from_checkpoint(path: StrPath, config: Config, **engine_options: Any) -> Engine:
+    """An engine from a safetensors state dict. Float tables are memory-mapped.
+
+    `config` is a dict, or the path of a TOML file, with what state dicts lack:
+    `{"features": {name: {"table": ..., "pooling": ...}}, "tables": {name: {"format": ..., "dim": ...}}}`.
+    """
+    return Engine(checkpoint_features(path, config), **engine_options)

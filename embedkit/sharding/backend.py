@@ -1,0 +1,184 @@
+"""The caller's side of a sharded lookup: routing ids to shards, and merging what comes back."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._kernels import coerce, routing
+from .._kernels.coerce import Array
+from ..backends import check_batch
+from ..batch import Batch
+from ..feature import Feature
+from ..table import Table
+from .placement import Plan
+from .stores import Reply, ShardSource, Task, open_shards
+
+Serve = Callable[[Any], Iterable[Any]]
+Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
+
+
+class _Band(NamedTuple):
+    """Columns that no shard's edge divides, and the shards that between them hold every row of those."""
+
+    columns: range
+    starts: Array
+    holders: list[list[int]]  # for each block of rows, the plan's indexes of its replicas
+
+
+def _bands(plan: Plan, indexes: Sequence[int]) -> list[_Band]:
+    shards = {index: plan.shards[index] for index in indexes}
+    edges = sorted({edge for shard in shards.values() for edge in (shard.columns.start, shard.columns.stop)})
+    bands: list[_Band] = []
+    for left, right in pairwise(edges):
+        blocks = defaultdict(list)
+        for index, shard in shards.items():
+            if left in shard.columns:
+                blocks[shard.rows.start].append(index)
+        starts = np.array(sorted(blocks), np.int64)
+        if bands and np.array_equal(starts, bands[-1].starts):
+            starts = bands[-1].starts  # the same array, so that ids are routed once for both
+        bands.append(_Band(range(left, right), starts, [blocks[start] for start in sorted(blocks)]))
+    return bands
+
+
+class _Merge(NamedTuple):
+    """Where one reply goes."""
+
+    worker: str
+    source: slice
+    samples: Array | None  # None when the shard has every row, and so answers for every sample
+
+
+def _check_table(plan: Plan, table: Table) -> None:
+    planned = next((spec for spec in plan.specs if spec.name == table.name), None)
+    if planned is None:
+        raise ValueError(f"the plan has no table {table.name!r}; it has {[spec.name for spec in plan.specs]}")
+    if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
+        raise ValueError(f"the plan is for {planned}, not for {table}")
+
+
+class _ShardedLookup:
+    def __init__(
+        self, backend: "ShardedBackend", plan: Plan, features: Sequence[Feature], bad_ids: str, threads: int | None
+    ) -> None:
+        self.backend, self.plan, self.features, self.bad_ids = backend, plan, features, bad_ids
+        tables = {feature.table.name: feature.table for feature in features}
+        for table in tables.values():
+            _check_table(plan, table)
+        indexes = defaultdict(list)
+        sources: dict[str, dict[int, ShardSource]] = defaultdict(dict)
+        for index, shard in enumerate(plan.shards):
+            if shard.table in tables:
+                indexes[shard.table].append(index)
+                sources[shard.worker][index] = ShardSource(tables[shard.table], shard)
+        self.bands = {name: _bands(plan, indexes[name]) for name in tables}
+        self.calls = count()
+        self.exchange = backend.connect({name: partial(open_shards, own, threads) for name, own in sources.items()})
+
+    def _send(
+        self, feature: Feature, band: _Band, parts: Sequence[Any], out: Array, turn: int, tasks: dict[str, list[Task]]
+    ) -> list[_Merge]:
+        whole = len(parts) == 1
+        pooling = "sum" if feature.pooling == "mean" and not whole else feature.pooling
+        merges = []
+        for holders, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
+            if whole or len(ids):
+                index = holders[turn % len(holders)]
+                shard = self.plan.shards[index]
+                direct = out if whole and shard.columns == band.columns else None
+                tasks[shard.worker].append(Task(index, pooling, ids, offsets, weights, direct))
+                source = slice(band.columns.start - shard.columns.start, band.columns.stop - shard.columns.start)
+                merges.append(_Merge(shard.worker, source, samples))
+        return merges
+
+    def _merge(
+        self,
+        feature: Feature,
+        merges: Sequence[_Merge],
+        counts: Array | None,
+        out: Array,
+        replies: Mapping[str, Iterator[Reply]],
+    ) -> None:
+        partials = []
+        for worker, source, samples in merges:
+            reply = next(replies[worker])
+            if reply.hits or reply.misses:
+                self.backend._count(feature.table.name, reply.hits, reply.misses)
+            if samples is not None:
+                partials.append((reply.pooled[:, source], samples))
+            elif reply.pooled is not out:
+                out[:] = reply.pooled[:, source]
+        if counts is not None:
+            routing.merge(partials, counts, feature.pooling, out)
+
+    def __call__(self, batch: Batch, out: Array) -> int:
+        result = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
+        turn, column, skipped = next(self.calls), 0, 0
+        tasks: dict[str, list[Task]] = defaultdict(list)
+        pending = []
+        for key, feature in enumerate(self.features):
+            table, starts = feature.table, None
+            for band in self.bands[table.name]:
+                if band.starts is not starts:
+                    starts = band.starts
+                    parts, counts, bad = routing.route(batch, key, starts, table.rows, feature.padding_id)
+                    if bad and self.bad_ids == "raise":
+                        check_batch(self.features, batch)
+                        coerce.reject_changed()
+                block = result[:, column + band.columns.start : column + band.columns.stop]
+                pending.append((feature, self._send(feature, band, parts, block, turn, tasks), counts, block))
+            column += table.dim
+            skipped += bad
+        replies = {worker: iter(answers) for worker, answers in self.exchange(tasks).items()}
+        for feature, merges, counts, block in pending:
+            self._merge(feature, merges, counts, block, replies)
+        if result is not out:
+            with np.errstate(over="ignore"):
+                np.copyto(out, result, casting="unsafe")
+        return skipped
+
+
+class ShardedBackend:
+    """Runs a plan in this process, giving the unsharded answer. Override `connect` to run it elsewhere."""
+
+    def __init__(self, plan: Plan) -> None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"expected a Plan from sharding.plan, not {type(plan).__name__}")
+        self.plan = plan
+        self._cache_counts: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+        """Load the shards and return the lookup function. `Engine` calls this."""
+        return _ShardedLookup(self, self.plan, features, bad_ids, threads)
+
+    def connect(self, loaders: Mapping[str, Callable[[], Serve]]) -> Exchange:
+        """Start the workers, and return a function from `{worker: request}` to `{worker: replies}`.
+
+        Calling a worker's loader reads its shards and gives `serve(request) -> iterable of replies`.
+        Loaders, requests and replies can be pickled, and are otherwise opaque.
+        """
+        servers = {worker: load() for worker, load in loaders.items()}
+        return lambda requests: {worker: servers[worker](request) for worker, request in requests.items()}
+
+    def _count(self, table: str, hits: int, misses: int) -> None:
+        with self._lock:
+            before = self._cache_counts.get(table, (0, 0))
+            self._cache_counts[table] = before[0] + hits, before[1] + misses
+
+    @property
+    def hit_rates(self) -> dict[str, float]:
+        """For each cached table used so far, the share of each batch's distinct rows that were in the cache."""
+        with self._lock:
+            return {table: hits / (hits + misses) for table, (hits, misses) in self._cache_counts.items()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(<{len(self.plan.shards)} shards on {len(self.plan.workers)} workers>)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.plan,)

@@ -1,0 +1,111 @@
+"""Plans: which worker holds which part of each table."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .._kernels import coerce
+from ..protocols import Block, Worker
+from ..table import TableSpec
+from ..text import show_bytes, show_table
+from . import sizes
+from .cover import check_cover
+
+JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A block of a table on a worker. `nbytes` stay in memory: the block, or its cache if it is `cached`."""
+
+    table: str
+    rows: range
+    columns: range
+    worker: str
+    nbytes: int
+    cached: bool = False
+
+
+def by_name(items: Any, kind: type[TableSpec | Worker], what: str) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for index, item in enumerate(items):
+        if not isinstance(item, kind):
+            raise TypeError(f"{what}[{index}] is a {type(item).__name__}, not a {kind.__name__}")
+        if item.name in named:
+            raise ValueError(f"{what}[{index}] repeats the name {item.name!r}")
+        named[item.name] = item
+    return named
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The result of `plan`. Its shards cover each table exactly and fit their workers. It prints as a table."""
+
+    specs: tuple[TableSpec, ...]
+    workers: tuple[Worker, ...]
+    shards: tuple[Shard, ...]
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        specs, workers = by_name(self.specs, TableSpec, "specs"), by_name(self.workers, Worker, "workers")
+        coerce.whole_number(self.batch_size, "batch_size", 1)
+        blocks: dict[str, list[Block]] = {name: [] for name in specs}
+        for shard in self.shards:
+            table = coerce.choice(shard.table, specs, "a shard's table")
+            blocks[table].append(Block(shard.rows, shard.columns, coerce.name(shard.worker, "a shard's worker")))
+        for name, spec in specs.items():
+            with coerce.blaming(f"table {name!r}"):
+                check_cover(spec, blocks[name], workers)
+        for shard in self.shards:
+            place = specs[shard.table], shard.rows, shard.columns, coerce.whole_number(shard.nbytes, "nbytes")
+            if (shard.nbytes, shard.cached) != (sizes.resident_bytes(*place), sizes.is_cached(*place)):
+                raise ValueError(f"{shard} is neither the size of its rows nor that of a cache of whole rows")
+        for name, used in self.memory_used.items():
+            if used > workers[name].memory:
+                raise ValueError(f"worker {name!r} would need {used} bytes, and has {workers[name].memory}")
+
+    @property
+    def memory_used(self) -> dict[str, int]:
+        """The bytes that each worker needs for its shards and their buffers."""
+        specs, used = {spec.name: spec for spec in self.specs}, {worker.name: 0 for worker in self.workers}
+        for shard in self.shards:
+            buffers = sizes.buffer_bytes(specs[shard.table], shard.rows, shard.columns, self.batch_size)
+            used[shard.worker] += shard.nbytes + buffers
+        return used
+
+    def to_json(self) -> str:
+        """The plan as text that `from_json` reads."""
+        return json.dumps({"version": JSON_VERSION, **asdict(self)}, default=lambda span: [span.start, span.stop])
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        """A plan from `to_json`, checked again."""
+        try:
+            data = json.loads(text)
+            if data["version"] != JSON_VERSION:
+                raise ValueError(f"it has version {data['version']!r}, and this embedkit reads {JSON_VERSION}")
+            return cls(
+                tuple(TableSpec(**spec) for spec in data["specs"]),
+                tuple(Worker(**worker) for worker in data["workers"]),
+                tuple(
+                    Shard(**s | {"rows": range(*s["rows"]), "columns": range(*s["columns"])}) for s in data["shards"]
+                ),
+                data["batch_size"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"not a valid plan: {cause}") from None
+
+    def __repr__(self) -> str:
+        shards = [
+            [s.table, f"{s.rows.start}:{s.rows.stop}", f"{s.columns.start}:{s.columns.stop}", s.worker,
+             show_bytes(s.nbytes), "cached" if s.cached else ""]
+            for s in self.shards
+        ]  # fmt: skip
+        used = self.memory_used
+        workers = [[w.name, w.host, show_bytes(used[w.name]), show_bytes(w.memory)] for w in self.workers]
+        return (
+            show_table(["table", "rows", "columns", "worker", "in memory", ""], shards)
+            + "\n\n"
+            + show_table(["worker", "host", "used, with buffers", "memory"], workers)
+        )

@@ -1,0 +1,120 @@
+"""Chooses a plan from a few greedy attempts."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
+
+from .._kernels import coerce
+from ..protocols import Strategy, Worker, label
+from ..registry import registry
+from ..table import TableSpec
+from ..text import show_bytes
+from .packing import Packing
+from .placement import Plan, by_name
+
+DEFAULT_STRATEGIES = ("table_wise", "table_row_wise", "row_wise", "column_wise")
+Strategies = Sequence[str | Strategy]
+
+
+def _resolve(strategies: Strategies) -> dict[str, Strategy]:
+    if isinstance(strategies, str) or not isinstance(strategies, Sequence) or not strategies:
+        raise TypeError(f"strategies must be a list of names or functions, not {strategies!r}")
+    resolved: dict[str, Strategy] = {}
+    for index, strategy in enumerate(strategies):
+        if isinstance(strategy, str):
+            resolved[strategy] = registry.factory("sharding strategy", strategy)()
+        else:
+            resolved[f"{label(strategy)} (number {index})"] = strategy
+    return resolved
+
+
+class _Planner:
+    def __init__(
+        self, specs: Sequence[TableSpec], workers: Sequence[Worker], batch_size: int, named: Mapping[str, Strategies]
+    ) -> None:
+        self.workers, self.batch_size = workers, batch_size
+        self.named = {name: _resolve(strategies) for name, strategies in named.items()}
+        self.defaults = _resolve(DEFAULT_STRATEGIES)
+        self.by_size = sorted(specs, key=lambda spec: (-spec.nbytes, spec.name))
+        self.by_traffic = sorted(self.by_size, key=lambda spec: -spec.ids_per_sample * spec.row_bytes)
+        self.shortfall = ""
+
+    def attempt(self, order: Sequence[TableSpec], tight: bool, cached: Collection[str]) -> Packing | None:
+        packing = Packing(self.workers, self.batch_size, tight)
+        # Caches come first: they can only be where the disks are.
+        order = sorted(order, key=lambda spec: spec.name not in cached)
+        for index, spec in enumerate(order):
+            strategies, exhaustive = self.named.get(spec.name, self.defaults), spec.name not in self.named
+            modes = (True, False) if spec.name in cached else (False,)
+            if not any(packing.place(spec, strategies, mode, exhaustive) for mode in modes):
+                self.shortfall = _shortfall(spec, packing, strategies, order[index + 1 :], spec.name in cached)
+                return None
+        packing.rebalance()
+        return packing
+
+    def best(self, cached: Collection[str]) -> Packing | None:
+        orders = [(self.by_traffic, False), (self.by_size, False), (self.by_size, True)]
+        packings = [packing for order, tight in orders if (packing := self.attempt(order, tight, cached))]
+        return min(packings, key=lambda packing: (len(packing.pieces), max(packing.traffic.values())), default=None)
+
+    def best_with_caches(self) -> Packing | None:
+        """Cache as few tables as will do: those that fit no memory, then those read least for their size."""
+        memory = sum(worker.memory for worker in self.workers)
+        coldest = sorted(
+            self.by_size, key=lambda spec: (spec.nbytes <= memory, spec.ids_per_sample / max(spec.rows, 1))
+        )
+        caching = cache(lambda count: self.best({spec.name for spec in coldest[:count]}))
+        # More caches can fail where fewer fit, once the disks are full; so grow the count before bisecting.
+        low, high = 0, 1
+        while caching(high) is None:
+            if high >= len(coldest):
+                return None
+            low, high = high, min(2 * high, len(coldest))
+        return caching(low + 1 + bisect_left(range(low + 1, high), True, key=lambda count: caching(count) is not None))
+
+
+def _shortfall(
+    spec: TableSpec, packing: Packing, strategies: Iterable[str], waiting: Sequence[TableSpec], cached: bool
+) -> str:
+    free = [max(w.memory for w in pair) for pair in zip(packing.room(spec), packing.room(spec, cached), strict=True)]
+    if sum(free) < spec.nbytes:
+        room, cause = sum(free), "all the workers together are"
+    else:
+        room, which = (max(free), "roomiest") if max(free) < spec.nbytes else (min(free), "fullest")
+        cause = f"no split by {', '.join(strategies)} fits, and the {which} worker is"
+    rest = f"; {len(waiting)} more need {show_bytes(sum(other.nbytes for other in waiting))}" if waiting else ""
+    return (
+        f"table {spec.name!r} needs {show_bytes(spec.nbytes)}, but {cause} {show_bytes(max(0, spec.nbytes - room))} "
+        f"short{rest}. Add memory, workers or disk, or use a smaller format"
+    )
+
+
+def plan(
+    specs: Iterable[TableSpec],
+    workers: Iterable[Worker],
+    *,
+    batch_size: int = 512,
+    strategies: Strategies | Mapping[str, Strategies] | None = None,
+) -> Plan:
+    """Place tables on workers: within their memory, in as few shards as it can, with traffic balanced.
+
+    `strategies` lists the allowed ways to split, by name or as functions, for all tables or as
+    `{table name: list}`. Tables are cached only when memory is short and a worker has disk.
+    """
+    tables, named_workers = by_name(specs, TableSpec, "specs"), by_name(workers, Worker, "workers")
+    if not named_workers:
+        raise ValueError("a plan needs at least one worker")
+    batch_size = coerce.whole_number(batch_size, "batch_size", 1)
+    if not isinstance(strategies, Mapping):
+        strategies = {} if strategies is None else dict.fromkeys(tables, strategies)
+    for name in strategies:
+        coerce.choice(name, tables, "a table in strategies")
+    planner = _Planner(list(tables.values()), list(named_workers.values()), batch_size, strategies)
+    packing = planner.best(())
+    if packing is None and any(worker.disk for worker in planner.workers):
+        packing = planner.best_with_caches()
+    if packing is None:
+        raise ValueError(planner.shortfall)
+    places = {name: index for index, name in enumerate(tables)}
+    shards = sorted(packing.shards(), key=lambda shard: (places[shard.table], shard.columns.start, shard.rows.start))
+    return Plan(tuple(tables.values()), tuple(planner.workers), tuple(shards), batch_size)

@@ -1,0 +1,53 @@
+"""Exact byte counts for tables, shards, their buffers and their caches."""
+
+import math
+
+from ..formats import FLOAT32, layout_of
+from ..table import TableSpec
+
+__all__ = ["cache_bytes", "input_bytes", "is_cached", "output_bytes", "resident_bytes", "shard_bytes", "tensor_bytes"]
+
+ID_BYTES = 8
+CACHE_INDEX_BYTES = 12  # for each cached row: its id, and when it was last used
+
+
+def tensor_bytes(rows: int, dim: int, format: str) -> int:
+    """Bytes in `rows` rows of width `dim`, each with its scale and bias."""
+    return rows * layout_of(format).row_bytes(dim)
+
+
+def shard_bytes(spec: TableSpec, rows: range, columns: range) -> int:
+    """Bytes in a shard. Every column shard has its own copy of the scales and biases."""
+    return tensor_bytes(len(rows), len(columns), spec.format)
+
+
+def input_bytes(spec: TableSpec, rows: range, batch_size: int) -> int:
+    """Bytes in the ids and offsets that a shard is sent for a batch, if ids are spread evenly over rows."""
+    ids = math.ceil(spec.ids_per_sample * batch_size * len(rows) / max(spec.rows, 1))
+    return ID_BYTES * (ids + batch_size + 1)
+
+
+def output_bytes(columns: range, batch_size: int) -> int:
+    """Bytes in what a shard returns for a batch."""
+    return batch_size * FLOAT32.row_bytes(len(columns))
+
+
+def cache_bytes(spec: TableSpec, columns: range, cache_rows: int) -> int:
+    """Bytes in a cache of this many rows, with its index."""
+    return tensor_bytes(cache_rows, len(columns), spec.format) + cache_rows * CACHE_INDEX_BYTES
+
+
+def is_cached(spec: TableSpec, rows: range, columns: range, memory: int) -> bool:
+    """Whether a shard that is given `memory` bytes has to stay on disk, behind a cache."""
+    return shard_bytes(spec, rows, columns) > memory
+
+
+def resident_bytes(spec: TableSpec, rows: range, columns: range, memory: int) -> int:
+    """What such a shard keeps in memory: all of itself, or the largest cache that fits."""
+    if is_cached(spec, rows, columns, memory):
+        return memory - memory % cache_bytes(spec, columns, 1)
+    return shard_bytes(spec, rows, columns)
+
+
+def buffer_bytes(spec: TableSpec, rows: range, columns: range, batch_size: int) -> int:
+    return input_bytes(spec, rows, batch_size) + output_bytes(columns, batch_size)

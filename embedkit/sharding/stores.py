@@ -1,0 +1,128 @@
+"""A worker's side of a sharded lookup: holding shards, and pooling from them."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import formats
+from .._kernels import id_map, row_cache
+from .._kernels.arrays import aligned_empty
+from .._kernels.coerce import Array
+from ..files import OpenFile
+from ..ops import embedding_bag
+from ..table import Table, TableSpec
+from . import sizes
+from .placement import Shard
+
+
+@dataclass
+class Task:
+    """Bags to pool from one shard, with ids counted from its first row."""
+
+    shard: int
+    pooling: str
+    ids: Array
+    offsets: Array
+    weights: Array | None
+    out: Array | None  # a worker in this process may pool straight into the result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (self.shard, self.pooling, self.ids, self.offsets, self.weights, None)
+
+
+class Reply(NamedTuple):
+    pooled: Array
+    hits: int = 0
+    misses: int = 0
+
+
+class ShardSource:
+    """Where a shard's rows come from: the table's own array, or after pickling its model file."""
+
+    def __init__(self, table: Table, shard: Shard) -> None:
+        self.spec: TableSpec = table.spec
+        self.shard = shard
+        self.rows: Array | None = table.data[shard.rows.start : shard.rows.stop]
+        self.file: OpenFile | None = None
+        self.offset = 0
+        if table._origin is not None:
+            self.file, self.offset = table._origin[0], table._origin[1] + shard.rows.start * table.spec.row_bytes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if self.file is None else vars(self) | {"rows": None}
+
+    def empty_rows(self, count: int, dim: int) -> Array:
+        layout = formats.LAYOUTS[self.spec.format]
+        return aligned_empty((count, layout.row_items(dim)), layout.dtype)
+
+    def _columns(self, rows: Array) -> Array:
+        return formats.slice_columns(rows, formats.LAYOUTS[self.spec.format], self.shard.columns)
+
+    def read_all(self) -> Array:
+        if self.rows is not None:
+            return self._columns(self.rows)
+        assert self.file is not None
+        out = self.empty_rows(len(self.shard.rows), len(self.shard.columns))
+        for part in formats.row_ranges(len(out), self.spec.row_bytes):
+            whole = self.empty_rows(part.stop - part.start, self.spec.dim)
+            out[part] = self._columns(self.file.read_into(whole, self.offset + part.start * self.spec.row_bytes))
+        return out
+
+    def read_some(self, ids: Array) -> Array:
+        if self.file is None:
+            assert self.rows is not None
+            return self._columns(self.rows[ids])
+        # Not through the mapping, whose pages would stay in this process.
+        whole = self.empty_rows(len(ids), self.spec.dim)
+        row_cache.read_rows(self.file.descriptor, self.offset, ids, whole, self.file.path)
+        return self._columns(whole)
+
+
+class ResidentShard:
+    def __init__(self, source: ShardSource) -> None:
+        self.table = Table(source.spec.name, source.read_all(), source.spec.format)
+
+    def rows_for(self, ids: Array) -> tuple[Table, Array, int, int]:
+        return self.table, ids, 0, 0
+
+
+class CachedShard:
+    """Each batch gets its own copy of the rows it uses, so it may use more than the cache holds."""
+
+    def __init__(self, source: ShardSource) -> None:
+        spec, columns = source.spec, source.shard.columns
+        capacity = source.shard.nbytes // sizes.cache_bytes(spec, columns, 1)
+        self.source, self.lock = source, threading.Lock()
+        self.cache = row_cache.RowCache(capacity, sizes.tensor_bytes(1, len(columns), spec.format))
+
+    def rows_for(self, ids: Array) -> tuple[Table, Array, int, int]:
+        """A table, the ids within it, and how many distinct rows the cache had and lacked."""
+        distinct, places = id_map.distinct(ids)
+        rows = self.source.empty_rows(len(distinct), len(self.source.shard.columns))
+        with self.lock:
+            missing = np.flatnonzero(~self.cache.get(distinct, rows))
+        if len(missing):
+            missing = missing[np.argsort(distinct[missing])]  # in file order
+            rows[missing] = self.source.read_some(distinct[missing])
+            with self.lock:
+                self.cache.put(distinct, rows, missing)
+        table = Table(self.source.spec.name, rows, self.source.spec.format)
+        return table, places, len(distinct) - len(missing), len(missing)
+
+
+Serve = Callable[[Iterable[Task]], Iterator[Reply]]
+
+
+def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serve:
+    shards = {i: (CachedShard if source.shard.cached else ResidentShard)(source) for i, source in sources.items()}
+
+    def run(task: Task) -> Reply:
+        table, ids, hits, misses = shards[task.shard].rows_for(task.ids)
+        options: dict[str, Any] = {"pooling": task.pooling, "weights": task.weights, "out": task.out}
+        return Reply(embedding_bag(table, ids, task.offsets, threads=threads, **options), hits, misses)
+
+    # Lazily, so that in one process each partial result is merged while it is still in cache.
+    return lambda tasks: map(run, tasks)

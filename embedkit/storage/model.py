@@ -1,0 +1,36 @@
+"""Saving and loading an engine."""
+
+import os
+from typing import Any
+
+from .._kernels import coerce
+from ..engine import Engine, tables_of
+from ..files import StrPath
+from .container import Container
+from .reader import ModelFile
+from .writer import write_model
+
+
+def save(engine: Engine, path: StrPath) -> None:
+    """Write the engine's tables, features and processors as one safetensors file.
+
+    The old file stays whole until the new one is, and engines loaded from it keep working.
+    """
+    if not isinstance(engine, Engine):
+        raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
+    write_model(path, engine.features, {})
+
+
+def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
+    """An engine from a model file, built with `engine_options`.
+
+    Tables are memory-mapped, so processes share them; `mmap=False` reads them into private memory.
+    `verify` reads every table to check its checksum.
+    """
+    with coerce.blaming(os.fspath(path), ValueError):
+        model = ModelFile(Container(path))
+        if verify:
+            model.verify()
+        features = tuple(model.features(mmap))
+        tables_of(features)
+    return Engine(features, **engine_options)

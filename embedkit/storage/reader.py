@@ -1,0 +1,114 @@
+"""Reads a model file. docs/formats.md describes the format."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from .. import formats
+from .._kernels import coerce
+from ..feature import Feature
+from ..protocols import Processor
+from ..registry import make_processor
+from ..table import Table, TableSpec
+from .container import DTYPES, Container, Tensor, parse_json
+
+VERSION = 1
+VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY = "embedkit_version", "embedkit_manifest", "embedkit_manifest_crc32"
+
+_SECTIONS: dict[str, dict[str, Any]] = {
+    "tables": {"name": str, "rows": int, "dim": int, "format": str},
+    "processors": {"name": str, "options": dict, "arrays": dict},
+    "features": {"name": str, "table": str, "key": str, "pooling": str, "padding_id": int | None, "processors": list},
+}
+
+
+def checksum(chunks: Iterable[Any]) -> str:
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
+def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
+    if VERSION_KEY not in metadata:
+        raise ValueError(
+            "a safetensors file, but not an embedkit model; for a checkpoint, use `embedkit convert --config`"
+        )
+    if metadata[VERSION_KEY] != str(VERSION):
+        raise ValueError(
+            f"it has format version {metadata[VERSION_KEY]!r:.20}, and this embedkit reads version {VERSION}; "
+            "upgrade embedkit"
+        )
+    text = coerce.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
+    if checksum([text.encode(errors="replace")]) != metadata.get(CHECKSUM_KEY):
+        raise ValueError("damaged: its manifest does not match its checksum")
+    manifest = parse_json(text, "its manifest")
+    coerce.typed(manifest.get("tensors"), dict, "the manifest's tensors")
+    for section, fields in _SECTIONS.items():
+        for index, entry in enumerate(coerce.typed(manifest.get(section), list, f"the manifest's {section}")):
+            if not isinstance(entry, dict) or entry.keys() != fields.keys():
+                raise ValueError(f"{section}[{index}] must have the fields {', '.join(fields)}")
+            for field, kind in fields.items():
+                coerce.typed(entry[field], kind, f"{section}[{index}].{field}")
+    return manifest
+
+
+class ModelFile:
+    """A model file whose header is consistent. No table has been read, and no plugin run."""
+
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        self.manifest = _manifest(container.metadata)
+        for name, entry in self.manifest["tensors"].items():
+            tensor, entry = container.tensors.get(name), coerce.typed(entry, dict, f"the entry for {name!r}")
+            if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
+                raise ValueError(f"tensor {name!r} is {tensor or 'missing'}, but the manifest says {entry!r:.200}")
+        self.specs = {entry["name"]: TableSpec(**entry) for entry in self.manifest["tables"]}
+        for name, spec in self.specs.items():
+            tensor, layout = self._tensor(f"tables.{name}"), formats.LAYOUTS[spec.format]
+            shape = (spec.rows, layout.row_items(spec.dim))
+            if tensor.shape != shape or DTYPES.get(tensor.dtype) != (layout.dtype_name, layout.itemsize):
+                raise ValueError(
+                    f"table {name!r} is {spec.rows} × {spec.dim} in {spec.format}, but its tensor is {tensor}"
+                )
+        processors = range(len(self.manifest["processors"]))
+        for entry in self.manifest["features"]:
+            if entry["table"] not in self.specs or not all(
+                type(i) is int and i in processors for i in entry["processors"]
+            ):
+                raise ValueError(f"feature {entry['name']!r} refers to a table or a processor that is not there")
+
+    def _tensor(self, name: object) -> Tensor:
+        if not isinstance(name, str) or name not in self.manifest["tensors"]:
+            raise ValueError(f"the manifest does not list the tensor {name!r:.200}")
+        return self.container.tensors[name]
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        for name in self.manifest["tensors"] if names is None else names:
+            tensor = self._tensor(name)
+            parts = formats.row_ranges(tensor.nbytes, 1)
+            chunks = (self.container.file.read(tensor.offset + p.start, p.stop - p.start) for p in parts)
+            if checksum(chunks) != self.manifest["tensors"][name].get("crc32"):
+                raise ValueError(f"damaged: tensor {name!r} does not match its checksum")
+
+    def _table(self, spec: TableSpec, mmap: bool) -> Table:
+        name = f"tables.{spec.name}"
+        table = Table(spec.name, self.container.array(name, mmap=mmap), spec.format)
+        if mmap:
+            table._origin = self.container.file, self._tensor(name).offset
+        return table
+
+    def _processor(self, entry: dict[str, Any]) -> Processor:
+        self.verify(entry["arrays"].values())  # these are read whole in any case
+        arrays = {key: self.container.array(name, mmap=False) for key, name in entry["arrays"].items()}
+        return make_processor(entry["name"], **entry["options"], **arrays)
+
+    def features(self, mmap: bool) -> list[Feature]:
+        tables = {name: self._table(spec, mmap) for name, spec in self.specs.items()}
+        processors = [self._processor(entry) for entry in self.manifest["processors"]]
+        return [
+            Feature(
+                **entry | {"table": tables[entry["table"]], "processors": [processors[i] for i in entry["processors"]]}
+            )
+            for entry in self.manifest["features"]
+        ]

@@ -1,0 +1,57 @@
+"""A small model with every format and built-in processor, and tools to damage its file."""
+
+import json
+import zlib
+
+import numpy as np
+from reference import FORMATS
+
+import embedkit as ek
+from embedkit.processors import Modulo, PositionWeighted, Remap, Truncate, Unweighted
+
+BATCH = ek.Batch.from_lists({"k": [[0, 1, 2], []]}, {"k": [[1, 2, 4], []]})
+# The first column of each feature, for the first sample; row r holds r + 1.
+FIRST_COLUMNS = [17, 8, 6, 7.75, 13, 2]
+
+
+def small_model():
+    values = np.repeat(np.arange(1.0, 4)[:, None], 4, axis=1)
+    tables = [ek.Table(format, values).astype(format) for format in FORMATS]
+    last_two = Truncate(2, keep="last")
+    options = [
+        {},
+        {"pooling": "mean", "processors": [last_two]},
+        {"processors": [Unweighted()]},
+        {"processors": [last_two, PositionWeighted([0.4375, 0.5])]},
+        {"processors": [Remap([2, 0, 2**40], [2, 0, 1])]},
+        {"pooling": "max", "padding_id": 1, "processors": [Modulo(2), Truncate(3), PositionWeighted([2, 1, 0.25])]},
+    ]
+    return ek.Engine([ek.Feature(f"f{i}", table, key="k", **options[i]) for i, table in enumerate(tables)])
+
+
+def split_file(raw):
+    size = int.from_bytes(raw[:8], "little")
+    return json.loads(raw[8 : 8 + size]), raw[8 + size :]
+
+
+def join_file(header, data):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def with_header(raw, change):
+    header, data = split_file(raw)
+    change(header)
+    return join_file(header, data)
+
+
+def with_manifest(raw, change):
+    """A file whose manifest was changed, with the checksum to match."""
+
+    def rewrite(header):
+        metadata = header["__metadata__"]
+        change(manifest := json.loads(metadata["embedkit_manifest"]))
+        metadata["embedkit_manifest"] = text = json.dumps(manifest)
+        metadata["embedkit_manifest_crc32"] = f"{zlib.crc32(text.encode()):08x}"
+
+    return with_header(raw, rewrite)

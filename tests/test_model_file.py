@@ -1,0 +1,160 @@
+import os
+import re
+
+import numpy as np
+import pytest
+import reference
+import safetensors
+from models import BATCH, FIRST_COLUMNS, small_model, with_header, with_manifest
+from reference import ROOT, T
+
+import embedkit as ek
+
+VERSION_1 = ROOT / "tests/data/version-1.safetensors"
+
+
+@pytest.fixture
+def path(tmp_path):
+    ek.save(small_model(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_version_1_file_still_opens_whole(mmap):
+    engine = ek.load(VERSION_1, mmap=mmap, verify=True)
+    assert engine.lookup(BATCH).tolist() == [np.repeat(FIRST_COLUMNS, 4).tolist(), [0] * 24]
+    assert repr(engine) == repr(small_model())
+    assert engine.features[1].processors[0] is engine.features[3].processors[0]
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_round_trip(rng, tmp_path, mmap):
+    odd = [
+        ek.Table("strided é/.", T[::2, 1:]),
+        ek.Table("padding.1", T[:0]),
+        ek.Table("__metadata__", np.ones((600_000, 3))),
+    ]
+    engine = ek.Engine([*reference.mixed_features(rng), *(ek.Feature(table.name, table) for table in odd)])
+    ek.save(engine, tmp_path / "m")
+    loaded = ek.load(tmp_path / "m", mmap=mmap, verify=True, bad_ids="skip")
+    assert repr(loaded.features) == repr(engine.features) and "bad_ids='skip'" in repr(loaded)
+    for name, table in loaded.tables.items():
+        assert table.data.tobytes() == engine.tables[name].data.tobytes()
+        assert table.rows == 0 or table.data.ctypes.data % 64 == 0
+        assert table.data.flags.writeable != mmap
+
+
+def test_the_file_is_valid_safetensors(path):
+    tensors = dict(safetensors.deserialize(path.read_bytes()))
+    for name, table in small_model().tables.items():
+        assert bytes(tensors[f"tables.{name}"]["data"]) == table.data.tobytes()
+
+
+def test_saving_over_a_loaded_file_harms_no_reader_and_keeps_links_and_modes(path):
+    reader, link = ek.load(path), path.with_name("link")
+    link.symlink_to(path)
+    path.chmod(0o640)
+    ek.save(reader, link)
+    ek.save(ek.Engine([ek.Feature("other", ek.Table("t", T))]), link)
+    assert reader.lookup(BATCH)[0, ::4].tolist() == FIRST_COLUMNS
+    assert list(ek.load(path).columns) == ["other"] and link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_full_disk_leaves_the_old_file(path, python):
+    before = path.read_bytes()
+    code = f"""
+        import resource, numpy as np, embedkit as ek
+        engine = ek.Engine([ek.Feature("f", ek.Table("t", np.ones((9999, 64))))])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        ek.save(engine, {str(path)!r})
+    """
+    assert f"File too large: {str(path)!r}" in python(code, fails=True)
+    assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+
+
+class Unregistered(ek.processors.Truncate):
+    def state(self):
+        return ek.ProcessorState("nowhere")
+
+
+class Unwritable(ek.processors.Truncate):
+    def state(self):
+        return ek.ProcessorState("truncate", {"length": object()})
+
+
+@pytest.mark.parametrize(
+    ("processor", "message"),
+    [(lambda b: b, r"no state\(\) method"), (Unregistered(1), "unknown processor 'nowhere'"), (Unwritable(1), "JSON")],
+)
+def test_a_processor_that_cannot_be_saved(tmp_path, processor, message):
+    with pytest.raises((ValueError, TypeError), match=f"on feature 'f': .*{message}"):
+        ek.save(ek.Engine([ek.Feature("f", ek.Table("t", T), processors=[processor])]), tmp_path / "m")
+    assert not os.listdir(tmp_path)
+
+
+def header(change):
+    return lambda raw: with_header(raw, change)
+
+
+def manifest(change):
+    return lambda raw: with_manifest(raw, change)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda raw: b"", "not a safetensors file"),
+        (lambda raw: b"PK\3\4" + bytes(99), "torch.save"),
+        (lambda raw: raw[:100], "truncated"),
+        (lambda raw: raw[:-1], "truncated"),
+        (lambda raw: raw + b"x", "too long"),
+        (lambda raw: (2**40).to_bytes(8, "little") + raw[8:], "past the limit"),
+        (lambda raw: (99_999).to_bytes(8, "little") + b'{"a":' + b"[" * 99_994, "not valid JSON"),
+        (lambda raw: raw.replace(b'"tables.int4"', b'"tables.int8"'), "repeated"),
+        (lambda raw: raw.replace(b"max", b"sum"), "manifest does not match its checksum"),
+        (lambda raw: raw.replace(np.float32(0.4375).tobytes(), bytes(4)), "'processors.2.weights' does not match"),
+        (header(lambda h: h.pop("__metadata__")), "not an embedkit model"),
+        (header(lambda h: h["__metadata__"].update(embedkit_version="2")), "version '2'.*upgrade"),
+        (header(lambda h: h["tables.int8"].update(shape=[4, 12])), "disagrees with its 36 bytes"),
+        (header(lambda h: h["tables.int8"].update(shape=[12, 3])), "but the manifest says"),
+        (header(lambda h: h["tables.float16"].update(dtype="BF16")), "but the manifest says"),
+        (header(lambda h: h["tables.int8"].update(data_offsets=[0, 36])), "the one before ends"),
+        (manifest(lambda m: m["tables"][3].update(rows=4)), "table 'int8' is 4 × 4"),
+        (manifest(lambda m: m["features"][0].update(table="x")), "not there"),
+        (manifest(lambda m: m["features"][0].update(processors=[-1])), "not there"),
+        (manifest(lambda m: m["features"][0].update(name="f1")), "repeats the name"),
+        (manifest(lambda m: m["processors"][0].update(name="recent")), "unknown processor 'recent'"),
+    ],
+)
+def test_a_damaged_or_foreign_file(path, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=f"^{re.escape(str(path))}: .*{message}"):
+        ek.load(path)
+
+
+def test_table_checksums_are_verified_on_request(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"\1")
+    ek.load(path)
+    with pytest.raises(ValueError, match=r"'tables\.int2' does not match its checksum"):
+        ek.load(path, verify=True)
+
+
+def test_what_is_not_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(ValueError, match="not a regular file"):
+            ek.load(path)
+        with pytest.raises(ValueError, match="not a regular file"):
+            ek.save(small_model(), path)
+    with pytest.raises(FileNotFoundError, match="absent/m'"):
+        ek.save(small_model(), tmp_path / "absent/m")
+
+
+def test_serving_imports_nothing_heavy(tmp_path, python):
+    ek.save(small_model().astype("int8"), tmp_path / "m")
+    code = """
+        import sys, embedkit as ek
+        ek.load("m").lookup(ek.Batch.from_lists({"k": [[1]]}))
+        print([name for name in ("ml_dtypes", "torch", "pyarrow", "cupy", "dask") if name in sys.modules])
+    """
+    assert python(code) == "[]"
