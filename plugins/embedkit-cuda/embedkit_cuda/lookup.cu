@@ -1,0 +1,137 @@
+// The grouped pooled lookup. One thread pools four columns of one bag, so neighbouring threads read
+// neighbouring bytes of a row, and no thread waits for another. NVRTC has no headers: none is used.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2 };  // layout.FORMATS
+enum { SUM, MEAN, MAX };                                // layout.POOLINGS
+enum { COLUMNS = 4, IN_FLIGHT = 4 };
+
+struct Feature {  // layout.DESCRIPTOR
+    i64 table, rows, pitch, trailer, dim, column, first_group, padding_id, padded, format, pooling;
+};
+
+#ifdef __CUDACC_RTC__
+__device__ inline float from_half(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+__device__ inline unsigned short to_half(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#endif
+
+__device__ inline unsigned short to_bfloat(float value) {
+    unsigned bits = __float_as_uint(value);
+    return (value != value ? (bits & 0x80000000u) | 0x7FC00000u : bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
+}
+
+template <typename T>
+__device__ inline T load(const char* row, i64 index) {
+    return __ldg(reinterpret_cast<const T*>(row) + index);
+}
+
+template <int format>
+__device__ inline float4 load_columns(const char* row, i64 group, i64 trailer) {
+    if (format == FLOAT32) return load<float4>(row, group);
+    if (format == FLOAT16 || format == BFLOAT16) {
+        uint2 v = load<uint2>(row, group);
+        if (format == FLOAT16) return make_float4(from_half(v.x), from_half(v.x >> 16), from_half(v.y), from_half(v.y >> 16));
+        return make_float4(__uint_as_float(v.x << 16), __uint_as_float(v.x & 0xFFFF0000u),
+                           __uint_as_float(v.y << 16), __uint_as_float(v.y & 0xFFFF0000u));
+    }
+    const int bits = format == INT8 ? 8 : format == INT4 ? 4 : 2;
+    const unsigned top = (1u << bits) - 1;
+    unsigned codes = format == INT8   ? load<unsigned>(row, group)
+                     : format == INT4 ? load<unsigned short>(row, group)
+                                      : load<unsigned char>(row, group);
+    unsigned first = load<unsigned>(row + trailer, 0);
+    float scale = format == INT8 ? __uint_as_float(first) : from_half(first);
+    float bias = format == INT8 ? load<float>(row + trailer, 1) : from_half(first >> 16);
+    return make_float4(fmaf(codes & top, scale, bias), fmaf(codes >> bits & top, scale, bias),
+                       fmaf(codes >> 2 * bits & top, scale, bias), fmaf(codes >> 3 * bits & top, scale, bias));
+}
+
+__device__ inline float pool_value(float total, float value, float weight, bool maximum, bool first) {
+    if (!maximum) return fmaf(value, weight, total);
+    value *= weight;
+    return first || value > total || value != value ? value : total;
+}
+
+template <int format>
+__device__ inline float4 pool_bag(const Feature& feature, i64 group, const i64* ids, const float* weights, i64 start,
+                                  i64 stop, u64& bad) {
+    const bool maximum = feature.pooling == MAX;
+    float4 total = make_float4(0, 0, 0, 0);
+    i64 count = 0;
+    for (i64 i = start; i < stop; i += IN_FLIGHT) {
+        // Several rows are requested before any is used, to hide the latency of memory.
+        float4 rows[IN_FLIGHT] = {};
+        bool used[IN_FLIGHT];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; k++) {
+            i64 id = i + k < stop ? __ldg(ids + i + k) : 0;
+            bool wanted = i + k < stop && !(feature.padded && id == feature.padding_id);
+            used[k] = wanted && (u64)id < (u64)feature.rows;
+            bad += wanted && !used[k];
+            if (used[k]) rows[k] = load_columns<format>((const char*)feature.table + id * feature.pitch, group, feature.trailer);
+        }
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; k++) {
+            if (!used[k]) continue;
+            float weight = weights ? __ldg(weights + i + k) : 1.0f;
+            total = make_float4(pool_value(total.x, rows[k].x, weight, maximum, !count),
+                                pool_value(total.y, rows[k].y, weight, maximum, !count),
+                                pool_value(total.z, rows[k].z, weight, maximum, !count),
+                                pool_value(total.w, rows[k].w, weight, maximum, !count));
+            count++;
+        }
+    }
+    if (feature.pooling != MEAN || count < 2) return total;
+    return make_float4(total.x / count, total.y / count, total.z / count, total.w / count);
+}
+
+__device__ inline void store_columns(char* row, i64 column, i64 count, int format, float4 total) {
+    if (format == FLOAT32 && count >= COLUMNS && (u64)(row + 4 * column) % sizeof(float4) == 0) {
+        *reinterpret_cast<float4*>(row + 4 * column) = total;
+        return;
+    }
+    const float values[COLUMNS] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+    for (int k = 0; k < COLUMNS; k++) {
+        if (k >= count) break;
+        if (format == FLOAT32) reinterpret_cast<float*>(row)[column + k] = values[k];
+        else reinterpret_cast<unsigned short*>(row)[column + k] = format == FLOAT16 ? to_half(values[k]) : to_bfloat(values[k]);
+    }
+}
+
+// Threads go feature by feature, so that a warp shares a format and has bags of like length.
+// The host has checked `offsets`. `owners[g]` is the feature that column group g belongs to.
+extern "C" __global__ void lookup(const Feature* features, const int* owners, i64 groups, i64 size, const i64* ids,
+                                  const i64* offsets, const float* weights, char* out, i64 out_stride, int out_format,
+                                  u64* bad_ids) {
+    const i64 thread = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+    if (thread >= groups * size) return;
+    const i64 key = __ldg(owners + thread / size);
+    const Feature feature = features[key];
+    const i64 own_groups = (feature.dim + COLUMNS - 1) / COLUMNS, place = thread - feature.first_group * size;
+    const i64 sample = place / own_groups, group = place - sample * own_groups;
+    const i64 start = __ldg(offsets + key * size + sample), stop = __ldg(offsets + key * size + sample + 1);
+    u64 bad = 0;
+    float4 total;
+    switch (feature.format) {
+        case FLOAT32: total = pool_bag<FLOAT32>(feature, group, ids, weights, start, stop, bad); break;
+        case FLOAT16: total = pool_bag<FLOAT16>(feature, group, ids, weights, start, stop, bad); break;
+        case BFLOAT16: total = pool_bag<BFLOAT16>(feature, group, ids, weights, start, stop, bad); break;
+        case INT8: total = pool_bag<INT8>(feature, group, ids, weights, start, stop, bad); break;
+        case INT4: total = pool_bag<INT4>(feature, group, ids, weights, start, stop, bad); break;
+        default: total = pool_bag<INT2>(feature, group, ids, weights, start, stop, bad);
+    }
+    if (bad && group == 0) atomicAdd(bad_ids, bad);
+    store_columns(out + sample * out_stride, feature.column + group * COLUMNS, feature.dim - group * COLUMNS, out_format, total);
+}

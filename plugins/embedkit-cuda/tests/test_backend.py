@@ -1,0 +1,142 @@
+"""A test that takes `cupy` runs emulated, and again on a GPU where there is one."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from embedkit_cuda import layout, runtime
+
+import embedkit as ek
+from embedkit.testing import check_backend
+
+TABLE = ek.Table("t", np.repeat(np.arange(1.0, 6)[:, None], 4, axis=1))
+FEATURES = [ek.Feature("a", TABLE), ek.Feature("b", TABLE, key="a", pooling="max")]
+BATCH, EXPECTED = ek.Batch.from_lists({"a": [[0, 4], []]}), [[6] * 4 + [5] * 4, [0] * 8]
+
+
+def test_it_conforms(cupy):
+    check_backend("cuda")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("start", [1, 4])
+def test_a_cupy_out_stays_on_the_device(cupy, dtype, start):
+    wide = cupy.asarray(np.full((2, 16), 9, dtype))
+    out = wide[:, start : start + 8]
+    assert ek.Engine(FEATURES, backend="cuda").lookup(BATCH, out=out) is out
+    np.testing.assert_array_equal(wide.get(), np.pad(EXPECTED, [(0, 0), (start, 8 - start)], constant_values=9))
+
+
+def test_a_bad_cupy_out(cupy):
+    engine = ek.Engine(FEATURES, backend="cuda")
+    for out, error, message in [
+        (cupy.empty((2, 9), np.float32), ValueError, r"shape \(2, 8\)"),
+        (cupy.empty((2, 8), np.float64), TypeError, "dtype float32"),
+        (cupy.empty((2, 16), np.float32)[:, ::2], ValueError, "contiguous"),
+    ]:
+        with pytest.raises(error, match=message):
+            engine.lookup(BATCH, out=out)
+
+
+def test_nan_an_empty_table_and_an_upload_in_chunks(cupy, monkeypatch):
+    monkeypatch.setattr(layout, "UPLOAD_BYTES", 40)
+    values = np.float32([[1, 1], [np.nan, 2], [3, 3], [-4, 4]])
+    features = [
+        ek.Feature("a", ek.Table("t", values), pooling="max"),
+        ek.Feature("b", ek.Table("u", values[:0]), key="a"),
+    ]
+    engine = ek.Engine(features, backend="cuda", bad_ids="skip")
+    result = engine.lookup(ek.Batch.from_lists({"a": [[0, 1, 2], [3]]}))
+    np.testing.assert_array_equal(result, [[np.nan, 3, 0, 0], [-4, 4, 0, 0]])
+    assert engine.skipped_ids == 4
+
+
+def test_addresses_pass_four_gigabytes(gpu):
+    rows = np.zeros((2**20 + 8, 1024), np.float32)
+    rows[-1] = 7
+    engine = ek.Engine([ek.Feature("a", ek.Table("t", rows))], backend="cuda")
+    assert (engine.lookup(ek.Batch.from_lists({"a": [[len(rows) - 1]]})) == 7).all()
+
+
+def test_the_current_stream_is_used(gpu):
+    engine, out = ek.Engine(FEATURES, backend="cuda"), gpu.empty((2, 8), np.float32)
+    with gpu.cuda.Stream(non_blocking=True):
+        out.fill(9)
+        assert gpu.from_dlpack(engine.lookup(BATCH, out=out)).get().tolist() == EXPECTED
+
+
+def test_one_launch_and_no_allocation_for_each_batch(emulator):
+    engine = ek.Engine(FEATURES, backend="cuda")
+    engine.lookup(BATCH)
+    emulator.capacity = 0
+    assert engine.lookup(BATCH).tolist() == EXPECTED and emulator.launches == 2
+
+
+def test_the_emulator_notices_a_stray_load(emulator, monkeypatch):
+    engine = ek.Engine(FEATURES, backend="cuda")
+    monkeypatch.setattr(
+        emulator, "allocations", {start: end for start, end in emulator.allocations.items() if end - start != 80}
+    )
+    with pytest.raises(AssertionError, match="outside every allocation"):
+        engine.lookup(BATCH)
+
+
+def test_too_little_memory(emulator):
+    engine = ek.Engine(FEATURES, backend="cuda")
+    emulator.capacity = 10
+    with pytest.raises(MemoryError, match=r"80 bytes for the tables .* 10 of 10 free; try engine\.astype"):
+        ek.Engine(FEATURES, backend="cuda")
+    with pytest.raises(MemoryError, match="use smaller batches"):
+        engine.lookup(BATCH)
+    emulator.capacity = 1000
+    assert engine.lookup(BATCH).tolist() == EXPECTED
+
+
+@pytest.mark.parametrize(("status", "message"), [(35, "no NVIDIA driver.*install"), (100, "no GPU.*nvidia-smi")])
+def test_no_driver_or_no_gpu(emulator, status, message):
+    def fail():
+        raise emulator.cuda.runtime.CUDARuntimeError(status)
+
+    emulator.cuda.runtime.getDeviceCount = fail
+    with pytest.raises(RuntimeError, match=message):
+        ek.Engine(FEATURES, backend="cuda")
+
+
+def test_no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ImportError, match="pip install cupy-cuda12x"):
+        ek.Engine(FEATURES, backend="cuda")
+
+
+def test_cupy_is_imported_only_for_its_backend():
+    code = """if True:
+        import os, sys, embedkit as ek
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        features = [ek.Feature("a", ek.Table("t", [[1.0]]))]
+        ek.Engine(features)
+        print("embedkit_cuda" in sys.modules, "cupy" in sys.modules)
+        ek.Engine(features, backend="cuda")
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "True False\n" and 'backend="cuda"' in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_nvrtc_compiles_vector_loads_and_nothing_that_the_shim_cannot_run(architecture):
+    from cupy_backends.cuda.libs import nvrtc
+
+    def compiled(target, result):
+        program = nvrtc.createProgram(runtime.SOURCE, "lookup.cu", (), ())
+        try:
+            nvrtc.compileProgram(
+                program, [*runtime.OPTIONS, "-ftz=true", f"-arch={target}_{architecture}"]
+            )  # CuPy adds -ftz
+        finally:
+            assert not nvrtc.getProgramLog(program)
+        return result(program)
+
+    ptx = compiled("compute", nvrtc.getPTX).decode()
+    assert compiled("sm", nvrtc.getCUBIN).startswith(b"\x7fELF")
+    assert ".entry lookup" in ptx and "ld.global.nc.v4.f32" in ptx
+    assert not [word for word in ("bar.sync", "barrier", "shfl", ".shared", ".local") if word in ptx]
