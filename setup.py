@@ -13,7 +13,7 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("embedkit/_kernels")
 # No contraction and no fast-math: results must not depend on the compiler's choices.
-FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
 ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
 VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
@@ -55,7 +55,7 @@ class BuildKernels(build_ext):
         return True
 
     def build_extensions(self):
-        if os.environ.get("EMBEDKIT_OPENMP") != "0" and self.has_openmp():
+        if self.has_openmp():
             threads = next(module for module in self.extensions if module.name.endswith(".threads"))
             threads.extra_compile_args.append("-fopenmp")
             threads.extra_link_args.append("-fopenmp")

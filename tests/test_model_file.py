@@ -1,6 +1,7 @@
 import os
 import re
 
+import fuzz_reader
 import numpy as np
 import pytest
 import reference
@@ -158,3 +159,7 @@ def test_serving_imports_nothing_heavy(tmp_path, python):
         print([name for name in ("ml_dtypes", "torch", "pyarrow", "cupy", "dask") if name in sys.modules])
     """
     assert python(code) == "[]"
+
+
+def test_random_damage_is_refused_or_harmless(tmp_path):
+    assert sum(fuzz_reader.try_one(seed, tmp_path / "m") for seed in range(1000)) > 800

@@ -21,7 +21,9 @@ cdef struct Cut:  # which ids of each bag to copy
 
 cdef class Jagged:
     cdef readonly tuple keys
+    """The keys, in the order of their bags."""
     cdef readonly int64_t size
+    """The number of samples."""
     # Either it has arrays of its own...
     cdef ndarray id_array
     cdef ndarray offset_array

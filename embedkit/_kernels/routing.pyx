@@ -28,7 +28,9 @@ cdef struct Cursor:  # one block's share of the output arrays
     int64_t sample
 
 
-cdef int64_t keep_rows(Clean out, Bags bags, int64_t size, uint64_t rows, bint padded, int64_t padding_id) noexcept nogil:
+cdef int64_t keep_rows(
+    Clean out, Bags bags, int64_t size, uint64_t rows, bint padded, int64_t padding_id
+) noexcept nogil:
     """Returns the number of bad ids, or BAD_INPUT for bad offsets."""
     cdef int64_t bag, i, id, start = bags.begin, stop, kept = 0, bad = 0
     out.offsets[0] = 0
@@ -59,7 +61,8 @@ cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) n
 
 
 cdef void distribute(
-    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors, Clean out, int64_t* samples
+    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors,
+    Clean out, int64_t* samples,
 ) noexcept nogil:
     cdef int64_t sample, i, place, bag
     cdef Cursor* cursor
@@ -91,7 +94,8 @@ cdef list split(Clean source, int64_t size, ndarray start_array):
             cursors[block] = Cursor(id=first_id, bag=first_bag, sample=-1)
             first_id += totals[block]
             first_bag += min(totals[block], size) + 1
-    ids, weights = new_vector(count, cnp.NPY_INT64), None if source.weights == NULL else new_vector(count, cnp.NPY_FLOAT32)
+    ids = new_vector(count, cnp.NPY_INT64)
+    weights = None if source.weights == NULL else new_vector(count, cnp.NPY_FLOAT32)
     offsets, samples = new_vector(first_bag, cnp.NPY_INT64), new_vector(first_bag, cnp.NPY_INT64)
     cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
     cdef int64_t* sample_data = <int64_t*>data_of(samples)
@@ -141,7 +145,9 @@ cdef struct Partial:
     const int64_t* end
 
 
-cdef void merge_sample(float* out, int64_t dim, int64_t sample, Partial* partials, int64_t count, int mode) noexcept nogil:
+cdef void merge_sample(
+    float* out, int64_t dim, int64_t sample, Partial* partials, int64_t count, int mode
+) noexcept nogil:
     cdef const float* row
     cdef int64_t block, column
     cdef bint empty = True
@@ -172,8 +178,9 @@ def merge(list results, ndarray count_array not None, pooling, ndarray out not N
     cdef Partial* partials = <Partial*>data_of(storage)
     cdef ndarray rows, samples
     for block, (rows, samples) in enumerate(results):
-        if rows.dtype != np.float32 or (<object>rows).shape != (len(samples), dim) or (dim > 1 and rows.strides[1] != 4):
-            raise ValueError(f"a shard returned {rows.dtype} of shape {(<object>rows).shape} for {len(samples)} bags")
+        shape = (<object>rows).shape
+        if rows.dtype != np.float32 or shape != (len(samples), dim) or (dim > 1 and rows.strides[1] != 4):
+            raise ValueError(f"a shard returned {rows.dtype} of shape {shape} for {len(samples)} bags")
         partials[block].rows = <const char*>data_of(rows)
         partials[block].stride = rows.strides[0]
         partials[block].samples = <const int64_t*>data_of(samples)

@@ -35,9 +35,11 @@ def test_float16_out_rounds_ties_to_even(patterns):
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_every_16_bit_value_widens_exactly(dtype):
     values = np.arange(65536, dtype=np.uint16).view(dtype).reshape(-1, 16)
-    assert_same_values(ek.embedding(values, np.arange(4096)), values.astype(np.float32))
+    with np.errstate(invalid="ignore"):
+        expected = values.astype(np.float32)
+    assert_same_values(ek.embedding(values, np.arange(4096)), expected)
     if dtype is bfloat16:
-        assert_same_values(ek.from_bfloat16(values), values.astype(np.float32))
+        assert_same_values(ek.from_bfloat16(values), expected)
 
 
 @pytest.mark.parametrize("size", [0, 1, 7, 8, 9, 4095, 4096, 4099, 400_001])

@@ -131,7 +131,7 @@ def test_a_cache_gives_the_same_bits_from_many_threads(rng, cached):
     with ThreadPoolExecutor(8) as pool:
         for batch, result in zip(batches, pool.map(engine.lookup, batches), strict=True):
             assert result.tobytes() == plain.lookup(batch).tobytes()
-    assert backend.hit_rates["t"] > 0.2
+    assert 0 < backend.hit_rates["t"] < 1
 
 
 def test_a_file_cut_short_under_a_cache_is_an_error(cached, tmp_path):

@@ -152,7 +152,9 @@ cdef int64_t pool_bags(
     return window.skipped
 
 
-cdef int64_t pool(const Pooling* feature, const Bags* bags, int64_t first, int64_t last, const Rows* out) noexcept nogil:
+cdef int64_t pool(
+    const Pooling* feature, const Bags* bags, int64_t first, int64_t last, const Rows* out
+) noexcept nogil:
     cdef int64_t dim = feature.table.dim, skipped
     cdef int64_t capacity = RUN_IDS if dim <= TILE_VECTORS * LANES else WIDE_RUN_IDS
     cdef Rows target = out[0], staging

@@ -1,0 +1,103 @@
+"""Installs the committed project as users do, and uses it outside the checkout. Run `tox -e install`."""
+
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+EXAMPLE += "\nassert pooled.shape == (2, engine.width) and pooled.any()\n"
+PLUGINS = ["recency", "dask", "cuda"]
+
+
+def python(*arguments, cwd, fails=False, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    assert bool(result.returncode) == fails, result.stdout + result.stderr
+    return result.stderr if fails else result.stdout
+
+
+def install(folder, *requirements, **environment):
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        "site",
+        *requirements,
+        cwd=folder,
+        **environment,
+    )
+    return lambda *arguments: python(*arguments, cwd=folder, PYTHONPATH=str(folder / "site"))
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    subprocess.run(["git", "clone", "-q", ROOT, folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(clone, tmp_path_factory):
+    """An sdist, and a wheel built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    python("-m", "build", "--outdir", folder, clone, cwd=folder)
+    return folder
+
+
+def test_an_unbuilt_checkout_says_what_to_do(clone):
+    assert "pip install -e ." in python("-c", "import embedkit", cwd=clone, fails=True)
+
+
+def test_the_sdist_holds_every_source(clone, dist):
+    tracked = subprocess.check_output(["git", "ls-files", "embedkit"], cwd=clone, text=True).split()
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
+        assert set(tracked) <= {name.partition("/")[2] for name in sdist.getnames()}
+
+
+def test_the_wheel_and_the_plugins(clone, dist, tmp_path):
+    plugins = [f"git+file://{clone}#subdirectory=plugins/embedkit-{name}" for name in PLUGINS]
+    run = install(tmp_path, next(dist.glob("*.whl")), *plugins)
+    run(
+        "-c",
+        f"{EXAMPLE}\nimport embedkit_dask, embedkit_cuda.runtime\nek.make_processor('recency', half_life=2)(batch)",
+    )
+    report = run("site/bin/embedkit", "info")
+    assert "recency" in report and "cuda" in report and "without OpenMP" not in report
+    assert (tmp_path / "site/embedkit/py.typed").exists() and (tmp_path / "site/embedkit/_kernels/jagged.pyi").exists()
+
+
+def test_a_git_install_with_a_compiler_that_lacks_openmp(clone, tmp_path):
+    compiler = tmp_path / "cc-without-openmp"
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    run = install(tmp_path, f"git+file://{clone}", CC=str(compiler))
+    run("-c", f"{EXAMPLE}\nassert (ek.embedding(np.ones((1, 64)), [0] * 99_999, threads=4) == 1).all()")
+    assert "threads: 1 (built without OpenMP)" in run("-m", "embedkit", "info")
+
+
+@pytest.mark.parametrize("order", ["torch, embedkit as ek", "embedkit as ek, torch"])
+def test_a_repaired_wheel_beside_pytorch(dist, tmp_path, order):
+    python("-m", "auditwheel", "repair", "-w", tmp_path, next(dist.glob("*.whl")), cwd=tmp_path)
+    code = f"""if True:
+        import os, signal, numpy as np, {order}
+        table, ids = torch.rand(100, 64), torch.randint(100, (20_000, 10))
+        theirs = torch.nn.functional.embedding_bag(ids, table, mode="sum").numpy()
+        def same():
+            return np.allclose(ek.embedding_bag(table, ids, None, threads=2), theirs)
+        before = same()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if same() else 1)
+        print(before, os.wait()[1], same())
+    """
+    assert install(tmp_path, next(tmp_path.glob("*.whl")))("-c", code) == "True 0 True\n"
+    assert list(tmp_path.glob("site/embedkit_recsys.libs/libgomp*"))
