@@ -13,7 +13,9 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("embedkit/_kernels")
 # No contraction and no fast-math: results must not depend on the compiler's choices.
-FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS = ["-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
+if "-O" not in os.environ.get("CFLAGS", ""):
+    FLAGS.append("-O3")
 ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
 VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"

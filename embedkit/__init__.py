@@ -9,16 +9,18 @@ from .batch import Batch
 from .engine import Engine
 from .feature import Feature
 from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
-from .protocols import ProcessorState, hookimpl
+from .protocols import Backend, Processor, ProcessorState, hookimpl
 from .registry import make_processor
 from .storage.model import load, save
 from .table import Table, TableSpec
 
 __version__ = "0.1.0"
 __all__ = [
+    "Backend",
     "Batch",
     "Engine",
     "Feature",
+    "Processor",
     "ProcessorState",
     "Table",
     "TableSpec",

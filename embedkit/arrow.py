@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._kernels import coerce
+from ._kernels import checks
 from ._kernels.coerce import Array
 
 
@@ -44,6 +44,8 @@ def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
 
 def _plain(array: Any) -> Any:
     pa = pyarrow()
+    if isinstance(array, pa.RunEndEncodedArray):
+        array = pyarrow(".compute").run_end_decode(array)
     while isinstance(array, pa.DictionaryArray | pa.ExtensionArray):
         array = array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array.storage
     return array
@@ -84,5 +86,5 @@ def column_bags(
     if unless_null is not None and table.column(unless_null).null_count:
         present = table.column(unless_null).is_valid().to_numpy(zero_copy_only=False)
         values, all_lengths = values[np.repeat(present, all_lengths)], all_lengths * present
-    with coerce.blaming(what):
+    with checks.blaming(what):
         return clean(values, "values"), all_lengths

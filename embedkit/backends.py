@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ._kernels import coerce
+from ._kernels import faults
 from ._kernels.lookup import GroupedLookup
 from .batch import Batch
 from .feature import Feature
@@ -19,12 +19,11 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
     It is slow. A backend calls it once its own kernel has noticed a bad id or offset.
     """
     for feature in features:
-        bags, table = batch[feature.name], feature.table
-        ids, offsets = bags.ids, bags.offsets  # reading them checks the offsets again
+        bags, table = batch[feature.name], feature.table  # the copy checks the offsets again
         if bad_ids == "raise":
             chain = " and ".join(map(label, feature.processors))
             owner = f"feature {feature.name!r}{chain and ' after '}{chain}, "
-            coerce.check_ids(ids, offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
+            faults.check_ids(bags.ids, bags.offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
 
 
 class CpuBackend:

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from . import arrow
-from ._kernels import builders, coerce
-from ._kernels.arrays import as_integers, as_weights
+from ._kernels import builders, checks, coerce
+from ._kernels.arrays import as_integers, as_weights, check_offsets
 from ._kernels.coerce import Array
 from ._kernels.jagged import Jagged
 
@@ -18,7 +18,7 @@ class Batch(Jagged):
     """Bags of ids, in TorchRec's layout: bag `k * size + s` belongs to key `k` and sample `s`.
 
     `Batch(keys, ids, offsets, weights=None)` takes one more offset than there are bags. Contiguous
-    int32 and int64 arrays are used where they lie. `batch[key]` is the batch of that key alone.
+    int32 and int64 arrays are used where they lie. `batch[key]` is a copy of that key alone.
     """
 
     __slots__ = ()
@@ -55,7 +55,7 @@ class Batch(Jagged):
         maps a key to the column of its weights. `keys` defaults to all the other columns.
         """
         weights = dict(weights or {})
-        names = None if keys is None else coerce.keys(keys)
+        names = None if keys is None else checks.keys(keys)
         table = arrow.as_table(table, names and [*names, *weights.values()])
         arrow.require_columns([*weights, *weights.values()], table.column_names)
         names = names or tuple(name for name in table.column_names if name not in weights.values())
@@ -77,7 +77,7 @@ class Batch(Jagged):
     @classmethod
     def _from_columns(cls, ids: Mapping[str, tuple[Array, Array]], weights: Mapping[str, tuple[Array, Array]]) -> Self:
         """A batch from each key's (values, lengths)."""
-        keys = coerce.keys(ids)
+        keys = checks.keys(ids)
         size = len(ids[keys[0]][1])
         for key, (_, lengths) in ids.items():
             if len(lengths) != size:
@@ -128,7 +128,7 @@ class Batch(Jagged):
                 f"mask must be {len(ids)} booleans, one for each id, not {mask.dtype} of shape {mask.shape}"
             )
         kept = np.flatnonzero(mask)
-        offsets = np.searchsorted(kept, self.offsets)
+        offsets = np.searchsorted(kept, check_offsets(self.offsets, len(ids)))
         return self.replace(ids=ids[kept], offsets=offsets, weights=None if weights is None else weights[kept])
 
     def __contains__(self, key: object) -> bool:

@@ -1,11 +1,13 @@
 """Groups an engine's features by processor chain, and words the errors of a chain."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ._kernels import coerce
+from ._kernels import checks
 from ._kernels.request import process
+from ._kernels.rewrite import UnpadKernel
 from .batch import Batch
 from .feature import Feature
 from .protocols import Processor, label
@@ -17,7 +19,7 @@ def _blame(name: str, given: Batch, error: Exception | None, result: object) -> 
     shown = ", ".join(map(repr, given.keys))
     place = f"processor {name} on feature{'s' if len(given.keys) > 1 else ''} {shown}"
     if error is not None:
-        with coerce.blaming(place):
+        with checks.blaming(place):
             raise error
     if not isinstance(result, Batch):
         raise ValueError(f"{place} returned {type(result).__name__}, not a Batch")
@@ -36,6 +38,11 @@ def _merger(processor: Processor) -> Any:
     return vars(type(processor)).get("_merge")
 
 
+def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
+    """The features as a backend gets them: a chain has already removed its feature's padding."""
+    return tuple(replace(feature, padding_id=None) if feature.processors else feature for feature in features)
+
+
 def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]]]:
     """(feature indexes, steps) for each group of features that is processed in one pass.
 
@@ -50,6 +57,10 @@ def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]
     chains = []
     for members in groups.values():
         steps: list[Step] = []
+        paddings = [features[index].padding_id for index in members]
+        if any(padding is not None for padding in paddings):
+            # First, or a processor would count padding as positions, or map it to a real row.
+            steps.append((UnpadKernel(paddings), partial(_blame, "padding_id")))
         for peers in zip(*(features[index].processors for index in members), strict=True):
             merge = _merger(peers[0])
             steps.append((merge(peers) if merge else peers[0], partial(_blame, label(peers[0]))))

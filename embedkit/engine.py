@@ -6,32 +6,16 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from ._kernels import coerce
+from ._kernels import checks
 from ._kernels.coerce import Array
 from ._kernels.request import RequestPath
 from ._kernels.threads import check_threads
 from .batch import Batch
-from .chains import plan_chains
-from .feature import Feature
+from .chains import after_chains, plan_chains
+from .feature import Feature, tables_of
 from .protocols import Backend
 from .registry import registry
 from .table import Table
-
-
-def tables_of(features: tuple[Feature, ...]) -> dict[str, Table]:
-    if not features:
-        raise ValueError("an engine needs at least one feature")
-    names: set[str] = set()
-    tables: dict[str, Table] = {}
-    for index, feature in enumerate(features):
-        if not isinstance(feature, Feature):
-            raise TypeError(f"features[{index}] is a {type(feature).__name__}, not a Feature")
-        if feature.name in names:
-            raise ValueError(f"features[{index}] repeats the name {feature.name!r}; use key= to read one key twice")
-        names.add(feature.name)
-        if tables.setdefault(feature.table.name, feature.table) is not feature.table:
-            raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
-    return tables
 
 
 class Engine:
@@ -52,7 +36,7 @@ class Engine:
     ) -> None:
         self._features = features = tuple(features)
         self._tables = tables_of(features)
-        coerce.choice(bad_ids, ("raise", "skip"), "bad_ids")
+        checks.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
         self._starts = [0, *accumulate(feature.table.dim for feature in features)]
@@ -65,7 +49,7 @@ class Engine:
             chains=plan_chains(features),
             tables=tuple(table.data for table in self._tables.values()),
             width=self.width,
-            lookup=runner.compile(features, bad_ids=bad_ids, threads=threads),
+            lookup=runner.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
         )
 
     def lookup(self, batch: Batch, *, out: Array | None = None) -> Array:

@@ -1,9 +1,9 @@
 """Features: which key of a batch is pooled from which table, and how."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ._kernels import coerce
+from ._kernels import checks
 from .batch import Batch
 from .table import Table
 
@@ -12,8 +12,8 @@ from .table import Table
 class Feature:
     """One block of an engine's output columns.
 
-    It reads the batch key `key`, by default its own name, passes the bags through `processors` in
-    order, leaves out ids that then equal `padding_id`, and pools the rows by sum, mean or max.
+    It reads the batch key `key`, by default its own name, leaves out ids equal to `padding_id`,
+    passes the bags through `processors` in order, and pools the rows by sum, mean or max.
     """
 
     name: str
@@ -33,8 +33,8 @@ class Feature:
         processors: Iterable[Callable[[Batch], Batch]] = (),
         padding_id: int | None = None,
     ) -> None:
-        name = coerce.name(name, "a feature's name")
-        with coerce.blaming(f"feature {name!r}"):
+        name = checks.name(name, "a feature's name")
+        with checks.blaming(f"feature {name!r}"):
             if not isinstance(table, Table):
                 raise TypeError(f"table must be a Table, not {type(table).__name__}; wrap it with Table(name, data)")
             if isinstance(processors, str) or not isinstance(processors, Iterable):
@@ -48,10 +48,10 @@ class Feature:
             vars(self).update(
                 name=name,
                 table=table,
-                pooling=coerce.choice(pooling, coerce.POOLINGS, "pooling"),
-                key=name if key is None else coerce.name(key, "key"),
+                pooling=checks.choice(pooling, checks.POOLINGS, "pooling"),
+                key=name if key is None else checks.name(key, "key"),
                 processors=processors,
-                padding_id=coerce.padding(padding_id),
+                padding_id=checks.padding(padding_id),
             )
 
     def __repr__(self) -> str:
@@ -61,3 +61,20 @@ class Feature:
             f", padding_id={self.padding_id}" if self.padding_id is not None else "",
         ]
         return f"Feature({self.name!r}, {self.table!r}, pooling={self.pooling!r}{''.join(extras)})"
+
+
+def tables_of(features: Sequence[Feature]) -> dict[str, Table]:
+    """The tables by name, if these features can be one engine's."""
+    if not features:
+        raise ValueError("an engine needs at least one feature")
+    names: set[str] = set()
+    tables: dict[str, Table] = {}
+    for index, feature in enumerate(features):
+        if not isinstance(feature, Feature):
+            raise TypeError(f"features[{index}] is a {type(feature).__name__}, not a Feature")
+        if feature.name in names:
+            raise ValueError(f"features[{index}] repeats the name {feature.name!r}; use key= to read one key twice")
+        names.add(feature.name)
+        if tables.setdefault(feature.table.name, feature.table) is not feature.table:
+            raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
+    return tables

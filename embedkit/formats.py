@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ._kernels import coerce
+from ._kernels import checks, coerce
 from ._kernels.arrays import RowBlock, aligned_empty
-from ._kernels.coerce import Array, RowError
+from ._kernels.checks import RowError
+from ._kernels.coerce import Array
 from ._kernels.rowwise import transform
 
 ALIGNMENT = 64
@@ -97,11 +98,11 @@ FLOAT32 = LAYOUTS["float32"]
 
 
 def layout_of(format: object) -> Layout:
-    return LAYOUTS[coerce.choice(format, FORMATS, "format")]
+    return LAYOUTS[checks.choice(format, FORMATS, "format")]
 
 
 def quantized_layout(format: object) -> Layout:
-    return LAYOUTS[coerce.choice(format, [name for name in FORMATS if LAYOUTS[name].quantized], "format")]
+    return LAYOUTS[checks.choice(format, [name for name in FORMATS if LAYOUTS[name].quantized], "format")]
 
 
 def float_values(value: Any, what: str) -> tuple[Array, Layout]:
@@ -227,7 +228,7 @@ def from_tbe(
 ) -> Array:
     """Re-lay the uint8 rows of FBGEMM's inference tables: a float16 scale and bias, the codes, padding."""
     head = 4 if layout.quantized else 0
-    used = head + layout.code_bytes(coerce.whole_number(dim, "dim", 1))
+    used = head + layout.code_bytes(checks.whole_number(dim, "dim", 1))
     padded = used + -used % row_alignment
     if rows.shape[1] not in (used, padded):
         raise ValueError(

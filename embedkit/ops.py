@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from . import formats
-from ._kernels import coerce, lookup, unary
+from ._kernels import checks, coerce, faults, lookup, unary
 from ._kernels.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
 from ._kernels.coerce import Array
 from ._kernels.rowwise import transform
@@ -31,7 +31,7 @@ def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimiz
     result = aligned_empty(shape, target.dtype) if out is None else _output(out, shape, target.dtype, rows)
     try:
         formats.convert(rows, source, np.asarray(result), target, optimize=optimize, threads=threads)
-    except coerce.RowError as error:
+    except checks.RowError as error:
         index = tuple(map(int, np.unravel_index(error.row, shape[:-1]))) if rows.ndim > 2 else error.row
         raise ValueError(f"row {index} {error.cause}") from None
     return result
@@ -114,7 +114,7 @@ class _Source:
         if self.block is not None:
             return lookup.pool(self.block, ids, offsets, weights, pooling, padding_id, out, threads)
         # Convert only the rows in use, so that the cost follows the ids and not the table.
-        if coerce.outside(ids, len(self.data), padding_id).any():
+        if faults.outside(ids, len(self.data), padding_id).any():
             return False
         real = np.ones(ids.shape, bool) if padding_id is None else ids.astype(np.int64) != padding_id
         used, places = np.unique(ids[real], return_inverse=True)
@@ -122,7 +122,7 @@ class _Source:
         local_ids[real] = places
         try:
             block = self.layout.block(formats.native_copy(self.data[used], self.layout))
-        except coerce.RowError as error:
+        except checks.RowError as error:
             raise ValueError(f"row {used[error.row]} {error.cause}") from None
         return lookup.pool(block, local_ids, offsets, weights, pooling, -1, out, threads)
 
@@ -145,15 +145,15 @@ def embedding_bag(
     `padding_id` are left out, and an empty bag gives zeros.
     """
     source = _Source(table)
-    coerce.choice(pooling, coerce.POOLINGS, "pooling")
-    padding_id = coerce.padding(padding_id)
+    checks.choice(pooling, checks.POOLINGS, "pooling")
+    padding_id = checks.padding(padding_id)
     inputs = source.data, ids, offsets, weights
     ids, offsets, weights, bags = lookup.check_bags(ids, offsets, weights)
     out = _output(out, (bags, source.dim), None, *inputs, ids, offsets, weights)
     if not source.pool(ids, offsets, weights, pooling, padding_id, out, threads):
         starts = np.arange(bags + 1) * ids.shape[1] if offsets is None else offsets
-        coerce.check_ids(ids.reshape(-1), starts, len(source.data), padding_id, "", source.label)
-        coerce.reject_changed()
+        faults.check_ids(ids.reshape(-1), starts, len(source.data), padding_id, "", source.label)
+        faults.reject_changed()
     return out
 
 
@@ -170,9 +170,9 @@ def embedding(table: Any, ids: Any, *, out: Array | None = None, threads: int | 
         return source.pool(part.reshape(-1, 1), None, None, "sum", None, matrix, threads)
 
     if not fill(clean_ids, np.asarray(out)):
-        bad = coerce.outside(clean_ids, len(source.data))
+        bad = faults.outside(clean_ids, len(source.data))
         if not bad.any():
-            coerce.reject_changed()
+            faults.reject_changed()
         place, index = coerce.first(bad, "ids")
         raise IndexError(f"{place}: id {clean_ids[index]} is outside {source.label}, which has {len(source.data)} rows")
     return out
@@ -198,7 +198,7 @@ def unary_embedding_bag(
         ids, offsets = ids.reshape(-1), np.arange(bags + 1) * ids.shape[1]
     tables = len(table_offsets) - 1
     if tables == 0 or bags % tables:
-        coerce.reject_bag_count(bags, tables, "tables")
+        faults.reject_bag_count(bags, tables, "tables")
     samples = bags // tables
     out = _output(out, (len(values), samples, tables), layout.dtype, *inputs, table_offsets, ids, offsets)
     if values.dtype != layout.dtype:
@@ -206,6 +206,6 @@ def unary_embedding_bag(
     if not unary.pool(values, table_offsets, ids, offsets, out, threads):
         for table, rows in enumerate(np.diff(table_offsets)):
             starts = offsets[table * samples : (table + 1) * samples + 1]
-            coerce.check_ids(ids[starts[0] : starts[-1]], starts - starts[0], rows, None, "", f"table {table}")
-        coerce.reject_changed()
+            faults.check_ids(ids[starts[0] : starts[-1]], starts - starts[0], rows, None, "", f"table {table}")
+        faults.reject_changed()
     return out

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._kernels import coerce, id_map, rewrite
+from ._kernels import checks, id_map, rewrite
 from ._kernels.arrays import as_integers, as_weights
 from ._kernels.coerce import Array
 from .batch import Batch
@@ -34,6 +34,8 @@ class _BuiltIn:
 
     def state(self) -> ProcessorState:
         """The name, options and arrays that a model file stores."""
+        if type(self).__call__ is not _BuiltIn.__call__:
+            raise ValueError(f"{type(self).__name__} has its own __call__, so it needs its own state()")
         return self._state
 
     def __repr__(self) -> str:
@@ -59,8 +61,8 @@ class Truncate(_BuiltIn):
     _merge = partial(_merge, rewrite.TruncateKernel)
 
     def __init__(self, length: int, *, keep: str = "first") -> None:
-        length = coerce.whole_number(length, "length")
-        coerce.choice(keep, ("first", "last"), "keep")
+        length = checks.whole_number(length, "length")
+        checks.choice(keep, ("first", "last"), "keep")
         super().__init__(ProcessorState("truncate", {"length": length, "keep": keep}), (length, keep == "last"))
 
 
@@ -93,7 +95,7 @@ class Modulo(_BuiltIn):
     _merge = partial(_merge, rewrite.ModuloKernel)
 
     def __init__(self, buckets: int) -> None:
-        buckets = coerce.whole_number(buckets, "buckets", 1)
+        buckets = checks.whole_number(buckets, "buckets", 1)
         super().__init__(ProcessorState("modulo", {"buckets": buckets}), buckets)
 
 
@@ -120,9 +122,9 @@ class Remap(_BuiltIn):
         if repeat is not None:
             raise ValueError(f"ids[{repeat}] repeats {ids[repeat]}")
         if isinstance(unknown, str):
-            coerce.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
+            checks.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
         else:
-            unknown = coerce.whole_number(unknown, "unknown")
+            unknown = checks.whole_number(unknown, "unknown")
         super().__init__(ProcessorState("remap", {"unknown": unknown}, arrays), (table, unknown))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pluggy
 
-from ._kernels import coerce
+from ._kernels import checks
 from .protocols import Hooks, Processor
 
 BUILT_IN = ("embedkit.processors", "embedkit.backends", "embedkit.sharding.strategies")
@@ -88,6 +88,6 @@ registry = Registry()
 def make_processor(name: str, /, **options: Any) -> Processor:
     """The processor that a plugin, or embedkit itself, registered under `name`."""
     factory = registry.factory("processor", name)
-    with coerce.blaming(f"processor {name!r}"):
+    with checks.blaming(f"processor {name!r}"):
         processor: Processor = factory(**options)
     return processor

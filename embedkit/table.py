@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import formats
-from ._kernels import coerce
+from ._kernels import checks, coerce
 from ._kernels.arrays import aligned_empty
 from ._kernels.coerce import Array
 from .files import OpenFile
@@ -24,10 +24,10 @@ class TableSpec:
     ids_per_sample: float = 1.0
 
     def __post_init__(self) -> None:
-        coerce.name(self.name, "a table's name")
-        with coerce.blaming(f"table {self.name!r}"):
-            object.__setattr__(self, "rows", coerce.whole_number(self.rows, "rows"))
-            object.__setattr__(self, "dim", coerce.whole_number(self.dim, "dim", 1))
+        checks.name(self.name, "a table's name")
+        with checks.blaming(f"table {self.name!r}"):
+            object.__setattr__(self, "rows", checks.whole_number(self.rows, "rows"))
+            object.__setattr__(self, "dim", checks.whole_number(self.dim, "dim", 1))
             object.__setattr__(self, "ids_per_sample", float(self.ids_per_sample))
             formats.layout_of(self.format).row_bytes(self.dim)
             if not 0 <= self.ids_per_sample < math.inf:
@@ -84,8 +84,8 @@ class Table:
     __slots__ = ("_block", "_origin", "_spec")
 
     def __init__(self, name: str, data: Any, format: str | None = None) -> None:
-        coerce.name(name, "a table's name")
-        with coerce.blaming(f"table {name!r}"):
+        checks.name(name, "a table's name")
+        with checks.blaming(f"table {name!r}"):
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
@@ -131,7 +131,7 @@ class Table:
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
         """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
         source = formats.LAYOUTS[self.format]
-        with coerce.blaming(f"table {self.name!r}"):
+        with checks.blaming(f"table {self.name!r}"):
             target = formats.layout_of(format)
             if target is source:
                 return Table(self.name, formats.native_copy(self.data, source), format)

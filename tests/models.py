@@ -11,7 +11,7 @@ from embedkit.processors import Modulo, PositionWeighted, Remap, Truncate, Unwei
 
 BATCH = ek.Batch.from_lists({"k": [[0, 1, 2], []]}, {"k": [[1, 2, 4], []]})
 # The first column of each feature, for the first sample; row r holds r + 1.
-FIRST_COLUMNS = [17, 8, 6, 7.75, 13, 2]
+FIRST_COLUMNS = [17, 8, 6, 7.75, 13, 4]
 
 
 def small_model():

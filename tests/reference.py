@@ -86,10 +86,11 @@ def assert_pooled(result, *arguments, **options):
 def assert_lookup(engine, batch, result):
     for feature in engine.features:
         its = batch[feature.key]
+        its = its.keep(its.ids != feature.padding_id)
         for processor in feature.processors:
             its = processor(its)
         block = result[:, engine.columns[feature.name]]
-        assert_pooled(block, feature.table, its.ids, its.offsets, feature.pooling, its.weights, feature.padding_id)
+        assert_pooled(block, feature.table, its.ids, its.offsets, feature.pooling, its.weights)
 
 
 def mixed_features(rng, rows=50):

@@ -27,6 +27,7 @@ NULL_WITH_IDS = pa.ListArray.from_arrays([0, 2, 4, 4, 5], [1, 2, 8, 9, 3], mask=
         (pa.array(SCALARS).dictionary_encode(null_encoding="encode")[1:], [[], [2**40], [3]]),
         (pa.chunked_array([pa.array([n]).dictionary_encode() for n in (5, 6)]), [[5], [6]]),
         (pa.array([2**64 - 1], pa.uint64()), [[2**64 - 1]]),
+        (pa.RunEndEncodedArray.from_arrays([2, 3], [7, None]), [[7], [7], []]),
         (pa.array([None, None]), [[], []]),
         (pa.array([[], None]), [[], []]),
         (pa.chunked_array([], pa.list_(pa.int64())), []),

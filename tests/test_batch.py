@@ -1,3 +1,4 @@
+import enum
 import pickle
 
 import numpy as np
@@ -52,6 +53,18 @@ def test_all_64_bits_of_an_id_survive():
     assert ek.Batch.from_lists({"a": [ids[:2]], "b": [ids[2:]]}).ids.tolist() == ids
 
 
+def test_enum_members_are_keys():
+    keys = enum.Enum("Keys", {"SEEN": "seen"}, type=str)
+    assert repr(ek.Batch.from_lists({keys.SEEN: [(1,)]}).keys) == "('seen',)"
+
+
+def test_keep_notices_changed_offsets():
+    batch = ek.Batch(["a"], [1, 2], offsets := np.array([0, 1, 2]))
+    offsets[1] = 99
+    with pytest.raises(ValueError, match=r"offsets\[2\]"):
+        batch.keep([True, True])
+
+
 def test_keep_and_replace():
     batch = ek.Batch(["a", "b"], IDS, OFFSETS, IDS)
     kept = batch.keep(batch.ids % 2 == 0)
@@ -78,6 +91,7 @@ def test_keep_and_replace():
         (lambda: ek.Batch.from_lists({"a": [[1], 2]}), ValueError, "key 'a', sample 1: a bag must be a flat list"),
         (lambda: ek.Batch.from_lists({"a": [[1], [0.5]]}), ValueError, r"key 'a', sample 1: bag\[0\] is 0.5"),
         (lambda: ek.Batch.from_lists({"a": [[-1], [2**63]]}), ValueError, "no 64-bit integer type"),
+        (lambda: ek.Batch(["a"], [np.float32([2**24 + 1])], None), ValueError, "may have been rounded"),
         (lambda: ek.Batch.from_lists([[1]]), TypeError, "must map each key"),
         (lambda: ek.Batch.from_lists(BAGS, {"a": [[1], [1]]}), ValueError, "'a', sample 0: 2 ids, but 1 weights"),
         (lambda: ek.Batch.from_lists(BAGS, {"c": [[], []]}), ValueError, "weights for 'c'"),

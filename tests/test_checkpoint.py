@@ -16,7 +16,17 @@ TOML = '[features]\nf = { table = "t", pooling = "sum" }  # é\n'
 @pytest.fixture
 def checkpoint(tmp_path):
     tensors = {"m.embedding_bags.t.weight": T, "m.p": np.float32([1, 0.5]), "a.u.weight": T, "b.u.weight": T}
-    save_file(tensors | {"q.weight": np.full((2, 16), 255, np.uint8), "d.weight": T.astype(float)}, tmp_path / "c")
+    packed = np.full((2, 16), 255, np.uint8)
+    save_file(
+        tensors
+        | {
+            "embedding_bags.q.weight": packed,
+            "packed": packed,
+            "m.position_weights.h": T[0],
+            "d.weight": T.astype(float),
+        },
+        tmp_path / "c",
+    )
     return tmp_path / "c"
 
 
@@ -42,7 +52,10 @@ def test_torchrec_rows_are_relaid_not_requantized(rng, tmp_path, format, alignme
     elif format in reference.BITS:
         rows = np.roll(rows, 4, axis=1)
     save_file(
-        {"t.weight": np.pad(rows, [(0, 0), (0, -rows.shape[1] % alignment)]), "own": table.data.view("u1")},
+        {
+            "embedding_bags.t.weight": np.pad(rows, [(0, 0), (0, -rows.shape[1] % alignment)]),
+            "own": table.data.view("u1"),
+        },
         tmp_path / "c",
     )
     entries = [{}, {"tensor": "own", "layout": "torch"}][: 2 if format in reference.BITS else 1]
@@ -67,6 +80,8 @@ def test_toml_as_editors_save_it(checkpoint, encoding):
         (FEATURE | {"table": "tt"}, {}, "tables.tt: there is no tensor 'tt.weight'"),
         (FEATURE | {"table": "u"}, {}, "could be any of"),
         (FEATURE | {"position_weights": "z"}, {}, "no tensor 'z'"),
+        (FEATURE | {"key": "h"}, {}, "looks like its position weights"),
+        (FEATURE, {"t": {"tensor": "packed", "format": "int4", "dim": 24}}, "the entry 'layout' is missing"),
         (FEATURE, {"tt": {}}, "no feature uses tables.tt"),
         (FEATURE, {"t": {"dim": 8}}, "dim is 8"),
         (FEATURE, {"t": {"format": "int8"}}, "holds float32"),

@@ -20,6 +20,7 @@ def can_run(need):
     return not need or (need.isidentifier() and find_spec(need))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     blocks = [(kind, code) for need, kind, code in BLOCK.findall(page.read_text()) if can_run(need)]

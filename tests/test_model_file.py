@@ -78,6 +78,11 @@ class Unregistered(ek.processors.Truncate):
         return ek.ProcessorState("nowhere")
 
 
+class Doubled(ek.processors.Truncate):
+    def __call__(self, batch):
+        return super().__call__(batch.replace(ids=2 * batch.ids))
+
+
 class Unwritable(ek.processors.Truncate):
     def state(self):
         return ek.ProcessorState("truncate", {"length": object()})
@@ -85,7 +90,12 @@ class Unwritable(ek.processors.Truncate):
 
 @pytest.mark.parametrize(
     ("processor", "message"),
-    [(lambda b: b, r"no state\(\) method"), (Unregistered(1), "unknown processor 'nowhere'"), (Unwritable(1), "JSON")],
+    [
+        (lambda b: b, r"no state\(\) method"),
+        (Doubled(1), "its own state"),
+        (Unregistered(1), "unknown processor 'nowhere'"),
+        (Unwritable(1), "JSON"),
+    ],
 )
 def test_a_processor_that_cannot_be_saved(tmp_path, processor, message):
     with pytest.raises((ValueError, TypeError), match=f"on feature 'f': .*{message}"):

@@ -128,7 +128,7 @@ def changed_plan(change):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: plan([SPEC], workers(2, "256MiB")), r"table 'big' needs 1.00 GiB, but all .* 513.02 MiB short"),
+        (lambda: plan([SPEC], workers(2, "256MiB")), r"table 'big' needs 1.00 GiB, and .* but all .* 513.02 MiB short"),
         (lambda: plan([SPEC], workers(2, "600MiB"), strategies=["table_wise"]), r"roomiest worker is 424.51 MiB short"),
         (lambda: plan([SPEC], workers(1, "256MiB", disk="512MiB")), "512.00 MiB short"),
         (lambda: plan([SPEC], workers(1, "9GB"), strategies=["rowwise"]), "unknown sharding strategy .* row_wise"),
@@ -136,6 +136,7 @@ def changed_plan(change):
             lambda: plan([SPEC], workers(1, "9GB"), strategies=[lambda *_: [[Block(range(9), range(256))]]]),
             "<lambda>.*'big': row 9",
         ),
+        (lambda: plan([TableSpec("t", 5, 4, "float32")], workers(1, 16_000)), "472 B short"),
         (lambda: plan([SPEC, SPEC], workers(1, "9GB")), "repeats the name 'big'"),
         (lambda: plan([SPEC], []), "at least one worker"),
         (lambda: Worker("w", "1,5 GB"), "worker 'w': memory must be"),

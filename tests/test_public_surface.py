@@ -23,10 +23,12 @@ FLAGS = {
 }
 VALUES = {
     "hookimpl": "The decorator that marks a plugin's hooks.",
+    "Processor": "The type of a function from `Batch` to `Batch`.",
+    "Strategy": "The type of a function from a `TableSpec` and workers to an iterable of lists of `Block`.",
     "record": "The step whose value is the record itself.",
 }
 # Not made by users, or compiled without a signature that Python can read.
-CONSTRUCTORS = {"Step": "", "Plan": "", "Shard": "", "Batch": "(keys, ids, offsets, weights=None)"}
+CONSTRUCTORS = {"Backend": "", "Step": "", "Plan": "", "Shard": "", "Batch": "(keys, ids, offsets, weights=None)"}
 
 
 def signature(function):

@@ -21,7 +21,7 @@ cdef enum:  # in the order of formats.FORMATS
     INT4
     INT2
 
-cdef enum:  # in the order of coerce.POOLINGS
+cdef enum:  # in the order of checks.POOLINGS
     SUM
     MEAN
     MAX

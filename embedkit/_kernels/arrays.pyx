@@ -9,7 +9,7 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t, uintptr_t
 
 from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32
 
-from . import coerce
+from . import coerce, faults
 
 cnp.import_array()
 
@@ -77,7 +77,7 @@ cpdef ndarray as_weights(value, str what):
     for i in range(cnp.PyArray_SIZE(weights)):
         carries |= (bits[i] & 0x7F800000u) + 0x00800000u  # only a full exponent carries into the sign
     if carries >> 31:
-        coerce.reject_weights(weights, what)
+        faults.reject_weights(weights, what)
     return weights
 
 
@@ -108,7 +108,7 @@ cdef ndarray as_offsets(value, int64_t count, str what, str unit):
         rises_to(<const int64_t*>data, offsets.shape[0], count) if cnp.PyArray_ITEMSIZE(offsets) == 8
         else rises_to(<const int32_t*>data, offsets.shape[0], count)
     )):
-        coerce.reject_offsets(offsets, count, what, unit)
+        faults.reject_offsets(offsets, count, what, unit)
     return offsets
 
 

@@ -9,7 +9,7 @@ from .abi cimport read_integer
 from .arrays cimport as_integers, new_vector, weights_for
 from .jagged cimport Jagged, as_keys, blank
 
-from . import coerce
+from . import faults
 
 cnp.import_array()
 
@@ -23,7 +23,7 @@ def from_lengths(cls, keys, ids, lengths, weights):
         raise ValueError(f"lengths must be 1-D or of shape ({len(names)}, samples), not {(<object>length_array).shape}")
     cdef int64_t bag, length, total = 0, count = id_array.shape[0], bag_count = cnp.PyArray_SIZE(length_array)
     if bag_count % len(names):
-        coerce.reject_bag_count(bag_count, len(names), "keys")
+        faults.reject_bag_count(bag_count, len(names), "keys")
     cdef ndarray offset_array = new_vector(bag_count + 1, cnp.NPY_INT64)
     cdef int64_t* offsets = <int64_t*>cnp.PyArray_DATA(offset_array)
     cdef const void* data = cnp.PyArray_DATA(length_array)
@@ -32,11 +32,11 @@ def from_lengths(cls, keys, ids, lengths, weights):
     for bag in range(bag_count):
         length = read_integer(data, bag, wide)
         if not 0 <= length <= count - total:
-            coerce.reject_lengths(length_array, count)
+            faults.reject_lengths(length_array, count)
         total += length
         offsets[bag + 1] = total
     if total != count:
-        coerce.reject_lengths(length_array, count)
+        faults.reject_lengths(length_array, count)
     cdef Jagged batch = blank(cls)
     batch.hold(names, id_array, offset_array, weights_for(weights, id_array))
     return batch

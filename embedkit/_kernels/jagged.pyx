@@ -10,7 +10,7 @@ from .arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, 
 
 import numpy as np
 
-from . import coerce
+from . import checks, faults
 
 cnp.import_array()
 
@@ -21,7 +21,7 @@ cdef tuple as_keys(keys):
     global last_keys
     cdef tuple known = last_keys
     if type(keys) not in (list, tuple, dict) or tuple(keys) != known:
-        known = last_keys = coerce.keys(keys)
+        known = last_keys = checks.keys(keys)
     return known
 
 
@@ -109,10 +109,10 @@ cdef class Jagged:
             id_array = id_array.reshape(-1)
             weight_array = None if weight_array is None else weight_array.reshape(-1)
         elif offsets is None or id_array.ndim != 1:
-            coerce.reject_layout(id_array, offsets)
+            faults.reject_layout(id_array, offsets)
         cdef ndarray offset_array = as_offsets(offsets, id_array.shape[0], "offsets", "ids")
         if (offset_array.shape[0] - 1) % len(names):
-            coerce.reject_bag_count(offset_array.shape[0] - 1, len(names), "keys")
+            faults.reject_bag_count(offset_array.shape[0] - 1, len(names), "keys")
         self.hold(names, id_array, offset_array, weight_array)
 
     cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept:
@@ -152,7 +152,7 @@ cdef class Jagged:
         if self.selection is not None:
             origin = self.selection.origins[key]
             return (<Jagged>self.sources[origin.source]).reject_offsets(origin.key)
-        coerce.reject_offsets(self.offset_array, self.whole.end)
+        faults.reject_offsets(self.offset_array, self.whole.end)
 
     cdef int check_out_apart(self, ndarray out) except -1:
         if self.selection is None:
@@ -222,4 +222,4 @@ cdef class Jagged:
     def __getitem__(self, key):
         if key not in self.keys:
             raise KeyError(f"the batch has no key {key!r}; it has {list(self.keys)}")
-        return view((self,), Selection((key,), [(0, self.keys.index(key))]))
+        return view((self,), Selection((key,), [(0, self.keys.index(key))])).flat()

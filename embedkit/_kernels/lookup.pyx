@@ -13,7 +13,7 @@ from .isa cimport kernels
 from .jagged cimport Jagged
 from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
 
-from . import coerce
+from . import checks, faults
 
 cnp.import_array()
 
@@ -132,7 +132,7 @@ cdef Pooling describe(RowBlock table, pooling, padding_id, int64_t column, bint 
     feature.padded = padding_id is not None
     feature.padding_id = padding_id or 0
     feature.skip_bad_ids = skip_bad_ids
-    feature.mode = coerce.POOLINGS.index(pooling)
+    feature.mode = checks.POOLINGS.index(pooling)
     return feature
 
 
@@ -177,7 +177,7 @@ cdef class GroupedLookup:
             PyMem_Free(bags)
         if skipped < 0:
             self.explain(batch)
-            coerce.reject_changed()
+            faults.reject_changed()
         return skipped
 
 
@@ -185,7 +185,7 @@ def check_bags(ids, offsets, weights):
     """Clean (ids, offsets, weights) and the number of bags. Offsets stay None for 2-D ids."""
     cdef ndarray id_array = as_integers(ids, "ids")
     if id_array.ndim != (2 if offsets is None else 1):
-        coerce.reject_layout(id_array, offsets)
+        faults.reject_layout(id_array, offsets)
     if offsets is None:
         return id_array, None, weights_for(weights, id_array), id_array.shape[0]
     cdef ndarray offset_array = as_offsets(offsets, id_array.shape[0], "offsets", "ids")

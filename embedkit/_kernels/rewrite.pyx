@@ -5,8 +5,9 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, Bags, bag_stop, id_at, prefetch
+from .abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, prefetch
 from .arrays cimport data_of, new_vector, shortened
+from .compact cimport Clean, Filter, compact
 from .id_map cimport IdMap, Slots, find_slot, scatter
 from .jagged cimport Cut, Jagged
 
@@ -52,6 +53,29 @@ cdef class TruncateKernel(Rewrite):
 
     cdef Jagged apply(self, Jagged batch):
         return batch.copy(<const Cut*>self.options, self.per_key)
+
+
+cdef class UnpadKernel(Rewrite):
+    def __cinit__(self, list options):
+        cdef Filter* rules = <Filter*>self.allocate(options, sizeof(Filter))
+        for i, padding_id in enumerate(options):
+            rules[i].padded, rules[i].padding_id, rules[i].rows = padding_id is not None, padding_id or 0, -1
+
+    cdef Jagged apply(self, Jagged batch):
+        cdef Jagged flat = batch.flat()
+        cdef ndarray ids = new_vector(flat.whole.end, cnp.NPY_UINT64 if flat.whole.unsigned_ids else cnp.NPY_INT64)
+        cdef ndarray offsets = new_vector(len(flat.keys) * flat.size + 1, cnp.NPY_INT64)
+        cdef ndarray weights = None if flat.weight_array is None else new_vector(flat.whole.end, cnp.NPY_FLOAT32)
+        cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
+        cdef Bags bags
+        cdef Py_ssize_t key
+        out.offsets[0] = 0
+        for key in range(len(flat.keys)):
+            flat.bags(key, &bags)
+            if bags.begin < out.offsets[0] or compact(out, bags, flat.size, (<Filter*>self.options)[key]) < 0:
+                flat.reject_offsets(key)
+            out.offsets += flat.size
+        return flat.derive(shortened(ids, out.offsets[0]), offsets, shortened(weights, out.offsets[0]))
 
 
 cdef class UnweightKernel(Rewrite):
@@ -113,8 +137,9 @@ cdef class PositionKernel(Rewrite):
             if bag < 0:
                 flat.reject_offsets(key)
             if bag < flat.size:
+                length = bag_start(&bags, bag + 1) - bag_start(&bags, bag)
                 raise ValueError(
-                    f"feature {flat.keys[key]!r}, sample {bag} has {flat.lengths[key * flat.size + bag]} ids, but "
+                    f"feature {flat.keys[key]!r}, sample {bag} has {length} ids, but "
                     f"there are only {positions.count} position weights; put Truncate({positions.count}) first"
                 )
         return flat.derive(flat.id_array, flat.offset_array, weights)

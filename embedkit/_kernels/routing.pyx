@@ -3,51 +3,24 @@
 import numpy as np
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, MAX, MEAN, Bags, bag_stop, id_at
+from .abi cimport MAX, MEAN, Bags
 from .arrays cimport data_of, new_vector, shortened
+from .compact cimport Clean, Filter, compact
 from .jagged cimport Jagged
 
-from . import coerce
+from . import checks
 
 cnp.import_array()
-
-
-cdef struct Clean:  # bags without padding and bad ids, in memory that nobody else can change
-    int64_t* ids
-    int64_t* offsets
-    float* weights
 
 
 cdef struct Cursor:  # one block's share of the output arrays
     int64_t id
     int64_t bag
     int64_t sample
-
-
-cdef int64_t keep_rows(
-    Clean out, Bags bags, int64_t size, uint64_t rows, bint padded, int64_t padding_id
-) noexcept nogil:
-    """Returns the number of bad ids, or BAD_INPUT for bad offsets."""
-    cdef int64_t bag, i, id, start = bags.begin, stop, kept = 0, bad = 0
-    out.offsets[0] = 0
-    for bag in range(size):
-        stop = bag_stop(&bags, bag, start)
-        if stop < 0:
-            return BAD_INPUT
-        for i in range(start, stop):
-            out.ids[kept] = id = id_at(&bags, i)
-            if bags.weights != NULL:
-                out.weights[kept] = bags.weights[i]
-            if not (padded and id == padding_id):
-                kept += <uint64_t>id < rows
-                bad += <uint64_t>id >= rows
-        out.offsets[bag + 1] = kept
-        start = stop
-    return bad
 
 
 cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) noexcept nogil:
@@ -126,10 +99,12 @@ def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_
     ids, offsets = new_vector(bags.end - bags.begin, cnp.NPY_INT64), new_vector(batch.size + 1, cnp.NPY_INT64)
     weights = None if bags.weights == NULL else new_vector(bags.end - bags.begin, cnp.NPY_FLOAT32)
     cdef Clean clean = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
-    cdef bint padded = padding_id is not None
-    cdef int64_t bad, padding = padding_id or 0
+    cdef Filter rule
+    rule.padded, rule.padding_id, rule.rows = padding_id is not None, padding_id or 0, rows
+    cdef int64_t bad
+    clean.offsets[0] = 0
     with nogil:
-        bad = keep_rows(clean, bags, batch.size, rows, padded, padding)
+        bad = compact(clean, bags, batch.size, rule)
     if bad < 0:
         batch.reject_offsets(key)
     if starts.shape[0] > 1:
@@ -172,7 +147,7 @@ cdef void merge_sample(
 
 def merge(list results, ndarray count_array not None, pooling, ndarray out not None):
     """Combine (float32 rows, their samples) from each block into `out`. A mean divides by the whole bag's count."""
-    cdef int mode = coerce.POOLINGS.index(pooling)
+    cdef int mode = checks.POOLINGS.index(pooling)
     cdef int64_t block, sample, column, dim = out.shape[1], count = len(results)
     storage = np.empty(count * sizeof(Partial), np.uint8)
     cdef Partial* partials = <Partial*>data_of(storage)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from .._kernels.coerce import Array
-from ..engine import formats_by_table, tables_of
+from ..engine import formats_by_table
+from ..feature import tables_of
 from ..formats import FORMATS
 from ..interop.checkpoint import checkpoint_features
 from ..storage.model import load

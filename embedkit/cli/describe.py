@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from .. import __version__
-from .._kernels import coerce, isa, threads
+from .._kernels import checks, isa, threads
 from ..registry import registry
 from ..storage.container import Container
 from ..storage.reader import VERSION, VERSION_KEY, ModelFile
@@ -48,7 +48,7 @@ def _checkpoint_report(container: Container) -> Report:
 
 def inspect(arguments: Namespace) -> Report:
     """List a model's tables and features, or a checkpoint's tensors."""
-    with coerce.blaming(arguments.file):
+    with checks.blaming(arguments.file):
         container = Container(arguments.file)
         if VERSION_KEY not in container.metadata and not arguments.verify:
             return _checkpoint_report(container)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from .. import formats
-from .._kernels import coerce
+from .._kernels import checks
 from .._kernels.arrays import aligned_empty
 from ..engine import Engine
 from ..feature import Feature
@@ -20,7 +20,8 @@ from ..text import read_text
 Config = Mapping[str, Any] | StrPath
 _TABLE_FIELDS: dict[str, Any] = {"tensor": str, "format": str, "dim": int, "layout": str}
 _FEATURE_FIELDS: dict[str, Any] = {
-    "table": str, "pooling": str, "key": str, "padding_id": int, "position_weights": str, "weighted": bool,
+    "table": str, "pooling": str, "key": str, "padding_id": int, "position_weights": str,
+    "weighted": bool,
 }  # fmt: skip
 
 
@@ -36,7 +37,7 @@ def _entry(entry: object, fields: Mapping[str, Any], required: tuple[str, ...] =
             raise ValueError(
                 f"unknown entry {field!r}{_suggestion(field, fields)}; the entries are {', '.join(fields)}"
             )
-        coerce.typed(value, fields[field], field)
+        checks.typed(value, fields[field], field)
     for field in required:
         if field not in entry:
             raise ValueError(f"the entry {field!r} is missing")
@@ -59,24 +60,35 @@ class _Checkpoint:
         self.container = container
         self.allocate = allocate
 
-    def find(self, name: str) -> Any:
-        """The tensor called `name`, or the only one whose dotted name ends with it."""
+    def find(self, name: str) -> str:
+        """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
         tensors = self.container.tensors
         matches = [name] if name in tensors else [full for full in tensors if full.endswith(f".{name}")]
         if len(matches) > 1:
             raise ValueError(f"{name!r} could be any of {matches}; give the full name")
         if not matches:
             raise ValueError(f"there is no tensor {name!r}{_suggestion(name, tensors)}")
-        return self.container.array(matches[0])
+        return matches[0]
+
+    def chain(self, key: str, position_weights: str | None, weighted: bool) -> list[Processor]:
+        if position_weights:
+            return [PositionWeighted(self.container.array(self.find(position_weights)), replace=True)]
+        for name in self.container.tensors if position_weights is None else ():
+            if f".{name}".endswith((f".position_weights.{key}", f".{key}.position_weight")):
+                raise ValueError(f'{name!r} looks like its position weights; set position_weights to that, or to ""')
+        return [] if weighted else [Unweighted()]
 
     def table(self, name: str, entry: object) -> Table:
         entry = _entry(entry, _TABLE_FIELDS)
-        data = self.find(entry.get("tensor", f"{name}.weight"))
+        tensor = self.find(entry.get("tensor", f"{name}.weight"))
+        data = self.container.array(tensor)
         if data.ndim != 2:
             raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
-        source = coerce.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
+        source = checks.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
         if data.dtype.name == "uint8":
             _entry(entry, _TABLE_FIELDS, required=("format", "dim"))  # packed bytes say neither
+            if "embedding_bags" not in tensor.split("."):  # not named by TorchRec, and the layouts can be of one size
+                _entry(entry, _TABLE_FIELDS, required=("layout",))
             if source == "torchrec":
                 data = formats.from_tbe(data, formats.layout_of(entry["format"]), entry["dim"], self.allocate)
         elif data.dtype.name == "float64":
@@ -92,14 +104,13 @@ class _Checkpoint:
         config = _entry(config, {"tables": Mapping, "features": Mapping}, required=("features",))
         table_entries, tables, features = config.get("tables", {}), {}, []
         for name, entry in config["features"].items():
-            with coerce.blaming(f"features.{name}"):
+            with checks.blaming(f"features.{name}"):
                 options = dict(_entry(entry, _FEATURE_FIELDS, required=("table", "pooling")))
-                chain: list[Processor] = [] if options.pop("weighted", True) else [Unweighted()]
-                if "position_weights" in options:
-                    chain = [PositionWeighted(self.find(options.pop("position_weights")), replace=True)]
+                weights = options.pop("position_weights", None), options.pop("weighted", True)
+                chain = self.chain(options.get("key", name), *weights)
             table = options.pop("table")
             if table not in tables:
-                with coerce.blaming(f"tables.{table}"):
+                with checks.blaming(f"tables.{table}"):
                     tables[table] = self.table(table, table_entries.get(table, {}))
             features.append(Feature(name, tables[table], processors=chain, **options))
         for name in table_entries:
@@ -111,7 +122,7 @@ class _Checkpoint:
 def checkpoint_features(path: StrPath, config: Config, allocate: formats.Allocator = aligned_empty) -> list[Feature]:
     """`allocate` provides the memory for tables that have to be re-laid."""
     settings = _read_config(config)
-    with coerce.blaming(os.fspath(path)):
+    with checks.blaming(os.fspath(path)):
         container = Container(path)
         try:
             return _Checkpoint(container, allocate).features(settings)

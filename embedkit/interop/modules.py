@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import formats
-from .._kernels import coerce
+from .._kernels import checks, coerce
 from ..engine import Engine
 from ..feature import Feature
 from ..processors import PositionWeighted, Unweighted
@@ -26,6 +26,8 @@ def _kind(module: Any) -> str:
     """The class whose `forward` the module runs: a subclass with its own may compute anything."""
     if getattr(module, "_forward_hooks", None) or getattr(module, "_forward_pre_hooks", None):
         raise ValueError(f"{type(module).__name__} has forward hooks, which embedkit cannot run")
+    if "forward" in getattr(module, "__dict__", ()):
+        raise ValueError(f"the forward method of this {type(module).__name__} has been replaced")
     owner = next((cls for cls in type(module).__mro__ if "forward" in vars(cls)), type(module))
     return f"{owner.__module__}.{owner.__qualname__}"
 
@@ -74,7 +76,10 @@ def _collection_tables(collection: Any) -> Iterator[tuple[Any, Table]]:
     """(config, table) in the order of the collection's output."""
     if _kind(collection) == _COLLECTION:
         for config in collection.embedding_bag_configs():
-            yield config, _float_table(collection.embedding_bags[config.name], config.name)
+            bag = collection.embedding_bags[config.name]
+            if _kind(bag) != _NN + "EmbeddingBag" or (bag.mode, bag.padding_idx) != (config.pooling.name.lower(), None):
+                raise ValueError(f"the module of table {config.name!r} is no longer what its config describes")
+            yield config, _float_table(bag, config.name)
         return
     if not collection.output_dtype().is_floating_point:
         raise ValueError(f"output_dtype is {collection.output_dtype()}, and embedkit returns floats")
@@ -84,8 +89,8 @@ def _collection_tables(collection: Any) -> Iterator[tuple[Any, Table]]:
                 if getattr(config, option, None):
                     raise ValueError(f"table {config.name!r} has {option}, whose mapping of ids embedkit cannot import")
         for config, (rows, _) in zip(configs, kernel.split_embedding_weights(split_scale_shifts=False), strict=True):
-            with coerce.blaming(f"table {config.name!r}"):
-                data_type = coerce.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
+            with checks.blaming(f"table {config.name!r}"):
+                data_type = checks.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
                 layout = formats.LAYOUTS[_QUANTIZED_FORMATS[data_type]]
                 data = formats.from_tbe(
                     _values(rows, "its weight"), layout, config.embedding_dim, row_alignment=collection.row_alignment

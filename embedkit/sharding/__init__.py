@@ -1,9 +1,9 @@
 """Splitting tables over workers, for models that outgrow one memory."""
 
-from ..protocols import Block, Worker
+from ..protocols import Block, Strategy, Worker
 from . import sizes
 from .backend import ShardedBackend
 from .placement import Plan, Shard
 from .planner import plan
 
-__all__ = ["Block", "Plan", "Shard", "ShardedBackend", "Worker", "plan", "sizes"]
+__all__ = ["Block", "Plan", "Shard", "ShardedBackend", "Strategy", "Worker", "plan", "sizes"]

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import coerce, routing
+from .._kernels import faults, routing
 from .._kernels.coerce import Array
 from ..backends import check_batch
 from ..batch import Batch
-from ..feature import Feature
+from ..feature import Feature, tables_of
 from ..table import Table
 from .placement import Plan
-from .stores import Reply, ShardSource, Task, open_shards
+from .stores import Reply, Serve, ShardSource, Task, open_shards
 
-Serve = Callable[[Any], Iterable[Any]]
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
 
 
@@ -67,7 +66,7 @@ class _ShardedLookup:
         self, backend: "ShardedBackend", plan: Plan, features: Sequence[Feature], bad_ids: str, threads: int | None
     ) -> None:
         self.backend, self.plan, self.features, self.bad_ids = backend, plan, features, bad_ids
-        tables = {feature.table.name: feature.table for feature in features}
+        tables = tables_of(features)
         for table in tables.values():
             _check_table(plan, table)
         indexes = defaultdict(list)
@@ -129,7 +128,7 @@ class _ShardedLookup:
                     parts, counts, bad = routing.route(batch, key, starts, table.rows, feature.padding_id)
                     if bad and self.bad_ids == "raise":
                         check_batch(self.features, batch)
-                        coerce.reject_changed()
+                        faults.reject_changed()
                 block = result[:, column + band.columns.start : column + band.columns.stop]
                 pending.append((feature, self._send(feature, band, parts, block, turn, tasks), counts, block))
             column += table.dim

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .._kernels import coerce
+from .._kernels import checks
 from ..protocols import Block, Worker
 from ..table import TableSpec
 from ..text import show_bytes, show_table
@@ -48,18 +48,23 @@ class Plan:
 
     def __post_init__(self) -> None:
         specs, workers = by_name(self.specs, TableSpec, "specs"), by_name(self.workers, Worker, "workers")
-        coerce.whole_number(self.batch_size, "batch_size", 1)
+        checks.whole_number(self.batch_size, "batch_size", 1)
         blocks: dict[str, list[Block]] = {name: [] for name in specs}
         for shard in self.shards:
-            table = coerce.choice(shard.table, specs, "a shard's table")
-            blocks[table].append(Block(shard.rows, shard.columns, coerce.name(shard.worker, "a shard's worker")))
+            table = checks.choice(shard.table, specs, "a shard's table")
+            blocks[table].append(Block(shard.rows, shard.columns, checks.name(shard.worker, "a shard's worker")))
         for name, spec in specs.items():
-            with coerce.blaming(f"table {name!r}"):
+            with checks.blaming(f"table {name!r}"):
                 check_cover(spec, blocks[name], workers)
+        disk = {name: worker.disk for name, worker in workers.items()}
         for shard in self.shards:
-            place = specs[shard.table], shard.rows, shard.columns, coerce.whole_number(shard.nbytes, "nbytes")
+            place = specs[shard.table], shard.rows, shard.columns, checks.whole_number(shard.nbytes, "nbytes")
             if (shard.nbytes, shard.cached) != (sizes.resident_bytes(*place), sizes.is_cached(*place)):
                 raise ValueError(f"{shard} is neither the size of its rows nor that of a cache of whole rows")
+            if shard.cached:
+                disk[shard.worker] -= sizes.shard_bytes(*place[:3])
+                if disk[shard.worker] < 0:
+                    raise ValueError(f"worker {shard.worker!r} has too little disk for table {shard.table!r}")
         for name, used in self.memory_used.items():
             if used > workers[name].memory:
                 raise ValueError(f"worker {name!r} would need {used} bytes, and has {workers[name].memory}")

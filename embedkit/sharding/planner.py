@@ -4,11 +4,12 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 
-from .._kernels import coerce
+from .._kernels import checks
 from ..protocols import Strategy, Worker, label
 from ..registry import registry
 from ..table import TableSpec
 from ..text import show_bytes
+from . import sizes
 from .packing import Packing
 from .placement import Plan, by_name
 
@@ -82,10 +83,12 @@ def _shortfall(
     else:
         room, which = (max(free), "roomiest") if max(free) < spec.nbytes else (min(free), "fullest")
         cause = f"no split by {', '.join(strategies)} fits, and the {which} worker is"
+    buffers = sizes.buffer_bytes(spec, range(spec.rows), range(spec.dim), packing.batch_size)
+    short = max(0, spec.nbytes - room) + max(0, buffers - max(packing.memory.values()))
     rest = f"; {len(waiting)} more need {show_bytes(sum(other.nbytes for other in waiting))}" if waiting else ""
     return (
-        f"table {spec.name!r} needs {show_bytes(spec.nbytes)}, but {cause} {show_bytes(max(0, spec.nbytes - room))} "
-        f"short{rest}. Add memory, workers or disk, or use a smaller format"
+        f"table {spec.name!r} needs {show_bytes(spec.nbytes)}, and {show_bytes(buffers)} of buffers for each shard, "
+        f"but {cause} {show_bytes(short)} short{rest}. Add memory, workers or disk, or use a smaller format"
     )
 
 
@@ -104,11 +107,11 @@ def plan(
     tables, named_workers = by_name(specs, TableSpec, "specs"), by_name(workers, Worker, "workers")
     if not named_workers:
         raise ValueError("a plan needs at least one worker")
-    batch_size = coerce.whole_number(batch_size, "batch_size", 1)
+    batch_size = checks.whole_number(batch_size, "batch_size", 1)
     if not isinstance(strategies, Mapping):
         strategies = {} if strategies is None else dict.fromkeys(tables, strategies)
     for name in strategies:
-        coerce.choice(name, tables, "a table in strategies")
+        checks.choice(name, tables, "a table in strategies")
     planner = _Planner(list(tables.values()), list(named_workers.values()), batch_size, strategies)
     packing = planner.best(())
     if packing is None and any(worker.disk for worker in planner.workers):

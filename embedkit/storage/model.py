@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from .._kernels import coerce
-from ..engine import Engine, tables_of
+from .._kernels import checks
+from ..engine import Engine
+from ..feature import tables_of
 from ..files import StrPath
 from .container import Container
 from .reader import ModelFile
@@ -25,9 +26,10 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
     """An engine from a model file, built with `engine_options`.
 
     Tables are memory-mapped, so processes share them; `mmap=False` reads them into private memory.
+    Replace a mapped file only by `save` or by renaming, never by copying over it.
     `verify` reads every table to check its checksum.
     """
-    with coerce.blaming(os.fspath(path), ValueError):
+    with checks.blaming(os.fspath(path), ValueError):
         model = ModelFile(Container(path))
         if verify:
             model.verify()

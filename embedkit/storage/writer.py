@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import formats
-from .._kernels import coerce
+from .._kernels import checks, coerce
 from .._kernels.coerce import Array
-from ..feature import Feature
+from ..feature import Feature, tables_of
 from ..files import StrPath, replacing
 from ..protocols import Processor, label
 from ..registry import registry
@@ -33,7 +33,7 @@ def _table_chunks(table: Table, spec: TableSpec, optimize: bool, observe: Observ
         rows = written = table.data[part]
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
-            with coerce.blaming(f"table {table.name!r}"):
+            with checks.blaming(f"table {table.name!r}"):
                 formats.convert(rows, source, written, target, optimize=optimize, first_row=part.start)
         if observe:
             observe(Table(table.name, rows, table.format), Table(table.name, written, spec.format))
@@ -60,7 +60,7 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]
     for feature in features:
         for processor in feature.processors:
             if places.setdefault(id(processor), len(processors)) == len(processors):
-                with coerce.blaming(f"processor {label(processor)} on feature {feature.name!r}"):
+                with checks.blaming(f"processor {label(processor)} on feature {feature.name!r}"):
                     processors.append(_describe_processor(processor, f"processors.{len(processors)}", tensors))
     described = [
         {
@@ -87,7 +87,7 @@ def write_model(
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, _Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
-    for name, table in {feature.table.name: feature.table for feature in features}.items():
+    for name, table in tables_of(features).items():
         spec = TableSpec(name, table.rows, table.dim, table_formats.get(name, table.format))
         layout = formats.LAYOUTS[spec.format]
         manifest["tables"].append({"name": name, "rows": spec.rows, "dim": spec.dim, "format": spec.format})

@@ -111,6 +111,23 @@ def test_features_that_share_a_chain_reach_it_in_one_call():
     assert seen == [(("a", "c"), [[0, 4], [0, 4]])]
 
 
+@pytest.mark.parametrize(
+    ("padding_id", "processor", "bag", "expected"),
+    [
+        (-1, Modulo(5), [1, -1, -1], 2),
+        (0, Modulo(5), [5, 10, 0], 2),
+        (0, Modulo(5), [2**64 - 2, 0], 5),
+        (0, Remap([100, 200]), [100, 0], 1),
+        (-1, Remap([100, 200], unknown=4), [100, -1], 1),
+        (-1, Truncate(2, keep="last"), [1, 2, -1, -1], 5),
+        (-1, PositionWeighted([10, 1]), [-1, 1, 2], 23),
+    ],
+)
+def test_padding_is_removed_before_processors_run(padding_id, processor, bag, expected):
+    engine = ek.Engine([ek.Feature("f", TABLE, padding_id=padding_id, processors=[processor])])
+    assert engine.lookup(ek.Batch.from_lists({"f": [bag]}))[0, 0] == expected
+
+
 def write_in_place(batch):
     batch.ids[:] = 0
     return batch

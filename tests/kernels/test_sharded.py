@@ -12,7 +12,7 @@ from embedkit.sharding import Block, Plan, Shard, ShardedBackend, Worker, plan, 
 from embedkit.sharding.stores import CachedShard, ResidentShard, ShardSource
 from embedkit.testing import check_backend
 
-WORKERS = [Worker(f"w{i}", "1GB", host=f"h{i // 3}") for i in range(5)]
+WORKERS = [Worker(f"w{i}", "1GB", host=f"h{i // 3}", disk="1GB") for i in range(5)]
 
 
 def narrow_columns(spec, workers):

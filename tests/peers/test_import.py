@@ -134,6 +134,12 @@ def hooked():
     return module
 
 
+def changed(change):
+    module = collection("weighted")
+    change(module.embedding_bags["t"])
+    return module
+
+
 def pruned():
     config = EmbeddingBagConfig(
         name="t",
@@ -154,6 +160,8 @@ def pruned():
         (lambda: nn.Embedding(3, 2, max_norm=1), "max_norm"),
         (lambda: nn.Embedding(3, 2, device="meta"), "meta device"),
         (lambda: FeatureProcessedEmbeddingBagCollection(collection("weighted"), Custom()), "processor Custom"),
+        (lambda: changed(lambda bag: setattr(bag, "padding_idx", 1)), "table 't' is no longer"),
+        (lambda: changed(lambda bag: setattr(bag, "forward", print)), "has been replaced"),
         (hooked, "forward hooks"),
         (pruned, "num_embeddings_post_pruning"),
     ],

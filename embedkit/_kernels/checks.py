@@ -1,0 +1,80 @@
+"""Checks on names, numbers and options, and saying where an error arose."""
+
+import operator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+POOLINGS = ("sum", "mean", "max")
+
+
+class RowError(ValueError):
+    """A row that a format cannot hold."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(row, cause)
+        self.row, self.cause = row, cause
+
+    def __str__(self) -> str:
+        return f"row {self.row} {self.cause}"
+
+
+@contextmanager
+def blaming(place: str, kind: type[Exception] | None = None) -> Iterator[None]:
+    """Put `place` in front of the message of an error about input, and in a note on any other."""
+    try:
+        yield
+    except Exception as error:
+        found = ValueError if isinstance(error, RowError) else type(error)
+        if found not in (ValueError, TypeError, IndexError):
+            error.add_note(f"in {place}")
+            raise
+        kind = kind or found
+        raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from error.__cause__
+
+
+def choice(value: object, options: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r}")
+    return value
+
+
+def typed(value: Any, kind: Any, what: str) -> Any:
+    """A value from a file, if it is of `kind`."""
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}")
+    return value
+
+
+def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{what} must be from {low} to {high}, not {value}")
+    return operator.index(value)
+
+
+def padding(value: Any) -> int | None:
+    return None if value is None else whole_number(value, "padding_id", -(2**63))
+
+
+def name(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    if not value:
+        raise ValueError(f"{what} must not be empty")
+    return str.__str__(value)  # not str(), which gives an enum member's name
+
+
+def keys(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | set | frozenset):
+        raise TypeError(f"keys must be a list of names, in the order of the bags, not {value!r}")
+    names = tuple(name(key, f"keys[{i}]") for i, key in enumerate(value))
+    if not names:
+        raise ValueError("a batch needs at least one key")
+    if len(set(names)) < len(names):
+        i = next(i for i, key in enumerate(names) if key in names[:i])
+        raise ValueError(f"keys[{i}] repeats {names[i]!r}, which is also keys[{names.index(names[i])}]")
+    return names

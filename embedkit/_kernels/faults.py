@@ -1,0 +1,69 @@
+"""Finds and words what is wrong with ids, offsets or weights, once a fast check has refused them."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from .coerce import Array, first
+
+
+def reject_weights(weights: Array, what: str) -> NoReturn:
+    place, index = first(~np.isfinite(weights), what)
+    raise ValueError(f"{place} is {weights[index]} as float32; weights must be finite")
+
+
+def reject_offsets(offsets: Array, count: int, what: str = "offsets", unit: str = "ids") -> NoReturn:
+    if offsets.ndim != 1:
+        raise ValueError(f"{what} must be 1-D, not of shape {offsets.shape}")
+    if offsets.size == 0:
+        raise ValueError(f"{what} is empty; it needs one entry more than there are bags, starting with 0")
+    if offsets[0] != 0:
+        raise ValueError(f"{what}[0] is {offsets[0]}, but must be 0")
+    for i in np.flatnonzero(offsets[1:] < offsets[:-1])[:1] + 1:
+        raise ValueError(f"{what}[{i}] is {offsets[i]}, less than {what}[{i - 1}], which is {offsets[i - 1]}")
+    for i in np.flatnonzero(offsets > count)[:1]:
+        raise ValueError(f"{what}[{i}] is {offsets[i]}, but there are only {count} {unit}")
+    if offsets[-1] < count:
+        raise ValueError(
+            f"the last offset is {offsets[-1]} ({what}[{offsets.size - 1}]), but there are {count} {unit}. "
+            f"If {what} lacks the closing entry, as in PyTorch by default, append {count}"
+        )
+    reject_changed()
+
+
+def reject_layout(ids: Array, offsets: object) -> NoReturn:
+    raise ValueError(
+        "pass 1-D ids with offsets, or 2-D ids with offsets=None, "
+        f"not ids of shape {ids.shape} {'without' if offsets is None else 'with'} offsets"
+    )
+
+
+def reject_bag_count(bags: int, owners: int, unit: str) -> NoReturn:
+    raise ValueError(f"{bags} bags do not divide among {owners} {unit}")
+
+
+def reject_changed() -> NoReturn:
+    raise ValueError("the ids or offsets were changed while they were being read")
+
+
+def reject_lengths(lengths: Array, count: int) -> NoReturn:
+    for bad, cause in [(lengths < 0, "which is negative"), (lengths > count, f"but there are only {count} ids")]:
+        if bad.any():
+            place, index = first(bad, "lengths")
+            raise ValueError(f"{place} is {lengths[index]}, {cause}")
+    raise ValueError(f"lengths add up to {lengths.sum()}, but there are {count} ids")
+
+
+def outside(ids: Array, rows: int, padding_id: int | None = None) -> Array:
+    """Which ids name no row and are not padding."""
+    bad = (ids < 0) | (ids >= rows)
+    return bad if padding_id is None else bad & (ids.astype(np.int64, copy=False) != padding_id)
+
+
+def check_ids(ids: Array, offsets: Array, rows: int, padding_id: int | None, owner: str, table: str) -> None:
+    """Raise for the first id outside its table. Kernels only report that there is one."""
+    bad = outside(ids, rows, padding_id)
+    if bad.any():
+        position = int(np.argmax(bad))
+        sample = np.searchsorted(offsets, position, side="right") - 1
+        raise IndexError(f"{owner}sample {sample}: id {ids[position]} is outside {table}, which has {rows} rows")
