@@ -20,30 +20,34 @@ def _processed(tables, weights, keys):
     return ek.Engine(features, threads=1)
 
 
-def processors():
-    tables, rng = dlrm_tables("int8"), np.random.default_rng(0)
-    weights = {key: rng.random(100, np.float32) for key in KEYS}  # no bag is cut, so the lookup's work is the same
-    engines = {
-        "plain": engine_of(tables),
-        "embedkit": _processed(tables, weights, KEYS),
-        "one": _processed(tables, weights, ["f5"]),
+def _row(name, tables, arrays, longest, target):
+    """The plain engine and TorchRec get bags that are already cut, so that every lookup does the same work."""
+    weights = {key: np.random.default_rng(i).random(longest, np.float32) for i, key in enumerate(KEYS)}
+    batches = [ek.Batch(KEYS, *request) for request in arrays]
+    cut = list(map(ek.processors.Truncate(longest), batches))
+    cut_arrays = [(batch.ids, batch.offsets.astype(np.int32)) for batch in cut]
+    contenders = peers.agree(
+        {
+            "embedkit": lookups(_processed(tables, weights, KEYS), batches),
+            "TorchRec": peers.calls(peers.torchrec_collection(tables, weights), cut_arrays, KEYS),
+        }
+    )
+    contenders |= {"plain": lookups(engine_of(tables), cut), "one": lookups(_processed(tables, weights, ["f5"]), cut)}
+    times = race(contenders)
+    cost = Ratio.of(times["embedkit"], times["plain"])
+    return {
+        "Workload": name,
+        "Plain": duration(statistics.median(times["plain"])),
+        "Cost on 26 features": cost,
+        "Target": verdict(cost.median, target, at_most=True),
+        "Cost on one": Ratio.of(times["one"], times["plain"]),
+        "TorchRec / embedkit": Ratio.of(times["TorchRec"], times["embedkit"]),
     }
-    collection = peers.torchrec_collection(tables, weights)
+
+
+def processors():
+    tables = dlrm_tables("int8")
     for size, target in [(1, 2), (2048, 1.25)]:
-        for shape, lengths in BAG_LENGTHS.items():
-            arrays = requests(tables, lengths, size)
-            batches = [ek.Batch(KEYS, *request) for request in arrays]
-            contenders = {name: lookups(engine, batches) for name, engine in engines.items()}
-            contenders |= peers.agree(
-                {"embedkit": contenders["embedkit"], "TorchRec": peers.calls(collection, arrays, KEYS)}
-            )
-            times = race(contenders)
-            cost = Ratio.of(times["embedkit"], times["plain"])
-            yield {
-                "Workload": f"batch {size}, {shape}",
-                "Plain": duration(statistics.median(times["plain"])),
-                "Cost on 26 features": cost,
-                "Target": verdict(cost.median, target, at_most=True),
-                "Cost on one": Ratio.of(times["one"], times["plain"]),
-                "TorchRec / embedkit": Ratio.of(times["TorchRec"], times["embedkit"]),
-            }
+        for shape, longest in [("one-hot", 100), ("multi-hot", 100), ("multi-hot", 50)]:
+            name = f"batch {size}, {shape}, {'nothing to cut' if longest == 100 else 'cut to 50'}"
+            yield _row(name, tables, requests(tables, BAG_LENGTHS[shape], size), longest, target)

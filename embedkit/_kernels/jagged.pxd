@@ -40,6 +40,7 @@ cdef class Jagged:
     cdef int reject_offsets(self, Py_ssize_t key) except -1
     cdef int check_out_apart(self, ndarray out) except -1
     cdef bint has_weights(self) noexcept
+    cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1
     cdef Jagged flat(self)
     cdef Jagged copy(self, const Cut* cuts, bint cut_per_key)
 

@@ -169,6 +169,21 @@ cdef class Jagged:
                     return True
         return self.weight_array is not None
 
+    cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1:
+        """Whether `copy` would cut nothing."""
+        cdef Py_ssize_t key
+        cdef int64_t bag, start, stop, length
+        cdef Bags bags
+        for key in range(len(self.keys)):
+            self.bags(key, &bags)
+            start, length = bags.begin, cuts[key * cut_per_key].length
+            for bag in range(self.size if bags.end - start > length else 0):
+                stop = bag_stop(&bags, bag, start)
+                if stop < 0 or stop - start > length:
+                    return False
+                start = stop
+        return True
+
     cdef Jagged flat(self):
         cdef Cut everything = Cut(length=INT64_MAX, from_end=False)
         if self.selection is None:

@@ -64,7 +64,9 @@ cdef class RequestPath:
         match.keys = keys
         match.chain_inputs = []
         for source, (members, _) in enumerate(self.chains, 1):
-            match.chain_inputs.append(Selection(tuple([self.names[i] for i in members]), [origins[i] for i in members]))
+            names = tuple([self.names[i] for i in members])
+            whole = names == keys == self.keys
+            match.chain_inputs.append(None if whole else Selection(names, [origins[i] for i in members]))
             for place, i in enumerate(members):
                 origins[i] = (source, place)
         if self.chains or not keys == self.keys == self.names:
@@ -83,7 +85,9 @@ cdef class RequestPath:
             alone = (batch,)
             sources = [batch]
             for i in range(len(self.chains)):
-                sources.append(process(view(alone, <Selection>match.chain_inputs[i]), self.chains[i][1]))
+                selection = match.chain_inputs[i]
+                given = batch if selection is None else view(alone, <Selection>selection)
+                sources.append(process(given, self.chains[i][1]))
             batch = view(tuple(sources), match.features)
         if out is None:
             out = check_out(None, (batch.size, self.width), None)

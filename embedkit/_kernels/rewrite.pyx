@@ -52,7 +52,8 @@ cdef class TruncateKernel(Rewrite):
             cuts[i] = Cut(length=length, from_end=from_end)
 
     cdef Jagged apply(self, Jagged batch):
-        return batch.copy(<const Cut*>self.options, self.per_key)
+        cdef const Cut* cuts = <const Cut*>self.options
+        return batch if batch.fits(cuts, self.per_key) else batch.copy(cuts, self.per_key)
 
 
 cdef class UnpadKernel(Rewrite):

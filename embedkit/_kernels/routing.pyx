@@ -20,7 +20,7 @@ cnp.import_array()
 cdef struct Cursor:  # one block's share of the output arrays
     int64_t id
     int64_t bag
-    int64_t sample
+    int64_t closed  # where its last bag ended
 
 
 cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) noexcept nogil:
@@ -33,22 +33,35 @@ cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) n
     return block
 
 
+cdef inline void close_bag(Cursor* cursor, int64_t sample, int64_t* offsets, int64_t* samples) noexcept nogil:
+    """End the block's bag for this sample, unless it got no id. The next bag may overwrite both stores."""
+    cdef int64_t next_bag = cursor.bag + 1
+    offsets[next_bag] = cursor.id
+    samples[next_bag] = sample
+    cursor.bag += cursor.id != cursor.closed
+    cursor.closed = cursor.id
+
+
 cdef void distribute(
-    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors,
+    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors, int64_t block_count,
     Clean out, int64_t* samples,
 ) noexcept nogil:
-    cdef int64_t sample, i, place, bag
-    cdef Cursor* cursor
+    cdef int64_t sample, i, id, block, place, start, stop = 0
     for sample in range(size):
-        for i in range(source.offsets[sample], source.offsets[sample + 1]):
-            cursor = &cursors[blocks[i]]
-            place, bag = cursor.id, cursor.bag + (cursor.sample != sample)
-            cursor[0] = Cursor(id=place + 1, bag=bag, sample=sample)
-            out.ids[place] = source.ids[i] - starts[blocks[i]]
+        start, stop = stop, source.offsets[sample + 1]
+        for i in range(start, stop):
+            block = blocks[i]
+            id, place = source.ids[i] - starts[block], cursors[block].id
+            cursors[block].id = place + 1
+            out.ids[place] = id
             if source.weights != NULL:
                 out.weights[place] = source.weights[i]
-            out.offsets[bag] = place + 1
-            samples[bag] = sample
+        if stop - start < block_count:
+            for i in range(start, stop):
+                close_bag(&cursors[blocks[i]], sample, out.offsets, samples)
+        else:
+            for block in range(block_count):
+                close_bag(&cursors[block], sample, out.offsets, samples)
 
 
 cdef list split(Clean source, int64_t size, ndarray start_array):
@@ -61,19 +74,20 @@ cdef list split(Clean source, int64_t size, ndarray start_array):
     cdef Cursor* cursors = <Cursor*>data_of(cursor_array)
     with nogil:
         for i in range(count):
-            blocks[i] = block = block_of(source.ids[i], starts, block_count)
-            totals[block] += 1
+            blocks[i] = block_of(source.ids[i], starts, block_count)
+        for i in range(count):  # apart, or each search would wait for the count before it
+            totals[blocks[i]] += 1
         for block in range(block_count):
-            cursors[block] = Cursor(id=first_id, bag=first_bag, sample=-1)
+            cursors[block] = Cursor(id=first_id, bag=first_bag, closed=first_id)
             first_id += totals[block]
-            first_bag += min(totals[block], size) + 1
+            first_bag += min(totals[block], size) + 2
     ids = new_vector(count, cnp.NPY_INT64)
     weights = None if source.weights == NULL else new_vector(count, cnp.NPY_FLOAT32)
     offsets, samples = new_vector(first_bag, cnp.NPY_INT64), new_vector(first_bag, cnp.NPY_INT64)
     cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
     cdef int64_t* sample_data = <int64_t*>data_of(samples)
     with nogil:
-        distribute(source, size, starts, blocks, cursors, out, sample_data)
+        distribute(source, size, starts, blocks, cursors, block_count, out, sample_data)
     parts = []
     first_id = first_bag = 0
     for block in range(block_count):
@@ -84,7 +98,7 @@ cdef list split(Clean source, int64_t size, ndarray start_array):
         its_weights = None if weights is None else weights[its_ids]
         parts.append((ids[its_ids], offsets[first_bag:stop], its_weights, samples[first_bag + 1:stop]))
         first_id += totals[block]
-        first_bag += min(totals[block], size) + 1
+        first_bag += min(totals[block], size) + 2
     return parts
 
 

@@ -10,7 +10,8 @@ cdef extern from * nogil:
     ctypedef struct vec:  # eight float32 lanes
         pass
 
-    const int TILE_VECTORS  # how many accumulators fit in registers, 8 at most
+    const int TILE_VECTORS  # how many accumulators fit in registers: 4 or 8
+    const int FLOAT_TILE_VECTORS  # the same in a sum of floats: 4, 8 or 13
 
     vec vsplat(float x)
     vec vsplat_f32(const void* p)

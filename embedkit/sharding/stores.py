@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import formats
-from .._kernels import id_map, row_cache
-from .._kernels.arrays import aligned_empty
+from .._kernels import id_map, lookup, row_cache
+from .._kernels.arrays import aligned_empty, check_out
 from .._kernels.coerce import Array
 from ..files import OpenFile
-from ..ops import embedding_bag
 from ..table import Table, TableSpec
 from . import sizes
 from .placement import Shard
@@ -121,8 +120,11 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
 
     def run(task: Task) -> Reply:
         table, ids, hits, misses = shards[task.shard].rows_for(task.ids)
-        options: dict[str, Any] = {"pooling": task.pooling, "weights": task.weights, "out": task.out}
-        return Reply(embedding_bag(table, ids, task.offsets, threads=threads, **options), hits, misses)
+        out = check_out(task.out, (len(task.offsets) - 1, table.dim), None)
+        # Not ops.embedding_bag: routing made these arrays, and checking them again is a cost for each shard.
+        if not lookup.pool(table._block, ids, task.offsets, task.weights, task.pooling, None, out, threads):
+            raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
+        return Reply(out, hits, misses)
 
     # Lazily, so that in one process each partial result is merged while it is still in cache.
     return lambda tasks: map(run, tasks)

@@ -16,7 +16,7 @@ every_pooling = pytest.mark.parametrize("pooling", POOLINGS)
 @every_format
 @every_pooling
 def test_every_width(rng, format, pooling):
-    for dim in sorted({reference.fit_width(dim, format) for dim in [*range(1, 74), 100, 127, 128, 130, 200, 512]}):
+    for dim in sorted({reference.fit_width(dim, format) for dim in [*range(1, 114), 127, 128, 130, 200, 209, 512]}):
         table = reference.table(rng, 9, dim, format)
         ids, offsets = reference.bags(rng, 9, [0, 1, 2, 7, 0, 40])
         for weights in (None, rng.standard_normal(len(ids), np.float32)):
@@ -29,7 +29,7 @@ def test_every_width(rng, format, pooling):
     format=st.sampled_from(FORMATS),
     pooling=st.sampled_from(POOLINGS),
     dim=st.integers(1, 140),
-    lengths=st.lists(st.integers(0, 5) | st.sampled_from([31, 32, 33, 64, 65, 511, 512, 513, 1100]), max_size=8),
+    lengths=st.lists(st.integers(0, 5) | st.sampled_from([1, 31, 64, 65, 128, 129, 511, 512, 513, 1100]), max_size=8),
     dtypes=st.tuples(*[st.sampled_from([np.int32, np.int64])] * 2),
     weighted=st.booleans(),
     padding_id=st.sampled_from([None, 0, -1]),

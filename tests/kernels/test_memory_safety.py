@@ -33,7 +33,7 @@ def fenced(array, at_end):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("at_end", [True, False])
 def test_arrays_beside_an_unreadable_page(rng, format, at_end):
-    for dim in sorted({reference.fit_width(dim, format) for dim in [*range(1, 67), 100, 130]}):
+    for dim in sorted({reference.fit_width(dim, format) for dim in [*range(1, 67), 76, 100, 130]}):
         table = reference.table(rng, rng.choice([1, 2, 9]), dim, format)
         guarded = ek.Table("t", fenced(table.data, at_end), format)
         ids, offsets = reference.bags(rng, table.rows, rng.choice([1, 3, 30, 600], 3))

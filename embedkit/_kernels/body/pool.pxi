@@ -4,7 +4,9 @@
 cdef enum:
     RUN_IDS = 512
     STAGED_BAGS = 64
-    WIDE_RUN_IDS = 32  # for rows of several tiles, whose passes should follow each other closely
+    # Rows of several tiles: their passes should follow each other closely, and fewer of them fit in L1.
+    WIDE_RUN_IDS = 128
+    WIDE_AHEAD = 16
 
 cdef float UNIT_WEIGHTS[RUN_IDS]
 for _index in range(RUN_IDS):
@@ -16,6 +18,10 @@ cdef struct Window:  # the storage behind a Run
     float weights[RUN_IDS]
     int32_t stops[RUN_IDS]
     int64_t skipped
+
+
+cdef inline bint one_tile(const Pooling* feature) noexcept nogil:
+    return feature.table.dim <= most_vectors(feature.table.format, feature.mode == MAX) * LANES
 
 
 cdef inline void point_at(Run* run, const void* ids, bint wide) noexcept nogil:
@@ -60,6 +66,15 @@ cdef int64_t filter_ids(
     return kept
 
 
+cdef inline bint all_single(const int32_t* stops, int64_t bag_count) noexcept nogil:
+    cdef int32_t bag, differences = 0
+    if stops[bag_count - 1] != bag_count:
+        return False
+    for bag in range(<int32_t>bag_count):
+        differences |= stops[bag] ^ (bag + 1)
+    return not differences
+
+
 cdef inline int64_t pool_window(
     Run* run, Window* window, const Pooling* feature, const Bags* bags, int64_t start
 ) noexcept nogil:
@@ -79,6 +94,8 @@ cdef inline int64_t pool_window(
             copy_ids(window.ids, bags, start, count)
         if bags.weights != NULL:
             run.weights = <const float*>window.weights if filtered else bags.weights + start
+        run.upcoming = run.ids + (AHEAD if one_tile(feature) else WIDE_AHEAD) * run.id_size
+        run.singles = not run.pooled_before and all_single(window.stops, run.bag_count)
         if pool_run(run, &feature.table, feature.mode == MAX):
             return count
         filtered = True  # a bad id turned up, and filtering leaves none
@@ -156,7 +173,7 @@ cdef int64_t pool(
     const Pooling* feature, const Bags* bags, int64_t first, int64_t last, const Rows* out
 ) noexcept nogil:
     cdef int64_t dim = feature.table.dim, skipped
-    cdef int64_t capacity = RUN_IDS if dim <= TILE_VECTORS * LANES else WIDE_RUN_IDS
+    cdef int64_t capacity = RUN_IDS if one_tile(feature) else WIDE_RUN_IDS
     cdef Rows target = out[0], staging
     target.data += bytes_of(feature.column, out.format)
     if out.format == FLOAT32 and dim >= LANES:

@@ -29,10 +29,11 @@ cdef inline void find_range(Group* group, int lane, const char* row, int64_t dim
     cdef vec low = values, high = values, zeros = vsub(values, values)
     cdef int64_t k
     for k in range((dim - 1) // LANES):
+        prefetch(<uintptr_t>row + k * bits_of(format) // 2 + 2 * STREAM_AHEAD)
         values = load(row + k * bits_of(format), format)
         low = vmin(low, values)
         high = vmax(high, values)
-        zeros = vadd(zeros, vsub(values, values))
+        zeros = vfma(values, vsplat(0), zeros)
     group.low[lane] = vmin_across(low)
     group.high[lane] = vmax_across(high) if vall(vequal(zeros, zeros)) else NAN
 
@@ -45,7 +46,7 @@ cdef inline void encode_row(
     cdef char narrow[LANES]
     cdef int64_t k
     for k in range((dim - 1) // LANES):
-        prefetch(<uintptr_t>row + k * bits_of(source_format) + 2 * STREAM_AHEAD)
+        prefetch(<uintptr_t>row + (dim // LANES + k) * bits_of(source_format) // 2 + 2 * STREAM_AHEAD)
         codes = unrounded_codes(load(row + k * bits_of(source_format), source_format), bias, inverse, format)
         store(packed + k * bits_of(format), codes, format)
     codes = unrounded_codes(load_row_end(row, dim, source_format), bias, inverse, format)
@@ -54,6 +55,7 @@ cdef inline void encode_row(
         memcpy(packed, narrow, bytes_of(dim, format))
     else:
         store(packed + bytes_of(dim - LANES, format), codes, format)
+    prefetch(<uintptr_t>packed + STREAM_AHEAD)
     store_scale_and_bias(packed + bytes_of(dim, format), group.scale[lane], group.bias[lane], format)
 
 

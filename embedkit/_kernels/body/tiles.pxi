@@ -13,6 +13,7 @@ cdef struct Run:  # consecutive bags, or a piece of one long bag
     # Ids of either width are read as eight bytes and masked, which costs less than widening them
     # first and halves the code. AHEAD + 1 more ids are readable after the last.
     const char* ids
+    const char* upcoming  # the ids to prefetch for
     int64_t id_size
     uint64_t id_mask
     const float* weights
@@ -22,6 +23,7 @@ cdef struct Run:  # consecutive bags, or a piece of one long bag
     char* out
     int64_t out_stride
     bint divide
+    bint singles  # every bag has one id
 
 
 cdef struct Tile:
@@ -44,7 +46,7 @@ cdef inline int lines_of(int vectors, int format) noexcept nogil:
 
 cdef inline const char* next_row(const Run* run, int64_t i, const Tile* tile, int vectors, int format) noexcept nogil:
     """Prefetch a later row and locate this one. NULL for an id outside the table."""
-    cdef uintptr_t row = tile.base + (read_u64_once(run.ids + (i + AHEAD) * run.id_size) & run.id_mask) * tile.stride
+    cdef uintptr_t row = tile.base + (read_u64_once(run.upcoming + i * run.id_size) & run.id_mask) * tile.stride
     cdef uint64_t id = read_u64_once(run.ids + i * run.id_size) & run.id_mask
     cdef int line
     for line in range(lines_of(vectors, format)):
@@ -130,23 +132,43 @@ cdef inline bint add_rows(
     return True
 
 
+cdef inline void prefetch_out(const char* out, int64_t stride, int vectors) noexcept nogil:
+    cdef int line
+    if stride > 8 * VECTOR_BYTES:
+        for line in range((vectors + 1) // 2):
+            prefetch(<uintptr_t>out + OUT_AHEAD * stride + line * CACHE_LINE)
+
+
+cdef inline void store_tile(char* out, const vec* totals, const Tile* tile, int vectors, int format) noexcept nogil:
+    cdef int k
+    for k in range(max(vectors, 1)):
+        vstore_f32(out + place(k, VECTOR_BYTES, tile.out_last, vectors, format), totals[k])
+
+
 cdef inline bint pool_tile(
     const Run* shared_run, const Tile* shared_tile, int vectors, int format, bint maximum
 ) noexcept nogil:
     # Local copies, which stores to the output cannot alias.
     cdef Run run = shared_run[0]
     cdef Tile tile = shared_tile[0]
-    cdef vec totals[8]
+    cdef vec totals[13]
     cdef vec count
     cdef char* out
     cdef int64_t bag, start, stop = 0, i, span_stop
     cdef int k
+    if not maximum and run.singles:
+        for bag in range(run.bag_count):
+            out = run.out + tile.out_first + bag * run.out_stride
+            prefetch_out(out, run.out_stride, vectors)
+            if not take_row(totals, &run, bag, &tile, vectors, format, False):
+                return False
+            store_tile(out, totals, &tile, vectors, format)
+        return True
     for bag in range(run.bag_count):
         start = i = stop
         stop = run.stops[bag]
         out = run.out + tile.out_first + bag * run.out_stride
-        for k in range(vectors // 2):
-            prefetch(<uintptr_t>out + OUT_AHEAD * run.out_stride + k * CACHE_LINE)
+        prefetch_out(out, run.out_stride, vectors)
         if unlikely(run.pooled_before):
             for k in range(max(vectors, 1)):
                 totals[k] = vload_f32(out + place(k, VECTOR_BYTES, tile.out_last, vectors, format))
@@ -169,12 +191,17 @@ cdef inline bint pool_tile(
             count = vsplat(<float>(run.pooled_before + stop - start))
             for k in range(max(vectors, 1)):
                 totals[k] = vdiv(totals[k], count)
-        for k in range(max(vectors, 1)):
-            vstore_f32(out + place(k, VECTOR_BYTES, tile.out_last, vectors, format), totals[k])
+        store_tile(out, totals, &tile, vectors, format)
     return True
 
 
+cdef inline int most_vectors(int format, bint maximum) noexcept nogil:
+    """A sum of floats needs few registers besides its totals, so its tiles can be wider."""
+    return TILE_VECTORS if maximum or format >= INT8 else FLOAT_TILE_VECTORS
+
+
 cdef inline bint pool_any_width(const Run* run, const Tile* tile, int format, bint maximum) noexcept nogil:
+    cdef int most = most_vectors(format, maximum)
     if tile.vectors == NARROW:
         return pool_tile(run, tile, NARROW, format, maximum)
     if tile.vectors == 1:
@@ -183,7 +210,7 @@ cdef inline bint pool_any_width(const Run* run, const Tile* tile, int format, bi
         return pool_tile(run, tile, 2, format, maximum)
     if tile.vectors == 3:
         return pool_tile(run, tile, 3, format, maximum)
-    if tile.vectors == 4 or TILE_VECTORS == 4:
+    if tile.vectors == 4 or most == 4:
         return pool_tile(run, tile, 4, format, maximum)
     if tile.vectors == 5:
         return pool_tile(run, tile, 5, format, maximum)
@@ -191,7 +218,17 @@ cdef inline bint pool_any_width(const Run* run, const Tile* tile, int format, bi
         return pool_tile(run, tile, 6, format, maximum)
     if tile.vectors == 7:
         return pool_tile(run, tile, 7, format, maximum)
-    return pool_tile(run, tile, 8, format, maximum)
+    if tile.vectors == 8 or most == 8:
+        return pool_tile(run, tile, 8, format, maximum)
+    if tile.vectors == 9:
+        return pool_tile(run, tile, 9, format, maximum)
+    if tile.vectors == 10:
+        return pool_tile(run, tile, 10, format, maximum)
+    if tile.vectors == 11:
+        return pool_tile(run, tile, 11, format, maximum)
+    if tile.vectors == 12:
+        return pool_tile(run, tile, 12, format, maximum)
+    return pool_tile(run, tile, 13, format, maximum)
 
 
 cdef inline bint pool_any_format(const Run* run, const Tile* tile, int format, bint maximum) noexcept nogil:
@@ -227,12 +264,13 @@ cdef inline int64_t extra_line(const Tile* tile, int64_t size, int format) noexc
 cdef bint pool_run(const Run* run, const Rows* table, bint maximum) noexcept nogil:
     """Pool a run, or return False for an id outside the table.
 
-    Tiles are of near-equal size, so that an overlapping vector stays inside the last one.
+    Tiles are of near-equal size, so that an overlapping vector stays inside the last one. That one
+    goes first: it fetches the scale and bias, which all of them need.
     """
     cdef int format = table.format
-    cdef int64_t remaining = (table.dim + LANES - 1) // LANES
-    cdef int64_t tiles = (remaining + TILE_VECTORS - 1) // TILE_VECTORS
-    cdef int64_t column = 0, first, last, size
+    cdef int64_t remaining = (table.dim + LANES - 1) // LANES, most = most_vectors(format, maximum)
+    cdef int64_t tiles = 1 if remaining <= most else (remaining + most - 1) // most
+    cdef int64_t column, first, last, size, end = table.row_bytes
     cdef char tail[2 * VECTOR_BYTES]
     cdef Tile tile
     tile.stride = table.stride
@@ -244,18 +282,20 @@ cdef bint pool_run(const Run* run, const Rows* table, bint maximum) noexcept nog
         memset(tail, 0, sizeof(tail))
         memcpy(tail, <const char*>tile.tail, min(size, <int64_t>VECTOR_BYTES))
     while tiles:
-        tile.vectors = NARROW if table.dim < LANES else <int>(remaining if tiles == 1 else remaining // tiles)
+        size = remaining if tiles == 1 else (remaining + tiles - 1) // tiles
+        remaining -= size
+        column = remaining * LANES
         first = bytes_of(column, format)
-        last = max(0, min((tile.vectors - 1) * LANES, table.dim - LANES - column))
+        last = max(0, min((size - 1) * LANES, table.dim - LANES - column))
+        tile.vectors = NARROW if table.dim < LANES else <int>size
         tile.base = <uintptr_t>table.data + first
         tile.last = bytes_of(last, format)
         tile.codes_end = bytes_of(table.dim, format) - first
-        tile.extra_line = extra_line(&tile, table.row_bytes - first, format) if tiles == 1 or format >= INT8 else 0
+        tile.extra_line = extra_line(&tile, end - first, format)
         tile.out_first = 4 * column
         tile.out_last = 4 * last
-        if not (max_tile(run, &tile, format) if maximum else sum_tile(run, &tile, format)):
+        if not (max_tile(run, &tile, format) if maximum and not run.singles else sum_tile(run, &tile, format)):
             return False
-        column += tile.vectors * LANES
-        remaining -= tile.vectors
+        end = first
         tiles -= 1
     return True

@@ -3,6 +3,7 @@
 
 typedef __m256 vec;
 #define TILE_VECTORS 8
+#define FLOAT_TILE_VECTORS 13
 
 EK_INLINE vec vsplat(float x) { return _mm256_set1_ps(x); }
 /* Opaque, or GCC multiplies two splats as scalars and then pays for a shuffle. */

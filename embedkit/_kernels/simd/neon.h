@@ -3,6 +3,7 @@
 
 typedef struct { float32x4_t low, high; } vec;
 #define TILE_VECTORS 8
+#define FLOAT_TILE_VECTORS 13
 
 #define UNARY(name, op) EK_INLINE vec name(vec a) { return (vec){op(a.low), op(a.high)}; }
 #define BINARY(name, op) EK_INLINE vec name(vec a, vec b) { return (vec){op(a.low, b.low), op(a.high, b.high)}; }
