@@ -1,5 +1,6 @@
 """Start-up, the pipeline, and the memory of the streaming commands."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -49,6 +50,7 @@ def start_up():
     import torch
     import torchrec
 
+    compileall.compile_dir(Path(ek.__file__).parent, quiet=1)  # as pip does, and did for the peer
     tables = dlrm_tables("float32")
     configs = [
         torchrec.EmbeddingBagConfig(name=t.name, num_embeddings=t.rows, embedding_dim=64, feature_names=[f"f{i}"])

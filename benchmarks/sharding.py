@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -65,7 +66,11 @@ def _serve(path, budget):
     """In a process of its own, so that its memory can be read."""
     rng, engine, before = np.random.default_rng(0), ek.load(path, threads=1), memory()
     if budget:
-        backend = ShardedBackend(plan([engine.tables["t"].spec], [Worker("w", budget, disk="1TB")], batch_size=2048))
+        backend = ShardedBackend(
+            plan(
+                [replace(engine.tables["t"].spec, ids_per_sample=8)], [Worker("w", budget, disk="1TB")], batch_size=2048
+            )
+        )
         engine = ek.load(path, backend=backend, threads=1)
     seconds, total = [], 0.0
     for _ in range(400):
@@ -80,7 +85,7 @@ def cached_table():
     budget, totals = LARGE_ROWS * 256 // 10, set()
     with tempfile.TemporaryDirectory() as folder:
         write_large_model(path := f"{folder}/model", LARGE_ROWS)
-        for name, size in [(f"a cache of {megabytes(budget)}", budget), ("plain mmap", 0)]:
+        for name, size in [(f"a cache within a budget of {megabytes(budget)}", budget), ("plain mmap", 0)]:
             forget_pages(path)
             seconds, total, grown, hit_rate = json.loads(run("-m", __name__, path, size)[2])
             totals.add(total)

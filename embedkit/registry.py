@@ -12,7 +12,7 @@ import pluggy
 from ._kernels import checks
 from .protocols import Hooks, Processor
 
-BUILT_IN = ("embedkit.processors", "embedkit.backends", "embedkit.sharding.strategies")
+BUILT_IN = ("embedkit.processors", "embedkit.backends", "embedkit.strategies")
 KINDS = {
     "processor": "embedkit_processors",
     "sharding strategy": "embedkit_sharding_strategies",

@@ -75,7 +75,7 @@ def test_a_thousand_tables_on_64_workers_are_balanced_whole_and_repeatable(rng):
 def test_any_plan_fits_and_covers_and_ample_memory_gives_one(tables, machines, plenty):
     specs = [TableSpec(f"t{i}", *table) for i, table in enumerate(tables)]
     unit = sum(spec.nbytes for spec in specs) * plenty / sum(share for share, _ in machines)
-    cluster = [Worker(f"w{i}", int(share * unit) + 12_000, disk=disk) for i, (share, disk) in enumerate(machines)]
+    cluster = [Worker(f"w{i}", int(share * unit) + 30_000, disk=disk) for i, (share, disk) in enumerate(machines)]
     try:
         result = plan(specs, cluster, batch_size=2)
     except ValueError as error:
@@ -105,7 +105,7 @@ def test_the_coldest_table_is_cached_in_the_memory_that_is_left():
     result = plan(specs, [Worker("w", "80MB", disk="1GB")])
     assert [shard.cached for shard in result.shards] == [False, True, False]
     assert 80_000_000 - 76 < result.memory_used["w"] <= 80_000_000
-    assert ["cold", "0:1000000", "0:16", "w", "14.98", "MiB", "cached"] in [
+    assert ["cold", "0:1000000", "0:16", "w", "14.86", "MiB", "cached"] in [
         line.split() for line in str(result).splitlines()
     ]
 

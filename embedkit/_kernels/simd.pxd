@@ -50,7 +50,7 @@ cdef extern from * nogil:
     void vstore_f32(void* p, vec a)
     void vstore_f16(void* p, vec a)
     void vstore_bf16(void* p, vec a)
-    uint64_t vpack_codes(vec a, int bits)  # rounds lanes that are in range; the first goes lowest
+    uint64_t vpack_codes(vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
 
     float half_to_float(uint16_t bits)
     uint16_t float_to_half(float x)

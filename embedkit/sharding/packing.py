@@ -50,7 +50,7 @@ class Packing:
         return Piece(
             spec,
             block,
-            memory=resident + sizes.buffer_bytes(spec, rows, columns, self.batch_size),
+            memory=resident + sizes.buffer_bytes(spec, rows, columns, self.batch_size, resident < size),
             disk=size if resident < size else 0,
             traffic=spec.ids_per_sample * size / max(spec.rows, 1) / replicas,
         )
@@ -77,7 +77,7 @@ class Packing:
 
     def room(self, spec: TableSpec, cached: bool = False) -> list[Worker]:
         """The workers as a strategy sees them: `memory` is what they can still take of this table."""
-        buffers = sizes.buffer_bytes(spec, range(spec.rows), range(spec.dim), self.batch_size)
+        buffers = sizes.buffer_bytes(spec, range(spec.rows), range(spec.dim), self.batch_size, cached)
         free = {name: max(0, memory - buffers) for name, memory in self.memory.items()}
         if cached:
             slot = sizes.cache_bytes(spec, range(spec.dim), 1)
@@ -139,7 +139,7 @@ class Packing:
             pieces, spare = list(group), self.memory[worker]
             for index, piece in enumerate(pieces):
                 place = piece.spec, piece.block.rows, piece.block.columns
-                least = piece.memory - sizes.buffer_bytes(*place, self.batch_size)
+                least = piece.memory - sizes.buffer_bytes(*place, self.batch_size, piece.disk > 0)
                 budget = least + spare // (len(pieces) - index)
                 nbytes = sizes.resident_bytes(*place, budget)
                 spare -= nbytes - least

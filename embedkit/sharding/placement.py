@@ -74,7 +74,7 @@ class Plan:
         """The bytes that each worker needs for its shards and their buffers."""
         specs, used = {spec.name: spec for spec in self.specs}, {worker.name: 0 for worker in self.workers}
         for shard in self.shards:
-            buffers = sizes.buffer_bytes(specs[shard.table], shard.rows, shard.columns, self.batch_size)
+            buffers = sizes.buffer_bytes(specs[shard.table], shard.rows, shard.columns, self.batch_size, shard.cached)
             used[shard.worker] += shard.nbytes + buffers
         return used
 

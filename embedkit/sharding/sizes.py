@@ -5,9 +5,19 @@ import math
 from ..formats import FLOAT32, layout_of
 from ..table import TableSpec
 
-__all__ = ["cache_bytes", "input_bytes", "is_cached", "output_bytes", "resident_bytes", "shard_bytes", "tensor_bytes"]
+__all__ = [
+    "buffer_bytes",
+    "cache_bytes",
+    "input_bytes",
+    "is_cached",
+    "output_bytes",
+    "resident_bytes",
+    "shard_bytes",
+    "tensor_bytes",
+]
 
 ID_BYTES = 8
+FETCH_INDEX_BYTES = 112  # at most, for each id: the hash table that deduplicates them, and the index arrays
 CACHE_INDEX_BYTES = 12  # for each cached row: its id, and when it was last used
 
 
@@ -21,10 +31,13 @@ def shard_bytes(spec: TableSpec, rows: range, columns: range) -> int:
     return tensor_bytes(len(rows), len(columns), spec.format)
 
 
+def _ids(spec: TableSpec, rows: range, batch_size: int) -> int:
+    return math.ceil(spec.ids_per_sample * batch_size * len(rows) / max(spec.rows, 1))
+
+
 def input_bytes(spec: TableSpec, rows: range, batch_size: int) -> int:
     """Bytes in the ids and offsets that a shard is sent for a batch, if ids are spread evenly over rows."""
-    ids = math.ceil(spec.ids_per_sample * batch_size * len(rows) / max(spec.rows, 1))
-    return ID_BYTES * (ids + batch_size + 1)
+    return ID_BYTES * (_ids(spec, rows, batch_size) + batch_size + 1)
 
 
 def output_bytes(columns: range, batch_size: int) -> int:
@@ -49,5 +62,7 @@ def resident_bytes(spec: TableSpec, rows: range, columns: range, memory: int) ->
     return shard_bytes(spec, rows, columns)
 
 
-def buffer_bytes(spec: TableSpec, rows: range, columns: range, batch_size: int) -> int:
-    return input_bytes(spec, rows, batch_size) + output_bytes(columns, batch_size)
+def buffer_bytes(spec: TableSpec, rows: range, columns: range, batch_size: int, cached: bool = False) -> int:
+    """What a shard needs for a batch: input, output and, if it is cached, room to fetch a row for every id."""
+    fetching = _ids(spec, rows, batch_size) * (2 * spec.row_bytes + FETCH_INDEX_BYTES) if cached else 0
+    return input_bytes(spec, rows, batch_size) + output_bytes(columns, batch_size) + fetching

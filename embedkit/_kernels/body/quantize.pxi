@@ -29,7 +29,8 @@ cdef inline void find_range(Group* group, int lane, const char* row, int64_t dim
     cdef vec low = values, high = values, zeros = vsub(values, values)
     cdef int64_t k
     for k in range((dim - 1) // LANES):
-        prefetch(<uintptr_t>row + k * bits_of(format) // 2 + 2 * STREAM_AHEAD)
+        # Half of a later row here and half in encode_row, so that memory is busy during both.
+        prefetch(<uintptr_t>row + k * (bits_of(format) // 2) + 2 * STREAM_AHEAD)
         values = load(row + k * bits_of(format), format)
         low = vmin(low, values)
         high = vmax(high, values)
@@ -46,7 +47,7 @@ cdef inline void encode_row(
     cdef char narrow[LANES]
     cdef int64_t k
     for k in range((dim - 1) // LANES):
-        prefetch(<uintptr_t>row + (dim // LANES + k) * bits_of(source_format) // 2 + 2 * STREAM_AHEAD)
+        prefetch(<uintptr_t>row + (dim // LANES + k) * (bits_of(source_format) // 2) + 2 * STREAM_AHEAD)
         codes = unrounded_codes(load(row + k * bits_of(source_format), source_format), bias, inverse, format)
         store(packed + k * bits_of(format), codes, format)
     codes = unrounded_codes(load_row_end(row, dim, source_format), bias, inverse, format)

@@ -49,7 +49,12 @@ cdef inline Grid grid_between(vec low, vec high, int format) noexcept nogil:
 
 
 cdef inline vec unrounded_codes(vec values, vec bias, vec inverse, int format) noexcept nogil:
-    return vmin(vmax(vmul(vsub(values, bias), inverse), vsplat(0)), vsplat(top_code(format)))
+    """Negative ones are left for vpack_codes, which clamps them for free."""
+    return vmin(vmul(vsub(values, bias), inverse), vsplat(top_code(format)))
+
+
+cdef inline vec whole_codes(vec values, vec bias, vec inverse, int format) noexcept nogil:
+    return vrint(vmax(unrounded_codes(values, bias, inverse, format), vsplat(0)))
 
 
 cdef vec try_grid(Search* search, const Grid* grid) noexcept nogil:
@@ -58,7 +63,7 @@ cdef vec try_grid(Search* search, const Grid* grid) noexcept nogil:
     cdef int64_t column
     for column in range(search.dim):
         values = vload_f32(search.columns + column * LANES)
-        miss = vrint(unrounded_codes(values, grid.bias, inverse, search.format))
+        miss = whole_codes(values, grid.bias, inverse, search.format)
         miss = vsub(values, vadd(vmul(miss, grid.scale), grid.bias))
         error = vadd(error, vmul(miss, miss))
     error = vsqrt(error)
@@ -91,7 +96,7 @@ cdef void refit(Search* search) noexcept nogil:
     cdef int64_t column
     for column in range(search.dim):
         values = vload_f32(search.columns + column * LANES)
-        codes = vrint(unrounded_codes(values, grid.bias, inverse, search.format))
+        codes = whole_codes(values, grid.bias, inverse, search.format)
         values = vsub(values, grid.bias)
         code_sum = vadd(code_sum, codes)
         square_sum = vadd(square_sum, vmul(codes, codes))

@@ -106,13 +106,8 @@ EK_INLINE void vstore_bf16(void *p, vec a) {
 
 EK_INLINE uint64_t vpack_codes(vec a, int bits) {
     __m128i codes = narrow_lanes(_mm256_cvtps_epi32(a));
-    if (bits < 8) {
-        codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 1 << (16 + bits)));
-        codes = _mm_packus_epi32(codes, codes);
-    }
-    if (bits < 4) {
-        codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 16 << 16));
-        codes = _mm_packus_epi32(codes, codes);
-    }
-    return (uint64_t)_mm_cvtsi128_si64(_mm_packus_epi16(codes, codes));
+    if (bits == 8) return (uint64_t)_mm_cvtsi128_si64(_mm_packus_epi16(codes, codes));
+    codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 1 << (16 + bits)));
+    if (bits == 2) codes = _mm_madd_epi16(_mm_packus_epi32(codes, codes), _mm_set1_epi32(1 | 16 << 16));
+    return (uint32_t)_mm_cvtsi128_si32(_mm_shuffle_epi8(codes, _mm_set1_epi32(0x0C080400)));
 }

@@ -131,7 +131,7 @@ EK_INLINE void vstore_f16(void *p, vec a) { store_words(p, round_to_halves(a.low
 EK_INLINE void vstore_bf16(void *p, vec a) { store_words(p, round_to_bfloats(a.low), round_to_bfloats(a.high)); }
 
 EK_INLINE uint64_t join_codes(f32x4 a, int bits) {
-    u32x4 codes = (u32x4)(a + 0x1p23f) & 0xFF;
+    u32x4 codes = (u32x4)(a + 0x1p23f) & (u32x4)(a > 0) & 0xFF;
     return codes[0] | codes[1] << bits | codes[2] << 2 * bits | codes[3] << 3 * bits;
 }
 
