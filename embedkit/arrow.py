@@ -31,7 +31,10 @@ def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
     pa, pandas = pyarrow(), sys.modules.get("pandas")
     if pandas is not None and isinstance(source, pandas.DataFrame):
         require_columns(wanted or (), source.columns)  # other columns may not convert
-        source = pa.Table.from_pandas(source, preserve_index=False, columns=wanted and list(dict.fromkeys(wanted)))
+        try:
+            source = pa.Table.from_pandas(source, preserve_index=False, columns=wanted and list(dict.fromkeys(wanted)))
+        except OverflowError as error:
+            raise ValueError("a column holds Python integers beyond int64; give those ids a uint64 dtype") from error
     elif not isinstance(source, pa.Table | pa.RecordBatch):
         if not (
             isinstance(source, dict) or hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_array__")

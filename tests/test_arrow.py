@@ -70,6 +70,11 @@ def test_bad_columns(columns, options, error, message):
         ek.Batch.from_arrow(pa.table(columns), **options)
 
 
+def test_pandas_lists_beyond_int64():
+    with pytest.raises(ValueError, match="uint64 dtype"):
+        ek.Batch.from_arrow(pd.DataFrame({"a": [[2**63]]}))
+
+
 def test_without_pyarrow(python):
     code = "import sys; sys.modules['pyarrow'] = None; import embedkit as ek; ek.Batch.from_arrow({})"
     assert "pip install pyarrow" in python(code, fails=True)
