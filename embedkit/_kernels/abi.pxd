@@ -4,11 +4,11 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
 cdef extern from "simd/scalar.h" nogil:
     bint unlikely "ek_unlikely"(bint condition)
-    uint16_t read_u16(const void* p)
-    uint32_t read_u32(const void* p)
-    float read_f32(const void* p)
+    uint16_t u16_at(const void* p)
+    uint32_t u32_at(const void* p)
+    float f32_at(const void* p)
     int64_t read_integer(const void* array, int64_t index, bint wide)
-    uint64_t read_u64_once(const void* p)
+    uint64_t u64_once_at(const void* p)
     const char* not_null(uintptr_t address)
     void prefetch(uintptr_t address)
 

@@ -67,11 +67,11 @@ cdef inline void store_scale_and_bias(char* codes_end, float scale, float bias, 
 cdef inline float load_one(const char* p, int format) noexcept nogil:
     cdef uint32_t bits
     if format == FLOAT32:
-        return read_f32(p)
+        return f32_at(p)
     if format == FLOAT16:
-        return half_to_float(read_u16(p))
-    bits = <uint32_t>read_u16(p) << 16
-    return read_f32(&bits)
+        return half_to_float(u16_at(p))
+    bits = <uint32_t>u16_at(p) << 16
+    return f32_at(&bits)
 
 
 cdef inline void store_one(char* p, float value, int format) noexcept nogil:

@@ -46,8 +46,8 @@ cdef inline int lines_of(int vectors, int format) noexcept nogil:
 
 cdef inline const char* next_row(const Run* run, int64_t i, const Tile* tile, int vectors, int format) noexcept nogil:
     """Prefetch a later row and locate this one. NULL for an id outside the table."""
-    cdef uintptr_t row = tile.base + (read_u64_once(run.upcoming + i * run.id_size) & run.id_mask) * tile.stride
-    cdef uint64_t id = read_u64_once(run.ids + i * run.id_size) & run.id_mask
+    cdef uintptr_t row = tile.base + (u64_once_at(run.upcoming + i * run.id_size) & run.id_mask) * tile.stride
+    cdef uint64_t id = u64_once_at(run.ids + i * run.id_size) & run.id_mask
     cdef int line
     for line in range(lines_of(vectors, format)):
         prefetch(row + line * CACHE_LINE)

@@ -7,7 +7,7 @@ typedef __m256 vec;
 
 EK_INLINE vec vsplat(float x) { return _mm256_set1_ps(x); }
 /* Opaque, or GCC multiplies two splats as scalars and then pays for a shuffle. */
-EK_INLINE vec vsplat_f32(const void *p) { vec a = vsplat(read_f32(p)); __asm__("" : "+x"(a)); return a; }
+EK_INLINE vec vsplat_f32(const void *p) { vec a = vsplat(f32_at(p)); __asm__("" : "+x"(a)); return a; }
 EK_INLINE vec vadd(vec a, vec b) { return _mm256_add_ps(a, b); }
 EK_INLINE vec vsub(vec a, vec b) { return _mm256_sub_ps(a, b); }
 EK_INLINE vec vmul(vec a, vec b) { return _mm256_mul_ps(a, b); }
@@ -61,8 +61,8 @@ EK_INLINE vec spread_codes(uint32_t word, int bits) {
     return _mm256_cvtepi32_ps(_mm256_and_si256(codes, _mm256_set1_epi32((1 << bits) - 1)));
 }
 
-EK_INLINE vec vload_u4(const void *p) { return spread_codes(read_u32(p), 4); }
-EK_INLINE vec vload_u2(const void *p) { return spread_codes(read_u32(p), 2); }
+EK_INLINE vec vload_u4(const void *p) { return spread_codes(u32_at(p), 4); }
+EK_INLINE vec vload_u2(const void *p) { return spread_codes(u32_at(p), 2); }
 
 /* Masking in place needs no shift. Even lanes take four codes of the first eight, odd lanes of the next. */
 EK_INLINE vec vload_mixed_u4(const void *p, int which) {

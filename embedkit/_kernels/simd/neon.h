@@ -43,7 +43,7 @@ EK_INLINE float vmin_across(vec a) { return vminvq_f32(vminq_f32(a.low, a.high))
 EK_INLINE float vmax_across(vec a) { return vmaxvq_f32(vmaxq_f32(a.low, a.high)); }
 
 EK_INLINE float half_to_float(uint16_t bits) { __fp16 h; memcpy(&h, &bits, 2); return h; }
-EK_INLINE uint16_t float_to_half(float x) { __fp16 h = (__fp16)x; return read_u16(&h); }
+EK_INLINE uint16_t float_to_half(float x) { __fp16 h = (__fp16)x; return u16_at(&h); }
 
 /* Byte loads and stores, because rows may lie at any address. */
 EK_INLINE vec vload_f32(const void *p) {
@@ -71,12 +71,12 @@ EK_INLINE float32x4_t spread_codes(uint32_t word, int bits, int first) {
     return vcvtq_f32_u32(vandq_u32(vshlq_u32(vdupq_n_u32(word), shifts), vdupq_n_u32((1u << bits) - 1)));
 }
 
-EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(read_u32(p), 4, 0), spread_codes(read_u32(p), 4, 4)}; }
-EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(read_u32(p), 2, 0), spread_codes(read_u32(p), 2, 4)}; }
-EK_INLINE vec vsplat_f32(const void *p) { return vsplat(read_f32(p)); }
+EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(u32_at(p), 4, 0), spread_codes(u32_at(p), 4, 4)}; }
+EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(u32_at(p), 2, 0), spread_codes(u32_at(p), 2, 4)}; }
+EK_INLINE vec vsplat_f32(const void *p) { return vsplat(f32_at(p)); }
 
 EK_INLINE vec vload_half_pair(const void *p) {
-    float32x4_t pair = vcvt_f32_f16(vreinterpret_f16_u32(vdup_n_u32(read_u32(p))));
+    float32x4_t pair = vcvt_f32_f16(vreinterpret_f16_u32(vdup_n_u32(u32_at(p))));
     return (vec){pair, pair};
 }
 

@@ -109,13 +109,13 @@ EK_INLINE vec vload_f32(const void *p) {
 
 EK_INLINE vec vload_f16(const void *p) { return (vec){widen_halves(load_words(p, 0)), widen_halves(load_words(p, 1))}; }
 EK_INLINE vec vload_bf16(const void *p) { return (vec){(f32x4)(load_words(p, 0) << 16), (f32x4)(load_words(p, 1) << 16)}; }
-EK_INLINE vec vload_u8(const void *p) { return (vec){spread_codes(read_u32(p), 8), spread_codes(read_u32((const char *)p + 4), 8)}; }
-EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(read_u32(p), 4), spread_codes(read_u32(p) >> 16, 4)}; }
-EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(read_u32(p), 2), spread_codes(read_u32(p) >> 8, 2)}; }
-EK_INLINE vec vsplat_f32(const void *p) { return vsplat(read_f32(p)); }
+EK_INLINE vec vload_u8(const void *p) { return (vec){spread_codes(u32_at(p), 8), spread_codes(u32_at((const char *)p + 4), 8)}; }
+EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(u32_at(p), 4), spread_codes(u32_at(p) >> 16, 4)}; }
+EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(u32_at(p), 2), spread_codes(u32_at(p) >> 8, 2)}; }
+EK_INLINE vec vsplat_f32(const void *p) { return vsplat(f32_at(p)); }
 
 EK_INLINE vec vload_half_pair(const void *p) {
-    f32x4 pair = widen_halves((u32x4){read_u32(p) & 0xFFFF, read_u32(p) >> 16});
+    f32x4 pair = widen_halves((u32x4){u32_at(p) & 0xFFFF, u32_at(p) >> 16});
     return (vec){pair, pair};
 }
 

@@ -11,9 +11,9 @@
 #define EK_INLINE static inline __attribute__((always_inline))
 #define ek_unlikely(condition) __builtin_expect(!!(condition), 0)
 
-EK_INLINE uint16_t read_u16(const void *p) { uint16_t x; memcpy(&x, p, 2); return x; }
-EK_INLINE uint32_t read_u32(const void *p) { uint32_t x; memcpy(&x, p, 4); return x; }
-EK_INLINE float read_f32(const void *p) { float x; memcpy(&x, p, 4); return x; }
+EK_INLINE uint16_t u16_at(const void *p) { uint16_t x; memcpy(&x, p, 2); return x; }
+EK_INLINE uint32_t u32_at(const void *p) { uint32_t x; memcpy(&x, p, 4); return x; }
+EK_INLINE float f32_at(const void *p) { float x; memcpy(&x, p, 4); return x; }
 
 /* Volatile, so that the value checked is the value used while another thread rewrites the array. */
 EK_INLINE int64_t read_integer(const void *array, int64_t index, int wide) {
@@ -21,7 +21,7 @@ EK_INLINE int64_t read_integer(const void *array, int64_t index, int wide) {
 }
 
 typedef uint64_t __attribute__((aligned(4), may_alias)) loose_u64;
-EK_INLINE uint64_t read_u64_once(const void *p) { return *(const volatile loose_u64 *)p; }
+EK_INLINE uint64_t u64_once_at(const void *p) { return *(const volatile loose_u64 *)p; }
 
 /* Saves the caller a test when NULL is also how a failure is reported. */
 EK_INLINE const char *not_null(uintptr_t address) {
