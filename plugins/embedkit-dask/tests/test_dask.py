@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import signal
 import time
@@ -131,3 +132,11 @@ def test_a_data_frame_is_looked_up_by_partition(client, path):
     assert result.index.tolist() == [3, 5, 7, 9]
     with pytest.raises(ValueError, match="no column 'f'"):
         lookup_partitions(frame[["y"]], path)
+
+
+def test_the_public_signatures():
+    def parameters(function):
+        return [str(p.replace(annotation=p.empty)) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(DaskBackend) == ["client", "plan=None", "timeout=60.0"]
+    assert parameters(lookup_partitions) == ["frame", "path", "keep=()", "weights=None", "bad_ids='raise'"]
