@@ -67,14 +67,8 @@ def tables_of(features: Sequence[Feature]) -> dict[str, Table]:
     """The tables by name, if these features can be one engine's."""
     if not features:
         raise ValueError("an engine needs at least one feature")
-    names: set[str] = set()
     tables: dict[str, Table] = {}
-    for index, feature in enumerate(features):
-        if not isinstance(feature, Feature):
-            raise TypeError(f"features[{index}] is a {type(feature).__name__}, not a Feature")
-        if feature.name in names:
-            raise ValueError(f"features[{index}] repeats the name {feature.name!r}; use key= to read one key twice")
-        names.add(feature.name)
+    for feature in checks.by_name(features, Feature, "features", "; use key= to read one key twice").values():
         if tables.setdefault(feature.table.name, feature.table) is not feature.table:
             raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
     return tables

@@ -1,7 +1,7 @@
 """Checks on names, numbers and options, and saying where an error arose."""
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,6 +66,18 @@ def name(value: object, what: str) -> str:
     if not value:
         raise ValueError(f"{what} must not be empty")
     return str.__str__(value)  # not str(), which gives an enum member's name
+
+
+def by_name(items: Iterable[Any], kind: type[Any], what: str, advice: str = "") -> dict[str, Any]:
+    """The items by name, if all are of `kind` and no name repeats."""
+    named: dict[str, Any] = {}
+    for index, item in enumerate(items):
+        if not isinstance(item, kind):
+            raise TypeError(f"{what}[{index}] is a {type(item).__name__}, not a {kind.__name__}")
+        if item.name in named:
+            raise ValueError(f"{what}[{index}] repeats the name {item.name!r}{advice}")
+        named[item.name] = item
+    return named
 
 
 def keys(value: Any) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from .._kernels import checks
 from ..protocols import Block, Worker
@@ -26,17 +25,6 @@ class Shard:
     cached: bool = False
 
 
-def by_name(items: Any, kind: type[TableSpec | Worker], what: str) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for index, item in enumerate(items):
-        if not isinstance(item, kind):
-            raise TypeError(f"{what}[{index}] is a {type(item).__name__}, not a {kind.__name__}")
-        if item.name in named:
-            raise ValueError(f"{what}[{index}] repeats the name {item.name!r}")
-        named[item.name] = item
-    return named
-
-
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The result of `plan`. Its shards cover each table exactly and fit their workers. It prints as a table."""
@@ -47,7 +35,7 @@ class Plan:
     batch_size: int
 
     def __post_init__(self) -> None:
-        specs, workers = by_name(self.specs, TableSpec, "specs"), by_name(self.workers, Worker, "workers")
+        specs, workers = checks.by_name(self.specs, TableSpec, "specs"), checks.by_name(self.workers, Worker, "workers")
         checks.whole_number(self.batch_size, "batch_size", 1)
         blocks: dict[str, list[Block]] = {name: [] for name in specs}
         for shard in self.shards:

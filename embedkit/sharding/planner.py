@@ -11,7 +11,7 @@ from ..table import TableSpec
 from ..text import show_bytes
 from . import sizes
 from .packing import Packing
-from .placement import Plan, by_name
+from .placement import Plan
 
 DEFAULT_STRATEGIES = ("table_wise", "table_row_wise", "row_wise", "column_wise")
 Strategies = Sequence[str | Strategy]
@@ -104,7 +104,7 @@ def plan(
     `strategies` lists the allowed ways to split, by name or as functions, for all tables or as
     `{table name: list}`. Tables are cached only when memory is short and a worker has disk.
     """
-    tables, named_workers = by_name(specs, TableSpec, "specs"), by_name(workers, Worker, "workers")
+    tables, named_workers = checks.by_name(specs, TableSpec, "specs"), checks.by_name(workers, Worker, "workers")
     if not named_workers:
         raise ValueError("a plan needs at least one worker")
     batch_size = checks.whole_number(batch_size, "batch_size", 1)
