@@ -16,6 +16,8 @@ KERNELS = Path("embedkit/_kernels")
 FLAGS = ["-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
 if "-O" not in os.environ.get("CFLAGS", ""):
     FLAGS.append("-O3")
+# GCC runs out of registers if it merges the loops into one function, or gives every row a pointer of its own.
+LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
 ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
 VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
@@ -34,7 +36,7 @@ def extension(name, flags=(), macros=()):
 
 def isa_extension(isa):
     macros = [("EMBEDKIT_SIMD_HEADER", f'"simd/{isa}.h"'), ("CYTHON_INLINE", "inline __attribute__((always_inline))")]
-    return extension(f"isa_{isa}", ISA_FLAGS[isa], macros)
+    return extension(f"isa_{isa}", [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
 
 
 class BuildKernels(build_ext):

@@ -8,8 +8,6 @@ cdef extern from "simd/scalar.h" nogil:
     uint32_t u32_at(const void* p)
     float f32_at(const void* p)
     int64_t read_integer(const void* array, int64_t index, bint wide)
-    uint64_t u64_once_at(const void* p)
-    const char* not_null(uintptr_t address)
     void prefetch(uintptr_t address)
 
 
@@ -32,6 +30,7 @@ cdef enum:  # kernels return a count, or one of these
 
 cdef enum:
     CACHE_LINE = 64
+    AHEAD = 40  # the most ids between a row's prefetch and its use
 
 
 cdef struct Rows:
@@ -79,6 +78,11 @@ cdef struct Kernels:
     int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize) noexcept nogil
     # From any format to float32, or from float32 to a 16-bit float.
     void (*convert)(const Rows* source, const Rows* target) noexcept nogil
+
+
+cdef inline int64_t ids_ahead(int64_t row_bytes) noexcept nogil:
+    """Fewer for wide rows, which would push each other out of the cache before their use."""
+    return AHEAD if row_bytes <= 100 else 24 if row_bytes <= 256 else 16 if row_bytes <= 800 else 8
 
 
 cdef inline int64_t bag_start(const Bags* bags, int64_t bag) noexcept nogil:

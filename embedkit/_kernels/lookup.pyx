@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
 from .abi cimport (
-    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, bag_start, id_at, prefetch,
+    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, bag_start, id_at, ids_ahead, prefetch,
 )
 from .arrays cimport RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
 from .isa cimport kernels
@@ -18,7 +18,6 @@ from . import checks, faults
 cnp.import_array()
 
 cdef enum:
-    WARM_IDS = 24  # the kernel prefetches this far ahead, so it misses a feature's first rows
     WARM_BAGS = 16  # in a tiny batch, the next feature alone is too little to look ahead to
 
 
@@ -61,11 +60,12 @@ cdef void split_by_cost(Job* job, int64_t parts, double total) noexcept nogil:
 
 
 cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexcept nogil:
+    """Prefetch the first rows, which the kernel's own prefetching starts beyond."""
     cdef int64_t i, line, start = bag_start(bags, first)
     cdef uintptr_t row
     if not bags.begin <= start <= bags.end:
         return
-    for i in range(start, min(start + WARM_IDS, bags.end)):
+    for i in range(start, min(start + ids_ahead(table.row_bytes), bags.end)):
         row = <uintptr_t>table.data + <uint64_t>id_at(bags, i) * table.stride
         for line in range((min(table.row_bytes, 256) + CACHE_LINE - 1) // CACHE_LINE):
             prefetch(row + line * CACHE_LINE)

@@ -1,5 +1,5 @@
 # The vector vocabulary. Each header in simd/ implements it; setup.py picks one per module.
-from libc.stdint cimport uint16_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from * nogil:
@@ -10,8 +10,8 @@ cdef extern from * nogil:
     ctypedef struct vec:  # eight float32 lanes
         pass
 
-    const int TILE_VECTORS  # how many accumulators fit in registers: 4 or 8
-    const int FLOAT_TILE_VECTORS  # the same in a sum of floats: 4, 8 or 13
+    const int TILE_VECTORS  # how many totals fit in registers
+    const int SUM_TILE_VECTORS  # the same in a sum of floats, which needs few others; at most 13
 
     vec vsplat(float x)
     vec vsplat_f32(const void* p)
@@ -51,6 +51,12 @@ cdef extern from * nogil:
     void vstore_f16(void* p, vec a)
     void vstore_bf16(void* p, vec a)
     uint64_t vpack_codes(vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
+
+    ctypedef uint64_t words  # one or more 64-bit lanes, with C's operators
+    words wload(const void* ids, int64_t i, bint wide)
+    words wmul32(words a, uint32_t b)  # the low half of each lane, times b
+    words wzero()
+    bint wany_negative(words a)
 
     float half_to_float(uint16_t bits)
     uint16_t float_to_half(float x)

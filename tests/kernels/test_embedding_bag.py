@@ -1,4 +1,5 @@
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -57,8 +58,32 @@ def test_same_bits_at_any_thread_count(rng, format, pooling, dim):
 
 
 @every_format
+@every_pooling
+@pytest.mark.parametrize("dim", [4, 48, 100, 140])
+def test_a_bag_has_the_same_bits_whatever_its_neighbours(rng, format, pooling, dim):
+    table = reference.table(rng, 100, dim, format)
+    ids, offsets = reference.bags(rng, 100, [1, 1, 0, 2, 3, 1, 7, 65, 513, 1])
+    for weights in (None, rng.standard_normal(len(ids), np.float32)):
+        together = ek.embedding_bag(table, ids, offsets, pooling=pooling, weights=weights)
+        for row, (start, stop) in zip(together, pairwise(offsets), strict=True):
+            its_weights = None if weights is None else weights[None, start:stop]
+            alone = ek.embedding_bag(table, ids[None, start:stop], None, pooling=pooling, weights=its_weights)
+            assert alone.tobytes() == row.tobytes()
+
+
+@every_pooling
+@pytest.mark.parametrize("dim", [4, 64, 140])
+@pytest.mark.parametrize("value", [-0.0, -np.inf, np.inf])
+def test_negative_zero_and_infinities_survive(pooling, dim, value):
+    offsets = reference.offsets_of([1, 2, 7, 600])
+    table = np.full((1, dim), value, np.float32)
+    result = ek.embedding_bag(table, np.zeros(offsets[-1], int), offsets, pooling=pooling)
+    assert result.tobytes() == table.tobytes() * 4
+
+
+@every_format
 @pytest.mark.parametrize("dtype", FLOATS.values())
-@pytest.mark.parametrize("dim", [4, 20, 72])
+@pytest.mark.parametrize("dim", [4, 20, 72, 140])
 def test_out_is_a_column_block_rounded_once(rng, format, dtype, dim):
     table = reference.table(rng, 20, dim, format)
     ids, offsets = reference.bags(rng, 20, [*rng.integers(0, 5, 150), 1200])
@@ -76,17 +101,19 @@ def test_two_dimensional_ids_are_equal_bags(format, pooling, expected):
     assert result.tolist() == [[value] * 4 for value in expected]
 
 
-@pytest.mark.parametrize("position", range(3))
-def test_max_keeps_nan(position):
-    table = np.ones((3, 9), np.float32)
-    table[position, 8] = np.nan
-    np.testing.assert_array_equal(ek.embedding_bag(table, [[0, 1, 2]], None, pooling="max"), [[1] * 8 + [np.nan]])
+@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("ones", [8, 139])
+def test_max_keeps_nan(position, ones):
+    table = np.ones((5, ones + 1), np.float32)
+    table[position, -1] = np.nan
+    np.testing.assert_array_equal(ek.embedding_bag(table, [range(5)], None, pooling="max"), [[1] * ones + [np.nan]])
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int2"])
 @pytest.mark.parametrize("weight", [1e-30, 1e36])
-def test_extreme_weights_neither_overflow_nor_vanish(rng, format, weight):
-    table, weights = reference.table(rng, 4, 64, format), np.full(4, weight, np.float32)
+@pytest.mark.parametrize("dim", [64, 140])
+def test_extreme_weights_neither_overflow_nor_vanish(rng, format, weight, dim):
+    table, weights = reference.table(rng, 4, dim, format), np.full(4, weight, np.float32)
     assert_pooled(ek.embedding_bag(table, range(4), [0, 4], weights=weights), table, range(4), [0, 4], "sum", weights)
 
 

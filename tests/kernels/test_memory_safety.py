@@ -147,3 +147,17 @@ def test_arrays_that_another_thread_rewrites_during_the_call(rng, victim):
     finally:
         done.set()
         thread.join()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [(np.int32, -1), (np.int32, 5), (np.int32, -(2**31)), (np.int64, 2**32 + 1), (np.uint64, 2**63)]
+)
+def test_a_bad_id_is_found_at_every_place_in_a_run(dtype, bad):
+    skipping = ek.Engine([ek.Feature("k", TABLES["float32"])], bad_ids="skip")
+    for count in (15, 16, 17, 37, 600):
+        for place in range(count):
+            ids = np.zeros(count, dtype)
+            ids[place] = bad
+            with pytest.raises(IndexError):
+                ek.embedding_bag(T, ids, [0, count])
+            assert skipping.lookup(ek.Batch(["k"], ids, [0, count])).tolist() == [[count - 1] * 4]

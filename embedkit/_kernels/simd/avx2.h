@@ -3,7 +3,7 @@
 
 typedef __m256 vec;
 #define TILE_VECTORS 8
-#define FLOAT_TILE_VECTORS 13
+#define SUM_TILE_VECTORS 13
 
 EK_INLINE vec vsplat(float x) { return _mm256_set1_ps(x); }
 /* Opaque, or GCC multiplies two splats as scalars and then pays for a shuffle. */
@@ -111,3 +111,17 @@ EK_INLINE uint64_t vpack_codes(vec a, int bits) {
     if (bits == 2) codes = _mm_madd_epi16(_mm_packus_epi32(codes, codes), _mm_set1_epi32(1 | 16 << 16));
     return (uint32_t)_mm_cvtsi128_si32(_mm_shuffle_epi8(codes, _mm_set1_epi32(0x0C080400)));
 }
+
+typedef uint64_t words __attribute__((vector_size(32)));
+
+/* Opaque, so that memory is read once, as by read_integer. */
+EK_INLINE words wload(const void *ids, int64_t i, int wide) {
+    __m256i a = wide ? _mm256_loadu_si256((const void *)((const int64_t *)ids + i))
+                     : _mm256_cvtepi32_epi64(_mm_loadu_si128((const void *)((const int32_t *)ids + i)));
+    __asm__ volatile("" : "+x"(a));
+    return (words)a;
+}
+
+EK_INLINE words wmul32(words a, uint32_t b) { return (words)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b)); }
+EK_INLINE words wzero(void) { return (words){0}; }
+EK_INLINE int wany_negative(words a) { return _mm256_movemask_pd((__m256d)a) != 0; }

@@ -3,7 +3,7 @@
 
 typedef struct { float32x4_t low, high; } vec;
 #define TILE_VECTORS 8
-#define FLOAT_TILE_VECTORS 13
+#define SUM_TILE_VECTORS 13
 
 #define UNARY(name, op) EK_INLINE vec name(vec a) { return (vec){op(a.low), op(a.high)}; }
 #define BINARY(name, op) EK_INLINE vec name(vec a, vec b) { return (vec){op(a.low, b.low), op(a.high, b.high)}; }
@@ -112,4 +112,4 @@ EK_INLINE uint64_t vpack_codes(vec a, int bits) {
     return join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
 }
 
-#include "in_order.h"
+#include "defaults.h"

@@ -8,7 +8,7 @@ typedef uint16_t u16x4 __attribute__((vector_size(8)));
 typedef double f64x4 __attribute__((vector_size(32)));
 typedef struct { f32x4 low, high; } vec;
 #define TILE_VECTORS 4
-#define FLOAT_TILE_VECTORS 4
+#define SUM_TILE_VECTORS 4
 
 #define AS(type, x) __builtin_convertvector(x, type)
 #define PICK(mask, yes, no) (((u32x4)(mask) & (u32x4)(yes)) | (~(u32x4)(mask) & (u32x4)(no)))
@@ -139,4 +139,4 @@ EK_INLINE uint64_t vpack_codes(vec a, int bits) {
     return join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
 }
 
-#include "in_order.h"
+#include "defaults.h"

@@ -20,15 +20,6 @@ EK_INLINE int64_t read_integer(const void *array, int64_t index, int wide) {
     return wide ? ((const volatile int64_t *)array)[index] : ((const volatile int32_t *)array)[index];
 }
 
-typedef uint64_t __attribute__((aligned(4), may_alias)) loose_u64;
-EK_INLINE uint64_t u64_once_at(const void *p) { return *(const volatile loose_u64 *)p; }
-
-/* Saves the caller a test when NULL is also how a failure is reported. */
-EK_INLINE const char *not_null(uintptr_t address) {
-    if (!address) __builtin_unreachable();
-    return (const char *)address;
-}
-
 /* Addresses are integers here: a prefetch may name one outside any array. */
 EK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 

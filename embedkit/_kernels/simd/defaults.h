@@ -1,0 +1,10 @@
+/* For vector units that gain nothing from multiplying ids together, or from loading int4 codes out of order. */
+typedef uint64_t words;
+EK_INLINE words wload(const void *ids, int64_t i, int wide) { return read_integer(ids, i, wide); }
+EK_INLINE words wmul32(words a, uint32_t b) { return (uint64_t)(uint32_t)a * b; }
+EK_INLINE words wzero(void) { return 0; }
+EK_INLINE int wany_negative(words a) { return a >> 63; }
+
+EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + 4 * which); }
+EK_INLINE vec vmixed_scale(vec scale) { return scale; }
+EK_INLINE vec vunmix(vec first, vec second, int which) { return which ? second : first; }
