@@ -1,5 +1,5 @@
 # What the drivers and the per-instruction-set kernels agree on.
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
 
 cdef extern from "simd/scalar.h" nogil:
@@ -46,7 +46,6 @@ cdef struct Bags:  # one key's bags, which hold ids[begin:end]
     const void* ids
     const void* offsets  # NULL when every bag holds `length` ids
     const float* weights  # NULL when unweighted
-    int64_t id_count  # in the whole array, which other keys may share
     int64_t begin
     int64_t end
     int64_t length
@@ -99,3 +98,36 @@ cdef inline int64_t bag_stop(const Bags* bags, int64_t bag, int64_t start) noexc
 
 cdef inline int64_t id_at(const Bags* bags, int64_t position) noexcept nogil:
     return read_integer(bags.ids, position, bags.wide_ids)
+
+
+ctypedef fused offset_type:
+    int32_t
+    int64_t
+
+
+cdef inline bint steps_within(
+    const offset_type* offsets, int64_t count, offset_type least, offset_type most
+) noexcept nogil:
+    cdef offset_type step, signs = offsets[0]
+    cdef int64_t i
+    for i in range(count):
+        step = offsets[i + 1] - offsets[i]
+        signs |= offsets[i + 1] | (step - least) | (most - step)
+    return signs >= 0
+
+
+cdef inline bint lengths_within(const Bags* bags, int64_t first, int64_t count, int least, int64_t most) noexcept nogil:
+    """Vectorized, so it may choose a path, but never bound an access: the offsets can change meanwhile."""
+    if bags.offsets == NULL:
+        return least <= bags.length <= most
+    if bags.wide_offsets:
+        return steps_within[int64_t](<const int64_t*>bags.offsets + first, count, least, most)
+    return steps_within[int32_t](<const int32_t*>bags.offsets + first, count, least, <int32_t>min(most, INT32_MAX))
+
+
+cdef inline bint one_id_each(const Bags* bags, int64_t first, int64_t count, int64_t start) noexcept nogil:
+    """Whether `count` bags from `first` on are ids[start:start + count], one each."""
+    return (
+        count <= bags.end - start and bag_start(bags, first + count) == start + count
+        and lengths_within(bags, first, count, 1, 1)
+    )

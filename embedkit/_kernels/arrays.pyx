@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 cimport numpy as cnp
-from libc.stdint cimport int32_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
-from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32
+from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, offset_type, steps_within
 
 from . import coerce, faults
 
@@ -17,10 +17,6 @@ cdef enum:
     ALIGN_FROM = 1 << 14  # values; a smaller result stays in cache, where its alignment matters less
 
 cdef object FLOAT32_DTYPE = np.dtype(np.float32)
-
-ctypedef fused index:
-    int32_t
-    int64_t
 
 
 cdef class RowBlock:
@@ -93,12 +89,8 @@ cdef ndarray weights_for(value, ndarray ids):
     return weights
 
 
-cdef bint rises_to(const index* offsets, int64_t size, int64_t count) noexcept:
-    cdef uint64_t signs = 0
-    cdef int64_t i
-    for i in range(1, size):
-        signs |= <uint64_t>offsets[i] | (<uint64_t>offsets[i] - <uint64_t>offsets[i - 1])
-    return offsets[0] == 0 and offsets[size - 1] == count and not signs >> 63
+cdef bint rises_to(const offset_type* offsets, int64_t size, int64_t count) noexcept:
+    return offsets[0] == 0 and offsets[size - 1] == count and steps_within(offsets, size - 1, 0, offsets[size - 1])
 
 
 cdef ndarray as_offsets(value, int64_t count, str what, str unit):
@@ -122,7 +114,7 @@ cdef Bags bags_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
     bags.offsets = data_of(offsets)
     bags.weights = <const float*>data_of(weights)
     bags.begin = bags.length = 0
-    bags.end = bags.id_count = cnp.PyArray_SIZE(ids)
+    bags.end = cnp.PyArray_SIZE(ids)
     bags.wide_ids = cnp.PyArray_ITEMSIZE(ids) == 8
     bags.unsigned_ids = cnp.PyArray_ISUNSIGNED(ids)
     bags.wide_offsets = offsets is not None and cnp.PyArray_ITEMSIZE(offsets) == 8

@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy
 
-from .abi cimport bag_start, bag_stop, id_at
+from .abi cimport bag_start, bag_stop, id_at, lengths_within
 from .arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, shortened, weights_for
 
 import numpy as np
@@ -172,16 +172,13 @@ cdef class Jagged:
     cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1:
         """Whether `copy` would cut nothing."""
         cdef Py_ssize_t key
-        cdef int64_t bag, start, stop, length
+        cdef int64_t length
         cdef Bags bags
         for key in range(len(self.keys)):
             self.bags(key, &bags)
-            start, length = bags.begin, cuts[key * cut_per_key].length
-            for bag in range(self.size if bags.end - start > length else 0):
-                stop = bag_stop(&bags, bag, start)
-                if stop < 0 or stop - start > length:
-                    return False
-                start = stop
+            length = cuts[key * cut_per_key].length
+            if bags.end - bags.begin > length and not lengths_within(&bags, 0, self.size, 0, length):
+                return False
         return True
 
     cdef Jagged flat(self):

@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, prefetch
+from .abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, one_id_each, prefetch
 from .arrays cimport data_of, new_vector, shortened
 from .compact cimport Clean, Filter, compact
 from .id_map cimport IdMap, Slots, find_slot, scatter
@@ -100,18 +100,22 @@ cdef struct Positions:
 cdef int64_t weigh_bags(float* weights, Bags bags, int64_t size, Positions positions) noexcept nogil:
     """Returns `size`, the first bag that is too long, or BAD_INPUT."""
     cdef int64_t bag, i, start = bags.begin, stop
-    for bag in range(size):
-        stop = bag_stop(&bags, bag, start)
-        if stop < 0:
-            return BAD_INPUT
-        if stop - start > positions.count:
-            return bag
-        if stop - start == 1:
-            weights[start] = positions.weights[0]
-        else:
+    cdef float first
+    if positions.count and one_id_each(&bags, 0, size, start):
+        first = positions.weights[0]
+        for i in range(start, start + size):
+            weights[i] = first
+        start += size
+    else:
+        for bag in range(size):
+            stop = bag_stop(&bags, bag, start)
+            if stop < 0:
+                return BAD_INPUT
+            if stop - start > positions.count:
+                return bag
             for i in range(stop - start):
                 weights[start + i] = positions.weights[i]
-        start = stop
+            start = stop
     if bags.weights != NULL and not positions.replace:
         for i in range(bags.begin, start):
             weights[i] *= bags.weights[i]

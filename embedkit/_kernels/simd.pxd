@@ -51,6 +51,7 @@ cdef extern from * nogil:
     void vstore_f16(void* p, vec a)
     void vstore_bf16(void* p, vec a)
     uint64_t vpack_codes(vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
+    void vstore_four_codes(void* p, const vec* a, int bits)  # the same for four vectors
 
     ctypedef uint64_t words  # one or more 64-bit lanes, with C's operators
     words wload(const void* ids, int64_t i, bint wide)

@@ -26,22 +26,13 @@ cdef inline void start_runs(Run* run, Window* window, const Pooling* feature, co
     run.last_byte = last_byte(table, feature.mode == MAX)
 
 
-cdef inline bint all_single(const int32_t* stops, int64_t bag_count) noexcept nogil:
-    cdef int32_t bag, differences = 0
-    if stops[bag_count - 1] != bag_count:
-        return False
-    for bag in range(<int32_t>bag_count):
-        differences |= stops[bag] ^ (bag + 1)
-    return not differences
-
-
 cdef inline int64_t pool_window(
     Run* run, Window* window, const Pooling* feature, const Bags* bags, int64_t start
 ) noexcept nogil:
     """Pool the bags in `window.stops`, which begin at ids[start]. Returns how many ids counted."""
     cdef int64_t count = locate(run, window, feature, bags, start)
     if count >= 0:
-        run.singles = not run.pooled_before and all_single(window.stops, run.bag_count)
+        run.singles &= count == run.bag_count
         pool_run(run, feature.table.format, feature.mode == MAX)
     return count
 
@@ -63,20 +54,26 @@ cdef int64_t pool_long_bag(
     return 0
 
 
-cdef inline int64_t collect_bags(
-    int32_t* stops, const Bags* shared_bags, int64_t first, int64_t most, int64_t start
+cdef inline void collect_bags(
+    Run* run, int32_t* stops, const Bags* shared_bags, int64_t first, int64_t most, int64_t start
 ) noexcept nogil:
-    """How many bags from `first` on have sound offsets and fit in one run."""
+    """Take as many bags from `first` on as have sound offsets and fit in one run, which may be none."""
     cdef Bags bags = shared_bags[0]
     cdef uint64_t limit = min(<int64_t>RUN_IDS, bags.end - start), previous = 0, stop
-    cdef int64_t bag
-    for bag in range(most):
+    cdef int32_t bag
+    run.bag_count = most
+    run.singles = one_id_each(&bags, first, most, start)
+    if run.singles:
+        for bag in range(<int32_t>most):
+            stops[bag] = bag + 1
+        return
+    for bag in range(<int32_t>most):
         stop = bag_start(&bags, first + bag + 1) - start
         if unlikely(stop > limit or stop < previous):
-            return bag
+            run.bag_count = bag
+            return
         stops[bag] = <int32_t>stop
         previous = stop
-    return most
 
 
 cdef int64_t pool_bags(
@@ -94,7 +91,7 @@ cdef int64_t pool_bags(
     while first < last:
         target.data = out + first * target.stride
         run.out = staging.data if staging != NULL else target.data
-        run.bag_count = collect_bags(window.stops, bags, first, min(most_bags, last - first), start)
+        collect_bags(&run, window.stops, bags, first, min(most_bags, last - first), start)
         if run.bag_count:
             stop = start + window.stops[run.bag_count - 1]
             run.divide = feature.mode == MEAN

@@ -27,14 +27,16 @@ cdef inline void find_range(Group* group, int lane, const char* row, int64_t dim
     """Set the row's minimum and maximum; the maximum is NaN unless the whole row is finite."""
     cdef vec values = load_row_end(row, dim, format)
     cdef vec low = values, high = values, zeros = vsub(values, values)
-    cdef int64_t k
-    for k in range((dim - 1) // LANES):
+    cdef vec others
+    cdef int64_t size = bits_of(format), at = 0, last = bytes_of(dim - LANES, format)
+    while at < last:
         # Half of a later row here and half in encode_row, so that memory is busy during both.
-        prefetch(<uintptr_t>row + k * (bits_of(format) // 2) + 2 * STREAM_AHEAD)
-        values = load(row + k * bits_of(format), format)
-        low = vmin(low, values)
-        high = vmax(high, values)
-        zeros = vfma(values, vsplat(0), zeros)
+        prefetch(<uintptr_t>row + (at >> 1) + 2 * STREAM_AHEAD)
+        values, others = load(row + at, format), load(row + min(at + size, last), format)
+        low = vmin(low, vmin(values, others))
+        high = vmax(high, vmax(values, others))
+        zeros = vfma(vsub(values, values), others, zeros)
+        at += 2 * size
     group.low[lane] = vmin_across(low)
     group.high[lane] = vmax_across(high) if vall(vequal(zeros, zeros)) else NAN
 
@@ -43,19 +45,29 @@ cdef inline void encode_row(
     const Group* group, int lane, const char* row, char* packed, int64_t dim, int source_format, int format
 ) noexcept nogil:
     cdef vec bias = vsplat(group.bias[lane]), inverse = vsplat(group.inverse[lane])
-    cdef vec codes
+    cdef vec codes[4]
     cdef char narrow[LANES]
-    cdef int64_t k
-    for k in range((dim - 1) // LANES):
-        prefetch(<uintptr_t>row + (dim // LANES + k) * (bits_of(source_format) // 2) + 2 * STREAM_AHEAD)
-        codes = unrounded_codes(load(row + k * bits_of(source_format), source_format), bias, inverse, format)
-        store(packed + k * bits_of(format), codes, format)
-    codes = unrounded_codes(load_row_end(row, dim, source_format), bias, inverse, format)
-    if unlikely(dim < LANES):
-        store(narrow, codes, format)
-        memcpy(packed, narrow, bytes_of(dim, format))
-    else:
-        store(packed + bytes_of(dim - LANES, format), codes, format)
+    cdef int size = bits_of(source_format)
+    cdef uintptr_t later = <uintptr_t>row + dim // LANES * (size // 2) + 2 * STREAM_AHEAD
+    cdef int64_t j, k = 0, vectors = dim // LANES
+    while k + 4 <= vectors:
+        prefetch(later + k * (size // 2))
+        for j in range(4):
+            codes[j] = unrounded_codes(load(row + (k + j) * size, source_format), bias, inverse, format)
+        vstore_four_codes(packed + k * bits_of(format), codes, bits_of(format))
+        k += 4
+    while k < vectors:
+        prefetch(later + k * (size // 2))
+        codes[0] = unrounded_codes(load(row + k * size, source_format), bias, inverse, format)
+        store(packed + k * bits_of(format), codes[0], format)
+        k += 1
+    if dim % LANES:
+        codes[0] = unrounded_codes(load_row_end(row, dim, source_format), bias, inverse, format)
+        if unlikely(dim < LANES):
+            store(narrow, codes[0], format)
+            memcpy(packed, narrow, bytes_of(dim, format))
+        else:
+            store(packed + bytes_of(dim - LANES, format), codes[0], format)
     prefetch(<uintptr_t>packed + STREAM_AHEAD)
     store_scale_and_bias(packed + bytes_of(dim, format), group.scale[lane], group.bias[lane], format)
 

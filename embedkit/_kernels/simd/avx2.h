@@ -112,6 +112,19 @@ EK_INLINE uint64_t vpack_codes(vec a, int bits) {
     return (uint32_t)_mm_cvtsi128_si32(_mm_shuffle_epi8(codes, _mm_set1_epi32(0x0C080400)));
 }
 
+EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
+    __m256i first = _mm256_packus_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
+    __m256i second = _mm256_packus_epi32(_mm256_cvtps_epi32(a[2]), _mm256_cvtps_epi32(a[3]));
+    __m256i codes = _mm256_packus_epi16(first, second);
+    codes = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    if (bits == 8) { _mm256_storeu_si256(p, codes); return; }
+    codes = _mm256_maddubs_epi16(codes, _mm256_set1_epi16(1 | 1 << (8 + bits)));
+    __m128i pairs = _mm_packus_epi16(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));
+    if (bits == 4) { _mm_storeu_si128(p, pairs); return; }
+    pairs = _mm_maddubs_epi16(pairs, _mm_set1_epi16(1 | 16 << 8));
+    _mm_storel_epi64(p, _mm_packus_epi16(pairs, pairs));
+}
+
 typedef uint64_t words __attribute__((vector_size(32)));
 
 /* Opaque, so that memory is read once, as by read_integer. */

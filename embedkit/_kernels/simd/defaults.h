@@ -1,4 +1,4 @@
-/* For vector units that gain nothing from multiplying ids together, or from loading int4 codes out of order. */
+/* Plain forms of the operations that only some vector units have a quicker way to do. */
 typedef uint64_t words;
 EK_INLINE words wload(const void *ids, int64_t i, int wide) { return read_integer(ids, i, wide); }
 EK_INLINE words wmul32(words a, uint32_t b) { return (uint64_t)(uint32_t)a * b; }
@@ -8,3 +8,10 @@ EK_INLINE int wany_negative(words a) { return a >> 63; }
 EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + 4 * which); }
 EK_INLINE vec vmixed_scale(vec scale) { return scale; }
 EK_INLINE vec vunmix(vec first, vec second, int which) { return which ? second : first; }
+
+EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
+    for (int k = 0; k < 4; k++) {
+        uint64_t codes = vpack_codes(a[k], bits);
+        memcpy((char *)p + k * bits, &codes, bits);
+    }
+}
