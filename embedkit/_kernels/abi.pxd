@@ -100,15 +100,15 @@ cdef inline int64_t id_at(const Bags* bags, int64_t position) noexcept nogil:
     return read_integer(bags.ids, position, bags.wide_ids)
 
 
-ctypedef fused offset_type:
+ctypedef fused index_type:
     int32_t
     int64_t
 
 
 cdef inline bint steps_within(
-    const offset_type* offsets, int64_t count, offset_type least, offset_type most
+    const index_type* offsets, int64_t count, index_type least, index_type most
 ) noexcept nogil:
-    cdef offset_type step, signs = offsets[0]
+    cdef index_type step, signs = offsets[0]
     cdef int64_t i
     for i in range(count):
         step = offsets[i + 1] - offsets[i]

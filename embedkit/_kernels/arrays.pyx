@@ -7,7 +7,7 @@ import numpy as np
 cimport numpy as cnp
 from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
-from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, offset_type, steps_within
+from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, index_type, steps_within
 
 from . import coerce, faults
 
@@ -89,7 +89,7 @@ cdef ndarray weights_for(value, ndarray ids):
     return weights
 
 
-cdef bint rises_to(const offset_type* offsets, int64_t size, int64_t count) noexcept:
+cdef bint rises_to(const index_type* offsets, int64_t size, int64_t count) noexcept:
     return offsets[0] == 0 and offsets[size - 1] == count and steps_within(offsets, size - 1, 0, offsets[size - 1])
 
 

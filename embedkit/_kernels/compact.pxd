@@ -1,7 +1,8 @@
 # Copying bags without their padding, for processors and for routing.
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
 
-from .abi cimport BAD_INPUT, Bags, bag_stop, id_at, unlikely
+from .abi cimport BAD_INPUT, Bags, bag_stop, id_at, index_type, steps_within, unlikely
 
 
 cdef struct Clean:  # bags in memory that nobody else can change
@@ -16,9 +17,35 @@ cdef struct Filter:
     bint padded
 
 
+cdef inline void widen(int64_t* target, const index_type* source, int64_t count, int64_t shift) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        target[i] = source[i] + shift
+
+
+cdef inline bint copy_whole(Clean out, const Bags* bags, int64_t size, Filter rule) noexcept nogil:
+    """The usual case, in loops that vectorize: copy first, then find in the copy nothing to leave out."""
+    cdef int64_t i, signs = 0, first = out.offsets[0], count = bags.end - bags.begin
+    if bags.wide_ids:
+        widen[int64_t](out.ids + first, <const int64_t*>bags.ids + bags.begin, count, 0)
+    else:
+        widen[int32_t](out.ids + first, <const int32_t*>bags.ids + bags.begin, count, 0)
+    if bags.wide_offsets:
+        widen[int64_t](out.offsets + 1, <const int64_t*>bags.offsets + 1, size, first - bags.begin)
+    else:
+        widen[int32_t](out.offsets + 1, <const int32_t*>bags.offsets + 1, size, first - bags.begin)
+    if bags.weights != NULL:
+        memcpy(out.weights + first, bags.weights + bags.begin, 4 * count)
+    for i in range(first, first + count if rule.rows >= 0 else 0):
+        signs |= out.ids[i] | (rule.rows - 1 - out.ids[i])
+    return signs >= 0 and out.offsets[size] == first + count and steps_within[int64_t](out.offsets, size, 0, count)
+
+
 cdef inline int64_t compact(Clean out, Bags bags, int64_t size, Filter rule) noexcept nogil:
     """Append from `out.offsets[0]` on. Returns the number of bad ids, or BAD_INPUT for bad offsets."""
     cdef int64_t bag, i, id, start = bags.begin, stop, kept = out.offsets[0], bad = 0
+    if not rule.padded and copy_whole(out, &bags, size, rule):
+        return 0
     for bag in range(size):
         stop = bag_stop(&bags, bag, start)
         if stop < 0:

@@ -3,12 +3,12 @@
 import numpy as np
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 from numpy cimport ndarray
 
-from .abi cimport MAX, MEAN, Bags
-from .arrays cimport data_of, new_vector, shortened
+from .abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, Bags, Rows, prefetch
+from .arrays cimport data_of, new_vector, rows_of, shortened
 from .compact cimport Clean, Filter, compact
 from .jagged cimport Jagged
 
@@ -16,90 +16,82 @@ from . import checks
 
 cnp.import_array()
 
-
-cdef struct Cursor:  # one block's share of the output arrays
-    int64_t id
-    int64_t bag
-    int64_t closed  # where its last bag ended
-
-
-cdef inline int64_t block_of(int64_t id, const int64_t* starts, int64_t count) noexcept nogil:
-    """A binary search without branches, which ids would mispredict."""
-    cdef int64_t block = 0, half
-    while count > 1:
-        half = count >> 1
-        block += half & -<int64_t>(starts[block + half] <= id)
-        count -= half
-    return block
+cdef enum:
+    # Loads go ahead of their stores in groups. One at a time, each would wait for the address of the
+    # store before it on machines that disable speculative store bypass, as many virtual ones do.
+    GROUP = 4
+    OUT_AHEAD = 8  # rows
 
 
-cdef inline void close_bag(Cursor* cursor, int64_t sample, int64_t* offsets, int64_t* samples) noexcept nogil:
-    """End the block's bag for this sample, unless it got no id. The next bag may overwrite both stores."""
-    cdef int64_t next_bag = cursor.bag + 1
-    offsets[next_bag] = cursor.id
-    samples[next_bag] = sample
-    cursor.bag += cursor.id != cursor.closed
-    cursor.closed = cursor.id
+cdef inline Clean clean_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
+    return Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
 
 
-cdef void distribute(
-    Clean source, int64_t size, const int64_t* starts, const int64_t* blocks, Cursor* cursors, int64_t block_count,
-    Clean out, int64_t* samples,
+cdef inline void partition_group(
+    int64_t* ids, int64_t* upper, int64_t* lower_before, int64_t first, int count, int64_t* lower, int64_t pivot
 ) noexcept nogil:
-    cdef int64_t sample, i, id, block, place, start, stop = 0
-    for sample in range(size):
-        start, stop = stop, source.offsets[sample + 1]
-        for i in range(start, stop):
-            block = blocks[i]
-            id, place = source.ids[i] - starts[block], cursors[block].id
-            cursors[block].id = place + 1
-            out.ids[place] = id
-            if source.weights != NULL:
-                out.weights[place] = source.weights[i]
-        if stop - start < block_count:
-            for i in range(start, stop):
-                close_bag(&cursors[blocks[i]], sample, out.offsets, samples)
-        else:
-            for block in range(block_count):
-                close_bag(&cursors[block], sample, out.offsets, samples)
+    cdef int64_t some[GROUP]
+    cdef int k
+    for k in range(count):
+        some[k] = ids[first + k]
+    for k in range(count):
+        lower_before[first + k] = lower[0]
+        ids[lower[0]] = some[k]
+        upper[first + k - lower[0]] = some[k] - pivot
+        lower[0] += some[k] < pivot
 
 
-cdef list split(Clean source, int64_t size, ndarray start_array):
-    cdef const int64_t* starts = <const int64_t*>data_of(start_array)
-    cdef int64_t i, block, count = source.offsets[size], block_count = start_array.shape[0], first_id = 0, first_bag = 0
-    block_array, total_array = new_vector(count, cnp.NPY_INT64), np.zeros(block_count, np.int64)
-    cursor_array = np.empty(block_count * sizeof(Cursor), np.uint8)
-    cdef int64_t* blocks = <int64_t*>data_of(block_array)
-    cdef int64_t* totals = <int64_t*>data_of(total_array)
-    cdef Cursor* cursors = <Cursor*>data_of(cursor_array)
-    with nogil:
+cdef void partition_ids(Clean source, Clean upper, int64_t* lower_before, int64_t count, int64_t pivot) noexcept nogil:
+    """Each id is stored on both sides, and only its own side moves on: a branch would be mispredicted."""
+    cdef int64_t i, lower = 0
+    cdef float weight
+    for i in range(count // GROUP):
+        partition_group(source.ids, upper.ids, lower_before, i * GROUP, GROUP, &lower, pivot)
+    for i in range(count - count % GROUP, count):
+        partition_group(source.ids, upper.ids, lower_before, i, 1, &lower, pivot)
+    lower_before[count] = lower
+    if source.weights != NULL:
         for i in range(count):
-            blocks[i] = block_of(source.ids[i], starts, block_count)
-        for i in range(count):  # apart, or each search would wait for the count before it
-            totals[blocks[i]] += 1
-        for block in range(block_count):
-            cursors[block] = Cursor(id=first_id, bag=first_bag, closed=first_id)
-            first_id += totals[block]
-            first_bag += min(totals[block], size) + 2
-    ids = new_vector(count, cnp.NPY_INT64)
-    weights = None if source.weights == NULL else new_vector(count, cnp.NPY_FLOAT32)
-    offsets, samples = new_vector(first_bag, cnp.NPY_INT64), new_vector(first_bag, cnp.NPY_INT64)
-    cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
-    cdef int64_t* sample_data = <int64_t*>data_of(samples)
+            weight, lower = source.weights[i], lower_before[i]
+            source.weights[lower] = upper.weights[i - lower] = weight
+
+
+cdef int64_t drop_empty_bags(int64_t* offsets, int64_t* samples, int64_t count) noexcept nogil:
+    cdef int64_t bag, stop, sample, start = 0, kept = 0
+    for bag in range(count):
+        stop, sample = offsets[bag + 1], samples[bag]
+        offsets[kept + 1], samples[kept] = stop, sample
+        kept += stop != start
+        start = stop
+    return kept
+
+
+cdef tuple finished(ndarray ids, ndarray offsets, ndarray weights, ndarray samples):
+    cdef int64_t* stops = <int64_t*>data_of(offsets)
+    cdef int64_t bags = drop_empty_bags(stops, <int64_t*>data_of(samples), samples.shape[0])
+    cdef int64_t count = stops[bags]
+    return shortened(ids, count), shortened(offsets, bags + 1), shortened(weights, count), shortened(samples, bags)
+
+
+cdef list split(tuple part, const int64_t* starts, int64_t block_count, int64_t* lower_before):
+    """Halve the blocks until each has its own part. The lower half reuses the arrays of `part`."""
+    if block_count == 1:
+        return [part]
+    cdef ndarray ids = part[0], offsets = part[1], weights = part[2], samples = part[3]
+    cdef int64_t bag, half = block_count // 2, count = ids.shape[0], bags = samples.shape[0]
+    upper_ids, upper_offsets = new_vector(count, cnp.NPY_INT64), new_vector(bags + 1, cnp.NPY_INT64)
+    upper_weights = None if weights is None else new_vector(count, cnp.NPY_FLOAT32)
+    cdef Clean lower = clean_of(ids, offsets, weights), upper = clean_of(upper_ids, upper_offsets, upper_weights)
     with nogil:
-        distribute(source, size, starts, blocks, cursors, block_count, out, sample_data)
-    parts = []
-    first_id = first_bag = 0
-    for block in range(block_count):
-        out.offsets[first_bag] = 0
-        for i in range(first_bag + 1, cursors[block].bag + 1):
-            out.offsets[i] -= first_id
-        its_ids, stop = slice(first_id, cursors[block].id), cursors[block].bag + 1
-        its_weights = None if weights is None else weights[its_ids]
-        parts.append((ids[its_ids], offsets[first_bag:stop], its_weights, samples[first_bag + 1:stop]))
-        first_id += totals[block]
-        first_bag += min(totals[block], size) + 2
-    return parts
+        partition_ids(lower, upper, lower_before, count, starts[half] - starts[0])
+        for bag in range(bags + 1):
+            upper.offsets[bag] = lower.offsets[bag] - lower_before[lower.offsets[bag]]
+            lower.offsets[bag] -= upper.offsets[bag]
+    upper_part = finished(upper_ids, upper_offsets, upper_weights, samples.copy())
+    return (
+        split(finished(ids, offsets, weights, samples), starts, half, lower_before)
+        + split(upper_part, starts + half, block_count - half, lower_before)
+    )
 
 
 def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_t rows, padding_id):
@@ -112,7 +104,7 @@ def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_
     batch.bags(key, &bags)
     ids, offsets = new_vector(bags.end - bags.begin, cnp.NPY_INT64), new_vector(batch.size + 1, cnp.NPY_INT64)
     weights = None if bags.weights == NULL else new_vector(bags.end - bags.begin, cnp.NPY_FLOAT32)
-    cdef Clean clean = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
+    cdef Clean clean = clean_of(ids, offsets, weights)
     cdef Filter rule
     rule.padded, rule.padding_id, rule.rows = padding_id is not None, padding_id or 0, rows
     cdef int64_t bad
@@ -121,66 +113,63 @@ def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_
         bad = compact(clean, bags, batch.size, rule)
     if bad < 0:
         batch.reject_offsets(key)
-    if starts.shape[0] > 1:
-        return split(clean, batch.size, starts), offsets[1:] - offsets[:batch.size], bad
     cdef int64_t kept = clean.offsets[batch.size]
-    return [(shortened(ids, kept), offsets, shortened(weights, kept), None)], None, bad
+    ids, weights = shortened(ids, kept), shortened(weights, kept)
+    if starts.shape[0] == 1:
+        return [(ids, offsets, weights, None)], None, bad
+    counts, scratch = offsets[1:] - offsets[:batch.size], new_vector(kept + 1, cnp.NPY_INT64)
+    whole = ids, offsets, weights, np.arange(batch.size, dtype=np.int64)
+    return split(whole, <const int64_t*>data_of(starts), starts.shape[0], <int64_t*>data_of(scratch)), counts, bad
 
 
-cdef struct Partial:
-    const char* rows
-    int64_t stride
-    const int64_t* samples
-    const int64_t* end
-
-
-cdef void merge_sample(
-    float* out, int64_t dim, int64_t sample, Partial* partials, int64_t count, int mode
+cdef void merge_rows(
+    const Rows* out, const Rows* partial, const int64_t* samples, char* seen, bint maximum
 ) noexcept nogil:
+    cdef int64_t i, column, dim = out.dim
     cdef const float* row
-    cdef int64_t block, column
-    cdef bint empty = True
-    for block in range(count):
-        if partials[block].samples == partials[block].end or partials[block].samples[0] != sample:
-            continue  # so a block that saw no id adds no zero to a maximum
-        row = <const float*>partials[block].rows
-        partials[block].rows += partials[block].stride
-        partials[block].samples += 1
-        if empty:
-            memcpy(out, row, 4 * dim)
-        elif mode == MAX:
+    cdef float* total
+    cdef float value
+    cdef uintptr_t later
+    for i in range(partial.count):
+        later = <uintptr_t>out.data + samples[min(i + OUT_AHEAD, partial.count - 1)] * out.stride
+        for column in range((4 * dim + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(later + column * CACHE_LINE)
+        row, total = <const float*>(partial.data + i * partial.stride), <float*>(out.data + samples[i] * out.stride)
+        if not seen[samples[i]]:  # so a block that saw no id adds no zero to a maximum
+            seen[samples[i]] = True
+            memcpy(total, row, 4 * dim)
+        elif maximum:
             for column in range(dim):
-                out[column] = row[column] if (row[column] > out[column]) | (row[column] != row[column]) else out[column]
+                value = row[column]
+                total[column] = value if (value > total[column]) | (value != value) else total[column]
         else:
             for column in range(dim):
-                out[column] += row[column]
-        empty = False
-    if empty:
-        memset(out, 0, 4 * dim)
+                total[column] += row[column]
 
 
-def merge(list results, ndarray count_array not None, pooling, ndarray out not None):
+def merge(results, ndarray count_array not None, pooling, ndarray out_array not None):
     """Combine (float32 rows, their samples) from each block into `out`. A mean divides by the whole bag's count."""
     cdef int mode = checks.POOLINGS.index(pooling)
-    cdef int64_t block, sample, column, dim = out.shape[1], count = len(results)
-    storage = np.empty(count * sizeof(Partial), np.uint8)
-    cdef Partial* partials = <Partial*>data_of(storage)
-    cdef ndarray rows, samples
-    for block, (rows, samples) in enumerate(results):
+    cdef Rows partial, out = rows_of(out_array, FLOAT32, out_array.shape[1])
+    seen_array = np.zeros(out.count, np.uint8)
+    cdef char* seen = <char*>data_of(seen_array)
+    cdef const int64_t* samples
+    cdef ndarray rows
+    for rows, sample_array in results:
         shape = (<object>rows).shape
-        if rows.dtype != np.float32 or shape != (len(samples), dim) or (dim > 1 and rows.strides[1] != 4):
-            raise ValueError(f"a shard returned {rows.dtype} of shape {shape} for {len(samples)} bags")
-        partials[block].rows = <const char*>data_of(rows)
-        partials[block].stride = rows.strides[0]
-        partials[block].samples = <const int64_t*>data_of(samples)
-        partials[block].end = partials[block].samples + samples.shape[0]
+        if rows.dtype != np.float32 or shape != (len(sample_array), out.dim) or (out.dim > 1 and rows.strides[1] != 4):
+            raise ValueError(f"a shard returned {rows.dtype} of shape {shape} for {len(sample_array)} bags")
+        partial, samples = rows_of(rows, FLOAT32, out.dim), <const int64_t*>data_of(sample_array)
+        with nogil:
+            merge_rows(&out, &partial, samples, seen, mode == MAX)
     cdef const int64_t* counts = <const int64_t*>data_of(count_array)
-    cdef char* target = <char*>data_of(out)
-    cdef float* row
+    cdef int64_t sample, column
+    cdef float* total
     with nogil:
-        for sample in range(out.shape[0]):
-            row = <float*>(target + sample * out.strides[0])
-            merge_sample(row, dim, sample, partials, count, mode)
-            if mode == MEAN and counts[sample] > 1:
-                for column in range(dim):
-                    row[column] /= <float>counts[sample]
+        for sample in range(out.count):
+            total = <float*>(out.data + sample * out.stride)
+            if not seen[sample]:
+                memset(total, 0, 4 * out.dim)
+            elif mode == MEAN and counts[sample] > 1:
+                for column in range(out.dim):
+                    total[column] /= <float>counts[sample]
