@@ -21,15 +21,24 @@ from .stores import Reply, Serve, ShardSource, Task, open_shards
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
 
 
+class _Holder(NamedTuple):
+    """A shard that has a block of a band's rows."""
+
+    index_in_plan: int
+    worker: str
+    columns: slice  # the band's, within the shard
+    whole: bool  # it has all the band's rows and no other columns, so its reply is the result
+
+
 class _Band(NamedTuple):
     """Columns that no shard's edge divides, and the shards that between them hold every row of those."""
 
     columns: range
     starts: Array
-    holders: list[list[int]]  # for each block of rows, the plan's indexes of its replicas
+    holders: list[list[_Holder]]  # for each block of rows, its replicas
 
 
-def _bands(plan: Plan, indexes: Sequence[int]) -> list[_Band]:
+def _bands(plan: Plan, indexes: Sequence[int], rows: int) -> list[_Band]:
     shards = {index: plan.shards[index] for index in indexes}
     edges = sorted({edge for shard in shards.values() for edge in (shard.columns.start, shard.columns.stop)})
     bands: list[_Band] = []
@@ -37,7 +46,9 @@ def _bands(plan: Plan, indexes: Sequence[int]) -> list[_Band]:
         blocks = defaultdict(list)
         for index, shard in shards.items():
             if left in shard.columns:
-                blocks[shard.rows.start].append(index)
+                within = slice(left - shard.columns.start, right - shard.columns.start)
+                whole = len(shard.rows) == rows and len(shard.columns) == right - left
+                blocks[shard.rows.start].append(_Holder(index, shard.worker, within, whole))
         starts = np.array(sorted(blocks), np.int64)
         if bands and np.array_equal(starts, bands[-1].starts):
             starts = bands[-1].starts  # the same array, so that ids are routed once for both
@@ -45,12 +56,23 @@ def _bands(plan: Plan, indexes: Sequence[int]) -> list[_Band]:
     return bands
 
 
-class _Merge(NamedTuple):
-    """Where one reply goes."""
+class _Step(NamedTuple):
+    """One band of one feature."""
 
-    worker: str
-    source: slice
-    samples: Array | None  # None when the shard has every row, and so answers for every sample
+    key: int
+    feature: Feature
+    band: _Band
+    shard_pooling: str
+    in_result: tuple[slice, slice]
+
+
+def _steps(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) -> Iterator[_Step]:
+    first = 0
+    for key, feature in enumerate(features):
+        for band in bands[feature.table.name]:
+            pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else feature.pooling
+            yield _Step(key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop])
+        first += feature.table.dim
 
 
 def _check_table(plan: Plan, table: Table) -> None:
@@ -65,7 +87,7 @@ class _ShardedLookup:
     def __init__(
         self, backend: "ShardedBackend", plan: Plan, features: Sequence[Feature], bad_ids: str, threads: int | None
     ) -> None:
-        self.backend, self.plan, self.features, self.bad_ids = backend, plan, features, bad_ids
+        self.backend, self.features, self.bad_ids = backend, features, bad_ids
         tables = tables_of(features)
         for table in tables.values():
             _check_table(plan, table)
@@ -75,67 +97,51 @@ class _ShardedLookup:
             if shard.table in tables:
                 indexes[shard.table].append(index)
                 sources[shard.worker][index] = ShardSource(tables[shard.table], shard)
-        self.bands = {name: _bands(plan, indexes[name]) for name in tables}
+        bands = {name: _bands(plan, indexes[name], table.rows) for name, table in tables.items()}
+        self.steps = list(_steps(features, bands))
         self.calls = count()
         self.exchange = backend.connect({name: partial(open_shards, own, threads) for name, own in sources.items()})
 
-    def _send(
-        self, feature: Feature, band: _Band, parts: Sequence[Any], out: Array, turn: int, tasks: dict[str, list[Task]]
-    ) -> list[_Merge]:
-        whole = len(parts) == 1
-        pooling = "sum" if feature.pooling == "mean" and not whole else feature.pooling
-        merges = []
-        for holders, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
-            if whole or len(ids):
-                index = holders[turn % len(holders)]
-                shard = self.plan.shards[index]
-                direct = out if whole and shard.columns == band.columns else None
-                tasks[shard.worker].append(Task(index, pooling, ids, offsets, weights, direct))
-                source = slice(band.columns.start - shard.columns.start, band.columns.stop - shard.columns.start)
-                merges.append(_Merge(shard.worker, source, samples))
-        return merges
+    def _route(self, batch: Batch, result: Array) -> tuple[dict[str, list[Task]], list[Any], int]:
+        """Each worker's tasks, what `_merge` needs for each step, and the number of ids skipped."""
+        tasks: dict[str, list[Task]] = defaultdict(list)
+        turn, skipped, starts, pending = next(self.calls), 0, None, []
+        for key, feature, band, pooling, in_result in self.steps:
+            is_first = not band.columns.start
+            if is_first or band.starts is not starts:
+                starts = band.starts
+                parts, counts, bad = routing.route(batch, key, starts, feature.table.rows, feature.padding_id)
+                if bad and self.bad_ids == "raise":
+                    check_batch(self.features, batch)
+                    faults.reject_changed()
+                skipped += bad * is_first
+            out, asked = result[in_result], []
+            for replicas, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
+                if samples is None or len(ids):
+                    index, worker, columns, whole = replicas[turn % len(replicas)]
+                    tasks[worker].append(Task(index, pooling, ids, offsets, weights, out if whole else None))
+                    asked.append((worker, columns, samples))
+            pending.append((feature, asked, counts, out))
+        return tasks, pending, skipped
 
-    def _merge(
-        self,
-        feature: Feature,
-        merges: Sequence[_Merge],
-        counts: Array | None,
-        out: Array,
-        replies: Mapping[str, Iterator[Reply]],
-    ) -> None:
-        partials = []
-        for worker, source, samples in merges:
-            reply = next(replies[worker])
-            if reply.hits or reply.misses:
-                self.backend._count(feature.table.name, reply.hits, reply.misses)
-            if samples is not None:
-                partials.append((reply.pooled[:, source], samples))
-            elif reply.pooled is not out:
-                out[:] = reply.pooled[:, source]
-        if counts is not None:
-            routing.merge(partials, counts, feature.pooling, out)
+    def _merge(self, pending: Iterable[Any], replies: Mapping[str, Iterator[Reply]]) -> None:
+        for feature, asked, counts, out in pending:
+            partials = []
+            for worker, columns, samples in asked:
+                pooled, hits, misses = next(replies[worker])
+                if hits or misses:
+                    self.backend._count(feature.table.name, hits, misses)
+                if samples is not None:
+                    partials.append((pooled[:, columns], samples))
+                elif pooled is not out:
+                    out[:] = pooled[:, columns]
+            if counts is not None:
+                routing.merge(partials, counts, feature.pooling, out)
 
     def __call__(self, batch: Batch, out: Array) -> int:
         result = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
-        turn, column, skipped = next(self.calls), 0, 0
-        tasks: dict[str, list[Task]] = defaultdict(list)
-        pending = []
-        for key, feature in enumerate(self.features):
-            table, starts = feature.table, None
-            for band in self.bands[table.name]:
-                if band.starts is not starts:
-                    starts = band.starts
-                    parts, counts, bad = routing.route(batch, key, starts, table.rows, feature.padding_id)
-                    if bad and self.bad_ids == "raise":
-                        check_batch(self.features, batch)
-                        faults.reject_changed()
-                block = result[:, column + band.columns.start : column + band.columns.stop]
-                pending.append((feature, self._send(feature, band, parts, block, turn, tasks), counts, block))
-            column += table.dim
-            skipped += bad
-        replies = {worker: iter(answers) for worker, answers in self.exchange(tasks).items()}
-        for feature, merges, counts, block in pending:
-            self._merge(feature, merges, counts, block, replies)
+        tasks, pending, skipped = self._route(batch, result)
+        self._merge(pending, {worker: iter(replies) for worker, replies in self.exchange(tasks).items()})
         if result is not out:
             with np.errstate(over="ignore"):
                 np.copyto(out, result, casting="unsafe")

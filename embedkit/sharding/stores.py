@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from . import sizes
 from .placement import Shard
 
 
-@dataclass
+@dataclass(slots=True)
 class Task:
     """Bags to pool from one shard, with ids counted from its first row."""
 
@@ -32,10 +32,7 @@ class Task:
         return Task, (self.shard, self.pooling, self.ids, self.offsets, self.weights, None)
 
 
-class Reply(NamedTuple):
-    pooled: Array
-    hits: int = 0
-    misses: int = 0
+Reply = tuple[Array, int, int]  # the pooled bags, and a cache's hits and misses
 
 
 class ShardSource:
@@ -120,11 +117,11 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
 
     def run(task: Task) -> Reply:
         table, ids, hits, misses = shards[task.shard].rows_for(task.ids)
-        out = check_out(task.out, (len(task.offsets) - 1, table.dim), None)
+        out = check_out(None, (len(task.offsets) - 1, table.dim), None) if task.out is None else task.out
         # Not ops.embedding_bag: routing made these arrays, and checking them again is a cost for each shard.
         if not lookup.pool(table._block, ids, task.offsets, task.weights, task.pooling, None, out, threads):
             raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
-        return Reply(out, hits, misses)
+        return out, hits, misses
 
     # Lazily, so that in one process each partial result is merged while it is still in cache.
     return lambda tasks: map(run, tasks)

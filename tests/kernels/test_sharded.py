@@ -72,6 +72,18 @@ def test_shards_read_from_the_model_file(rng, tmp_path, strategy, cached, kind):
         reference.assert_lookup(engine, batch, sharded.lookup(batch))
 
 
+@pytest.mark.parametrize("blocks", [2, 3, 7, 64])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_any_number_of_row_blocks(rng, blocks, weighted):
+    table = reference.table(rng, 200, 12, "int8")
+    workers = [Worker(f"w{i}", "1MB") for i in range(blocks)]
+    backend = ShardedBackend(plan([table.spec], workers, strategies=["row_wise"]))
+    engine = ek.Engine([ek.Feature(p, table, pooling=p) for p in reference.POOLINGS], backend=backend)
+    for size, longest in [(1, 0), (1, 1), (50, 1), (50, 5), (9, 300)]:
+        batch = reference.batch_for(rng, engine.features, size, longest, weighted)
+        reference.assert_lookup(engine, batch, engine.lookup(batch))
+
+
 def test_more_workers_than_rows_with_mean_max_and_nan():
     table = ek.Table("t", np.float32([[-1, 1], [-2, np.nan], [-6, 1]]))
     backend = ShardedBackend(plan([table.spec], WORKERS, strategies=["row_wise"]))
@@ -104,9 +116,9 @@ def test_buffer_estimates_equal_what_is_sent_and_returned():
     seen, spec = {}, ek.TableSpec("t", 4, 4, "float32", ids_per_sample=4)
     backend = Spy(plan([spec], WORKERS[:2], strategies=["row_wise"]))
     ek.Engine([ek.Feature("f", ek.Table("t", T[:4]))], backend=backend).lookup(ek.Batch(["f"], [range(4)] * 9, None))
-    (task,), (reply,) = seen["requests"]["w1"], seen["replies"]["w1"]
+    (task,), ((pooled, _, _),) = seen["requests"]["w1"], seen["replies"]["w1"]
     assert task.ids.nbytes + task.offsets.nbytes == sizes.input_bytes(spec, range(2, 4), 9)
-    assert reply.pooled.nbytes == sizes.output_bytes(range(4), 9)
+    assert pooled.nbytes == sizes.output_bytes(range(4), 9)
 
 
 @pytest.fixture
