@@ -1,8 +1,7 @@
 """Chooses a plan from a few greedy attempts."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from .._kernels import checks
 from ..protocols import Strategy, Worker, label
@@ -53,10 +52,12 @@ class _Planner:
         packing.rebalance()
         return packing
 
-    def best(self, cached: Collection[str]) -> Packing | None:
+    def packings(self, cached: Collection[str]) -> Iterator[Packing]:
         orders = [(self.by_traffic, False), (self.by_size, False), (self.by_size, True)]
-        packings = [packing for order, tight in orders if (packing := self.attempt(order, tight, cached))]
-        return min(packings, key=lambda packing: (len(packing.pieces), max(packing.traffic.values())), default=None)
+        return (packing for order, tight in orders if (packing := self.attempt(order, tight, cached)))
+
+    def best(self, cached: Collection[str]) -> Packing | None:
+        return min(self.packings(cached), key=lambda one: (len(one.pieces), max(one.traffic.values())), default=None)
 
     def best_with_caches(self) -> Packing | None:
         """Cache as few tables as will do: those that fit no memory, then those read least for their size."""
@@ -64,14 +65,19 @@ class _Planner:
         coldest = sorted(
             self.by_size, key=lambda spec: (spec.nbytes <= memory, spec.ids_per_sample / max(spec.rows, 1))
         )
-        caching = cache(lambda count: self.best({spec.name for spec in coldest[:count]}))
+
+        def enough(count: int) -> bool:
+            resident = sum(spec.nbytes for spec in coldest[count:])
+            return resident <= memory and any(self.packings({spec.name for spec in coldest[:count]}))
+
         # More caches can fail where fewer fit, once the disks are full; so grow the count before bisecting.
         low, high = 0, 1
-        while caching(high) is None:
+        while not enough(high):
             if high >= len(coldest):
                 return None
             low, high = high, min(2 * high, len(coldest))
-        return caching(low + 1 + bisect_left(range(low + 1, high), True, key=lambda count: caching(count) is not None))
+        fewest = low + 1 + bisect_left(range(low + 1, high), True, key=enough)
+        return self.best({spec.name for spec in coldest[:fewest]})
 
 
 def _shortfall(
