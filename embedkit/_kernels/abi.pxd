@@ -31,6 +31,7 @@ cdef enum:  # kernels return a count, or one of these
 cdef enum:
     CACHE_LINE = 64
     AHEAD = 40  # the most ids between a row's prefetch and its use
+    OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
 
 
 cdef struct Rows:

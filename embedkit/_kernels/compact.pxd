@@ -1,8 +1,10 @@
 # Copying bags without their padding, for processors and for routing.
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
+from numpy cimport ndarray
 
 from .abi cimport BAD_INPUT, Bags, bag_stop, id_at, index_type, steps_within, unlikely
+from .arrays cimport data_of
 
 
 cdef struct Clean:  # bags in memory that nobody else can change
@@ -15,6 +17,10 @@ cdef struct Filter:
     int64_t padding_id
     int64_t rows  # ids outside this many rows are left out too, unless it is negative
     bint padded
+
+
+cdef inline Clean clean_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
+    return Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
 
 
 cdef inline void widen(int64_t* target, const index_type* source, int64_t count, int64_t shift) noexcept nogil:

@@ -7,7 +7,7 @@ from numpy cimport ndarray
 
 from .abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, one_id_each, prefetch
 from .arrays cimport data_of, new_vector, shortened
-from .compact cimport Clean, Filter, compact
+from .compact cimport Clean, Filter, clean_of, compact
 from .id_map cimport IdMap, Slots, find_slot, scatter
 from .jagged cimport Cut, Jagged
 
@@ -67,7 +67,7 @@ cdef class UnpadKernel(Rewrite):
         cdef ndarray ids = new_vector(flat.whole.end, cnp.NPY_UINT64 if flat.whole.unsigned_ids else cnp.NPY_INT64)
         cdef ndarray offsets = new_vector(len(flat.keys) * flat.size + 1, cnp.NPY_INT64)
         cdef ndarray weights = None if flat.weight_array is None else new_vector(flat.whole.end, cnp.NPY_FLOAT32)
-        cdef Clean out = Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
+        cdef Clean out = clean_of(ids, offsets, weights)
         cdef Bags bags
         cdef Py_ssize_t key
         out.offsets[0] = 0

@@ -7,9 +7,9 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 from numpy cimport ndarray
 
-from .abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, Bags, Rows, prefetch
+from .abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, OUT_AHEAD, Bags, Rows, prefetch
 from .arrays cimport data_of, new_vector, rows_of, shortened
-from .compact cimport Clean, Filter, compact
+from .compact cimport Clean, Filter, clean_of, compact
 from .jagged cimport Jagged
 
 from . import checks
@@ -20,11 +20,6 @@ cdef enum:
     # Loads go ahead of their stores in groups. One at a time, each would wait for the address of the
     # store before it on machines that disable speculative store bypass, as many virtual ones do.
     GROUP = 4
-    OUT_AHEAD = 8  # rows
-
-
-cdef inline Clean clean_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
-    return Clean(<int64_t*>data_of(ids), <int64_t*>data_of(offsets), <float*>data_of(weights))
 
 
 cdef inline void partition_group(

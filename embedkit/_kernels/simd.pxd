@@ -11,7 +11,7 @@ cdef extern from * nogil:
         pass
 
     const int TILE_VECTORS  # how many totals fit in registers
-    const int SUM_TILE_VECTORS  # the same in a sum of floats, which needs few others; at most 13
+    const int SUM_TILE_VECTORS  # the same in a sum of floats or int8, which needs few others; up to WIDEST_TILE
 
     vec vsplat(float x)
     vec vsplat_f32(const void* p)

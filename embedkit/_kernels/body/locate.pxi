@@ -80,7 +80,10 @@ cdef int64_t locate_wanted(
 
 
 cdef void pad_last_rows(Window* window, int64_t count, const Rows* table) noexcept nogil:
-    """Loading a vector from a row narrower than one could pass the table's end, so use a padded copy there."""
+    """Loading a vector from a row narrower than one could pass the table's end, so use a padded copy there.
+
+    The stride is not negative: `formats.is_native` sees to that.
+    """
     cdef int64_t i, size = (table.count - 1) * table.stride + table.row_bytes
     cdef uintptr_t tail = <uintptr_t>table.data + max(0, size - VECTOR_BYTES)
     memset(window.tail, 0, sizeof(window.tail))

@@ -1,9 +1,5 @@
 # What the pooling loops are given: a run of bags whose ids have been checked and turned into addresses.
 
-cdef enum:
-    OUT_AHEAD = 8  # bags; rows of a wide output lie too far apart for the hardware prefetcher
-
-
 cdef struct Run:  # consecutive bags, or a piece of one long bag
     const uintptr_t* rows
     const uintptr_t* upcoming  # the rows to prefetch meanwhile

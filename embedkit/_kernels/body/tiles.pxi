@@ -2,7 +2,7 @@
 
 cdef enum:
     # Codes and biases are summed apart and largely cancel. Joining them this often keeps the
-    # rounding error of a long bag near that of adding whole rows.
+    # two sums, and so their rounding errors, from growing with the bag.
     BIAS_SPAN = 64
     WIDEST_TILE = 13
 
