@@ -14,7 +14,9 @@ from setuptools.errors import CompileError, LinkError
 KERNELS = Path("embedkit/_kernels")
 # No contraction and no fast-math: results must not depend on the compiler's choices.
 FLAGS = ["-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
-if "-O" not in os.environ.get("CFLAGS", ""):
+# The loops unroll only at -O3, so a toolchain's usual -O2 is overridden. A lower level asks for a quick build.
+QUICK = bool({"-O0", "-O1", "-Og"} & set(os.environ.get("CFLAGS", "").split()))
+if not QUICK:
     FLAGS.append("-O3")
 # GCC runs out of registers if it merges the loops into one function, or gives every row a pointer of its own.
 LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
@@ -35,7 +37,9 @@ def extension(name, flags=(), macros=()):
 
 
 def isa_extension(isa):
-    macros = [("EMBEDKIT_SIMD_HEADER", f'"simd/{isa}.h"'), ("CYTHON_INLINE", "inline __attribute__((always_inline))")]
+    macros = [("EMBEDKIT_SIMD_HEADER", f'"simd/{isa}.h"')]
+    if not QUICK:
+        macros.append(("CYTHON_INLINE", "inline __attribute__((always_inline))"))
     return extension(f"isa_{isa}", [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
 
 
