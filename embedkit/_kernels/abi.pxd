@@ -85,6 +85,10 @@ cdef inline int64_t ids_ahead(int64_t row_bytes) noexcept nogil:
     return AHEAD if row_bytes <= 100 else 24 if row_bytes <= 256 else 16 if row_bytes <= 800 else 8
 
 
+cdef inline uintptr_t address_of(const Rows* table, int64_t id) noexcept nogil:
+    return <uintptr_t>table.data + <uint64_t>id * table.stride
+
+
 cdef inline int64_t bag_start(const Bags* bags, int64_t bag) noexcept nogil:
     if bags.offsets == NULL:
         return bag * bags.length

@@ -2,11 +2,11 @@
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from numpy cimport ndarray
 
 from .abi cimport (
-    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, bag_start, id_at, ids_ahead, prefetch,
+    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, prefetch,
 )
 from .arrays cimport RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
 from .isa cimport kernels
@@ -66,7 +66,7 @@ cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexce
     if not bags.begin <= start <= bags.end:
         return
     for i in range(start, min(start + ids_ahead(table.row_bytes), bags.end)):
-        row = <uintptr_t>table.data + <uint64_t>id_at(bags, i) * table.stride
+        row = address_of(table, id_at(bags, i))
         for line in range((min(table.row_bytes, 256) + CACHE_LINE - 1) // CACHE_LINE):
             prefetch(row + line * CACHE_LINE)
         prefetch(row + table.row_bytes - 1)

@@ -46,10 +46,6 @@ cdef inline bint locate_all(
     return locate_vectors(rows, table, <const char*>bags.ids + 4 * start, count, False)
 
 
-cdef inline uintptr_t address_of(const Rows* table, int64_t id) noexcept nogil:
-    return <uintptr_t>table.data + <uint64_t>id * table.stride
-
-
 cdef int64_t locate_wanted(
     Window* window, int64_t bag_count, const Pooling* shared_feature, const Bags* shared_bags, int64_t start
 ) noexcept nogil:
