@@ -14,7 +14,7 @@ from .._kernels.coerce import Array
 from ..backends import check_batch
 from ..batch import Batch
 from ..feature import Feature, tables_of
-from ..table import Table
+from ..table import Table, TableSpec
 from .placement import Plan
 from .stores import Reply, Serve, ShardSource, Task, open_shards
 
@@ -35,6 +35,7 @@ class _Band(NamedTuple):
 
     columns: range
     starts: Array
+    routed_before: bool  # the band before it has the same blocks of rows
     holders: list[list[_Holder]]  # for each block of rows, its replicas
 
 
@@ -50,9 +51,8 @@ def _bands(plan: Plan, indexes: Sequence[int], rows: int) -> list[_Band]:
                 whole = len(shard.rows) == rows and len(shard.columns) == right - left
                 blocks[shard.rows.start].append(_Holder(index, shard.worker, within, whole))
         starts = np.array(sorted(blocks), np.int64)
-        if bands and np.array_equal(starts, bands[-1].starts):
-            starts = bands[-1].starts  # the same array, so that ids are routed once for both
-        bands.append(_Band(range(left, right), starts, [blocks[start] for start in sorted(blocks)]))
+        routed_before = bool(bands) and np.array_equal(starts, bands[-1].starts)
+        bands.append(_Band(range(left, right), starts, routed_before, [blocks[start] for start in sorted(blocks)]))
     return bands
 
 
@@ -75,10 +75,10 @@ def _steps(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) ->
         first += feature.table.dim
 
 
-def _check_table(plan: Plan, table: Table) -> None:
-    planned = next((spec for spec in plan.specs if spec.name == table.name), None)
+def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
+    planned = specs.get(table.name)
     if planned is None:
-        raise ValueError(f"the plan has no table {table.name!r}; it has {[spec.name for spec in plan.specs]}")
+        raise ValueError(f"the plan has no table {table.name!r}; it has {list(specs)}")
     if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
         raise ValueError(f"the plan is for {planned}, not for {table}")
 
@@ -88,9 +88,9 @@ class _ShardedLookup:
         self, backend: "ShardedBackend", plan: Plan, features: Sequence[Feature], bad_ids: str, threads: int | None
     ) -> None:
         self.backend, self.features, self.bad_ids = backend, features, bad_ids
-        tables = tables_of(features)
+        tables, specs = tables_of(features), {spec.name: spec for spec in plan.specs}
         for table in tables.values():
-            _check_table(plan, table)
+            _check_table(specs, table)
         indexes = defaultdict(list)
         sources: dict[str, dict[int, ShardSource]] = defaultdict(dict)
         for index, shard in enumerate(plan.shards):
@@ -105,16 +105,15 @@ class _ShardedLookup:
     def _route(self, batch: Batch, result: Array) -> tuple[dict[str, list[Task]], list[Any], int]:
         """Each worker's tasks, what `_merge` needs for each step, and the number of ids skipped."""
         tasks: dict[str, list[Task]] = defaultdict(list)
-        turn, skipped, starts, pending = next(self.calls), 0, None, []
+        turn, skipped, pending = next(self.calls), 0, []
         for key, feature, band, pooling, in_result in self.steps:
-            is_first = not band.columns.start
-            if is_first or band.starts is not starts:
-                starts = band.starts
-                parts, counts, bad = routing.route(batch, key, starts, feature.table.rows, feature.padding_id)
+            if not band.routed_before:
+                parts, counts, bad = routing.route(batch, key, band.starts, feature.table.rows, feature.padding_id)
                 if bad and self.bad_ids == "raise":
                     check_batch(self.features, batch)
                     faults.reject_changed()
-                skipped += bad * is_first
+                if band.columns.start == 0:  # each band finds the same bad ids
+                    skipped += bad
             out, asked = result[in_result], []
             for replicas, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
                 if samples is None or len(ids):
