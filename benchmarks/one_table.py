@@ -12,7 +12,7 @@ import numpy as np
 import embedkit as ek
 
 from . import peers
-from .timing import Ratio, duration, race, versus
+from .timing import Ratio, duration, fastest, race, versus
 from .workloads import BATCHES, offsets_of, random_table
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
@@ -66,7 +66,7 @@ def _measure(rows, format, target, floor):
     times = race(contenders)
     row = versus(format, times, rivals, target, per=BAGS * LENGTH)
     if floor:
-        best = min((times[ahead] for ahead in distances), key=statistics.median)
+        best = times[fastest(times, distances)]
         fraction = Ratio.of(best, times["embedkit"]).median
         row["Floor"] = duration(statistics.median(best) / (BAGS * LENGTH))
         row["Floor / embedkit"] = f"{fraction:.2f}{' **missed**' if fraction < 1 / 1.1 and format != 'int4' else ''}"

@@ -13,7 +13,7 @@ import torch
 import embedkit as ek
 
 from . import peers
-from .timing import Ratio, duration, race, verdict
+from .timing import Ratio, duration, fastest, race, verdict
 from .workloads import BAG_LENGTHS, MULTI_HOT, batches, dlrm_tables, engine_of, lookups, random_table
 
 
@@ -45,10 +45,7 @@ def threads():
                 "PyTorch loop": [_pytorch_loop(tables, batch) for batch in some],
             }
             times = race(peers.agree(contenders))
-            gain, peer = (
-                Ratio.of(times["one"], times["embedkit"]),
-                min(["TBE", "PyTorch loop"], key=lambda n: min(times[n])),
-            )
+            gain, peer = Ratio.of(times["one"], times["embedkit"]), fastest(times, ["TBE", "PyTorch loop"])
             yield {
                 "Workload": f"batch {size}, {shape}",
                 "Two threads over one": gain,

@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import statistics
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import embedkit as ek
 
 from . import peers
 from .one_table import FORMATS, contenders_for, uniform_requests
-from .timing import Ratio, race, versus
+from .timing import Ratio, fastest, race, versus
 from .workloads import BATCHES, DLRM_ROWS, MULTI_HOT, batches, engine_of, lookups, offsets_of, random_table, skewed_ids
 
 WIDTHS = [8, 16, 20, 24, 32, 48, 64, 100, 128, 200, 256, 512]
@@ -25,8 +24,7 @@ def _cell(table, requests, pooling="sum"):
     if len(contenders) == 1:
         return "no peer"
     times = race(contenders, rounds=7, seconds=0.01)
-    ours = times.pop("embedkit")
-    ratio = Ratio.of(min(times.values(), key=statistics.median), ours).median
+    ratio = Ratio.of(times[fastest(times, times.keys() - {"embedkit"})], times["embedkit"]).median
     return f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
 
 

@@ -66,9 +66,13 @@ def verdict(value, target, at_most=False):
     return f"{'≤ ' if at_most else ''}{target:g}×{'' if met else ' **missed**'}"
 
 
+def fastest(times, names):
+    return min(names, key=lambda name: statistics.median(times[name]))
+
+
 def versus(workload, times, peers, target=None, per=1, ours="embedkit"):
     """A table row that sets embedkit against the fastest of `peers`."""
-    peer = min(peers, key=lambda name: statistics.median(times[name]))
+    peer = fastest(times, peers)
     ratio = Ratio.of(times[peer], times[ours])
     row = {
         "Workload": workload,
