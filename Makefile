@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNELS := $(shell find embedkit/_kernels -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
+KERNELS := $(shell find embedkit -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 
 .PHONY: demo test tox benchmark
 

@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-KERNELS = Path("embedkit/_kernels")
+NATIVE = Path("embedkit/_native")
 # No contraction and no fast-math: results must not depend on the compiler's choices.
 FLAGS = ["-g0", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
 # The loops unroll only at -O3, so a toolchain's usual -O2 is overridden. A lower level asks for a quick build.
@@ -25,22 +25,26 @@ VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
 
 
-def extension(name, flags=(), macros=()):
+def extension(source, flags=(), macros=()):
     return Extension(
-        f"embedkit._kernels.{name}",
-        [str(KERNELS / f"{name}.pyx")],
-        include_dirs=[str(KERNELS), numpy.get_include()],
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        include_dirs=[str(NATIVE), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), *macros],
         extra_compile_args=[*FLAGS, *flags],
-        depends=[str(header) for header in KERNELS.glob("simd/*.h")],
+        depends=[str(header) for header in NATIVE.rglob("*.h")],
     )
 
 
+def isa_source(isa):
+    return NATIVE / f"isa/{isa}.pyx"
+
+
 def isa_extension(isa):
-    macros = [("EMBEDKIT_SIMD_HEADER", f'"simd/{isa}.h"')]
+    macros = [("EMBEDKIT_SIMD_HEADER", f'"isa/{isa}.h"')]
     if not QUICK:
         macros.append(("CYTHON_INLINE", "inline __attribute__((always_inline))"))
-    return extension(f"isa_{isa}", [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
+    return extension(isa_source(isa), [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
 
 
 class BuildKernels(build_ext):
@@ -72,11 +76,11 @@ class BuildKernels(build_ext):
 
 machine = sysconfig.get_platform().rsplit("-", 1)[-1]
 isas = ["portable", *([VECTOR_UNITS[machine]] if machine in VECTOR_UNITS else [])]
-drivers = sorted(path.stem for path in KERNELS.glob("*.pyx") if not path.stem.startswith("isa_"))
+others = sorted(set(Path("embedkit").rglob("*.pyx")) - set(map(isa_source, ISA_FLAGS)))
 setup(
     cmdclass={"build_ext": BuildKernels},
     ext_modules=cythonize(
-        [*map(isa_extension, isas), *map(extension, drivers)],
+        [*map(isa_extension, isas), *map(extension, others)],
         build_dir="build/cython",
         compiler_directives={
             "language_level": 3,

@@ -11,7 +11,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from embedkit._kernels import isa
+from embedkit._native.isa import selected as isa
 
 from . import chart
 from .timing import markdown

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ._kernels import faults
-from ._kernels.lookup import GroupedLookup
+from ._checks import faults
+from ._native.drivers.lookup import GroupedLookup
 from .batch import Batch
 from .feature import Feature
 from .protocols import Backend, hookimpl, label

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ._kernels import checks
+from ._checks import require
+from ._checks.errors import blaming
 from .batch import Batch
 from .table import Table
 
@@ -33,8 +34,8 @@ class Feature:
         processors: Iterable[Callable[[Batch], Batch]] = (),
         padding_id: int | None = None,
     ) -> None:
-        name = checks.name(name, "a feature's name")
-        with checks.blaming(f"feature {name!r}"):
+        name = require.name(name, "a feature's name")
+        with blaming(f"feature {name!r}"):
             if not isinstance(table, Table):
                 raise TypeError(f"table must be a Table, not {type(table).__name__}; wrap it with Table(name, data)")
             if isinstance(processors, str) or not isinstance(processors, Iterable):
@@ -48,10 +49,10 @@ class Feature:
             vars(self).update(
                 name=name,
                 table=table,
-                pooling=checks.choice(pooling, checks.POOLINGS, "pooling"),
-                key=name if key is None else checks.name(key, "key"),
+                pooling=require.choice(pooling, require.POOLINGS, "pooling"),
+                key=name if key is None else require.name(key, "key"),
                 processors=processors,
-                padding_id=checks.padding(padding_id),
+                padding_id=require.padding(padding_id),
             )
 
     def __repr__(self) -> str:
@@ -68,7 +69,7 @@ def tables_of(features: Sequence[Feature]) -> dict[str, Table]:
     if not features:
         raise ValueError("an engine needs at least one feature")
     tables: dict[str, Table] = {}
-    for feature in checks.by_name(features, Feature, "features", "; use key= to read one key twice").values():
+    for feature in require.by_name(features, Feature, "features", "; use key= to read one key twice").values():
         if tables.setdefault(feature.table.name, feature.table) is not feature.table:
             raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
     return tables

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ._kernels.coerce import Array
+from ._checks.coerce import Array
 
 StrPath = str | os.PathLike[str]
 

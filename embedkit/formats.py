@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ._kernels import checks, coerce
-from ._kernels.arrays import RowBlock, aligned_empty
-from ._kernels.checks import RowError
-from ._kernels.coerce import Array
-from ._kernels.rowwise import transform
+from ._checks import coerce, require
+from ._checks.coerce import Array
+from ._checks.errors import RowError
+from ._native.drivers.rowwise import transform
+from ._native.runtime.arrays import RowBlock, aligned_empty
 
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
@@ -98,11 +98,11 @@ FLOAT32 = LAYOUTS["float32"]
 
 
 def layout_of(format: object) -> Layout:
-    return LAYOUTS[checks.choice(format, FORMATS, "format")]
+    return LAYOUTS[require.choice(format, FORMATS, "format")]
 
 
 def quantized_layout(format: object) -> Layout:
-    return LAYOUTS[checks.choice(format, [name for name in FORMATS if LAYOUTS[name].quantized], "format")]
+    return LAYOUTS[require.choice(format, [name for name in FORMATS if LAYOUTS[name].quantized], "format")]
 
 
 def float_values(value: Any, what: str) -> tuple[Array, Layout]:
@@ -228,7 +228,7 @@ def from_tbe(
 ) -> Array:
     """Re-lay the uint8 rows of FBGEMM's inference tables: a float16 scale and bias, the codes, padding."""
     head = 4 if layout.quantized else 0
-    used = head + layout.code_bytes(checks.whole_number(dim, "dim", 1))
+    used = head + layout.code_bytes(require.whole_number(dim, "dim", 1))
     padded = used + -used % row_alignment
     if rows.shape[1] not in (used, padded):
         raise ValueError(

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from . import formats
-from ._kernels import checks, coerce, faults, lookup, unary
-from ._kernels.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
-from ._kernels.coerce import Array
-from ._kernels.rowwise import transform
-from ._kernels.threads import check_threads
+from ._checks import coerce, faults, require
+from ._checks.coerce import Array
+from ._checks.errors import RowError
+from ._native.drivers import lookup, unary
+from ._native.drivers.rowwise import transform
+from ._native.runtime.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
+from ._native.runtime.threads import check_threads
 from .formats import FLOAT32, Layout
 from .table import Table, stored_rows
 
@@ -31,7 +33,7 @@ def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimiz
     result = aligned_empty(shape, target.dtype) if out is None else _output(out, shape, target.dtype, rows)
     try:
         formats.convert(rows, source, np.asarray(result), target, optimize=optimize, threads=threads)
-    except checks.RowError as error:
+    except RowError as error:
         index = tuple(map(int, np.unravel_index(error.row, shape[:-1]))) if rows.ndim > 2 else error.row
         raise ValueError(f"row {index} {error.cause}") from None
     return result
@@ -122,7 +124,7 @@ class _Source:
         local_ids[real] = places
         try:
             block = self.layout.block(formats.native_copy(self.data[used], self.layout))
-        except checks.RowError as error:
+        except RowError as error:
             raise ValueError(f"row {used[error.row]} {error.cause}") from None
         return lookup.pool(block, local_ids, offsets, weights, pooling, -1, out, threads)
 
@@ -145,8 +147,8 @@ def embedding_bag(
     `padding_id` are left out, and an empty bag gives zeros.
     """
     source = _Source(table)
-    checks.choice(pooling, checks.POOLINGS, "pooling")
-    padding_id = checks.padding(padding_id)
+    require.choice(pooling, require.POOLINGS, "pooling")
+    padding_id = require.padding(padding_id)
     inputs = source.data, ids, offsets, weights
     ids, offsets, weights, bags = lookup.check_bags(ids, offsets, weights)
     out = _output(out, (bags, source.dim), None, *inputs, ids, offsets, weights)

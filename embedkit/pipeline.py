@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from operator import getitem
 from typing import Any
 
-from ._kernels import checks
+from ._checks import require
+from ._checks.errors import blaming
 from .protocols import label
 
 __all__ = ["Call", "Constant", "Pipeline", "Step", "record"]
@@ -50,7 +51,7 @@ class Step:
     def _evaluate(self, known: dict[Hashable, Any], number: int) -> Any:
         if self._key not in known:
             arguments = [step._evaluate(known, number) for step in self._inputs]
-            with checks.blaming(f"record {number}, at {self}"):
+            with blaming(f"record {number}, at {self}"):
                 known[self._key] = self._compute(*arguments)
         return known[self._key]
 
@@ -108,7 +109,7 @@ class Pipeline:
 
     def __init__(self, records: Iterable[Any], outputs: Any, *, depth: int = 2) -> None:
         self._records, self._outputs = records, _step(outputs)
-        self._depth = checks.whole_number(depth, "depth", 1)
+        self._depth = require.whole_number(depth, "depth", 1)
 
     def _prepare(self) -> Generator[tuple[Any, Any], None, None]:
         for number, value in enumerate(self._records):

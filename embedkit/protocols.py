@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import pluggy
 
-from ._kernels import checks
+from ._checks import require
+from ._checks.errors import blaming
 from .batch import Batch
 from .feature import Feature
 from .table import TableSpec
@@ -47,9 +48,9 @@ class Worker:
     disk: int
 
     def __init__(self, name: str, memory: int | str, *, host: str | None = None, disk: int | str = 0) -> None:
-        name = checks.name(name, "a worker's name")
-        with checks.blaming(f"worker {name!r}"):
-            host = name if host is None else checks.name(host, "host")
+        name = require.name(name, "a worker's name")
+        with blaming(f"worker {name!r}"):
+            host = name if host is None else require.name(host, "host")
             vars(self).update(
                 name=name, memory=parse_bytes(memory, "memory"), host=host, disk=parse_bytes(disk, "disk")
             )

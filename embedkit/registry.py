@@ -3,16 +3,20 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
 import pluggy
 
-from ._kernels import checks
+from ._checks.errors import blaming
 from .protocols import Hooks, Processor
 
-BUILT_IN = ("embedkit.processors", "embedkit.backends", "embedkit.strategies")
+BUILT_IN = {
+    "processor": "embedkit.processors",
+    "backend": "embedkit.backends",
+    "sharding strategy": "embedkit.sharding.strategies",
+}
 KINDS = {
     "processor": "embedkit_processors",
     "sharding strategy": "embedkit_sharding_strategies",
@@ -55,13 +59,17 @@ class Registry:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a plugin may use embedkit while it is being imported
+        self._built_in: dict[str, dict[str, Factories]] = {}
         self._plugins: dict[str, dict[str, Factories]] = {}
         self._pending: list[tuple[str, Callable[[], object]]] | None = None
 
-    def plugins(self) -> dict[str, dict[str, Factories]]:
+    def plugins(self, kinds: Iterable[str] = BUILT_IN) -> dict[str, dict[str, Factories]]:
+        """Only the built-ins of these `kinds` are loaded, so that a server need not import the planner."""
         with self._lock:
+            for module in (BUILT_IN[kind] for kind in kinds):
+                if module not in self._built_in:
+                    self._built_in[module] = _offers(import_module(module))
             if self._pending is None:
-                self._plugins = {module: _offers(import_module(module)) for module in BUILT_IN}
                 self._pending = list(_installed())
             while self._pending:
                 label, load = self._pending.pop(0)
@@ -69,10 +77,10 @@ class Registry:
                     self._plugins[label] = _offers(load())
                 except (Exception, SystemExit) as error:
                     warnings.warn(f"embedkit plugin {label} was not loaded: {error!r}", RuntimeWarning, stacklevel=2)
-            return dict(self._plugins)
+            return self._built_in | self._plugins
 
     def factory(self, kind: str, name: str) -> Callable[..., Any]:
-        offered = {plugin: offers.get(kind, {}) for plugin, offers in self.plugins().items()}
+        offered = {plugin: offers.get(kind, {}) for plugin, offers in self.plugins([kind]).items()}
         owners = [plugin for plugin, factories in offered.items() if name in factories]
         if len(owners) > 1:
             raise ValueError(f"the {kind} {name!r} is registered by both {' and '.join(owners)}; uninstall one")
@@ -88,6 +96,6 @@ registry = Registry()
 def make_processor(name: str, /, **options: Any) -> Processor:
     """The processor that a plugin, or embedkit itself, registered under `name`."""
     factory = registry.factory("processor", name)
-    with checks.blaming(f"processor {name!r}"):
+    with blaming(f"processor {name!r}"):
         processor: Processor = factory(**options)
     return processor

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from . import formats
-from ._kernels import checks, coerce
-from ._kernels.arrays import aligned_empty
-from ._kernels.coerce import Array
+from ._checks import coerce, require
+from ._checks.coerce import Array
+from ._checks.errors import blaming
+from ._native.runtime.arrays import aligned_empty
 from .files import OpenFile
 
 
@@ -24,10 +25,10 @@ class TableSpec:
     ids_per_sample: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.name(self.name, "a table's name")
-        with checks.blaming(f"table {self.name!r}"):
-            object.__setattr__(self, "rows", checks.whole_number(self.rows, "rows"))
-            object.__setattr__(self, "dim", checks.whole_number(self.dim, "dim", 1))
+        require.name(self.name, "a table's name")
+        with blaming(f"table {self.name!r}"):
+            object.__setattr__(self, "rows", require.whole_number(self.rows, "rows"))
+            object.__setattr__(self, "dim", require.whole_number(self.dim, "dim", 1))
             object.__setattr__(self, "ids_per_sample", float(self.ids_per_sample))
             formats.layout_of(self.format).row_bytes(self.dim)
             if not 0 <= self.ids_per_sample < math.inf:
@@ -84,8 +85,8 @@ class Table:
     __slots__ = ("_block", "_origin", "_spec")
 
     def __init__(self, name: str, data: Any, format: str | None = None) -> None:
-        checks.name(name, "a table's name")
-        with checks.blaming(f"table {name!r}"):
+        require.name(name, "a table's name")
+        with blaming(f"table {name!r}"):
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
@@ -131,7 +132,7 @@ class Table:
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
         """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
         source = formats.LAYOUTS[self.format]
-        with checks.blaming(f"table {self.name!r}"):
+        with blaming(f"table {self.name!r}"):
             target = formats.layout_of(format)
             if target is source:
                 return Table(self.name, formats.native_copy(self.data, source), format)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from . import formats
-from ._kernels import checks
+from ._checks import require
 from .batch import Batch
-from .chains import run_checked
 from .engine import Engine
+from .engine.chains import run_checked
 from .feature import Feature
 from .processors import Truncate
 from .protocols import Backend, Processor, Strategy, Worker
@@ -112,7 +112,7 @@ def _sample_features(rng: np.random.Generator) -> list[Feature]:
     features: list[Feature] = []
     for format, dim in zip(formats.FORMATS * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True):
         table = Table(f"{format}x{dim}", rng.standard_normal((37, dim), np.float32)).astype(format)
-        for pooling in checks.POOLINGS:
+        for pooling in require.POOLINGS:
             turn = len(features)
             options: dict[str, Any] = {"padding_id": [None, 0, None, -1][turn % 4], "pooling": pooling}
             chain = [Truncate(50, keep="last")] if turn % 5 == 4 else []

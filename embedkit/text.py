@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from ._kernels import checks
+from ._checks import require
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
 
@@ -21,7 +21,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def parse_bytes(size: int | float | str, what: str) -> int:
     if not isinstance(size, str):
-        return checks.whole_number(int(size) if isinstance(size, float) and 0 <= size < 2**63 else size, what)
+        return require.whole_number(int(size) if isinstance(size, float) and 0 <= size < 2**63 else size, what)
     match = _SIZE.fullmatch(size.strip())
     if not match:
         raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {size!r}")

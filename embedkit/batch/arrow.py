@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ._kernels import checks
-from ._kernels.coerce import Array
+from .._checks.coerce import Array
+from .._checks.errors import blaming
 
 
 def pyarrow(module: str = "") -> Any:
@@ -89,5 +89,5 @@ def column_bags(
     if unless_null is not None and table.column(unless_null).null_count:
         present = table.column(unless_null).is_valid().to_numpy(zero_copy_only=False)
         values, all_lengths = values[np.repeat(present, all_lengths)], all_lengths * present
-    with checks.blaming(what):
+    with blaming(what):
         return clean(values, "values"), all_lengths

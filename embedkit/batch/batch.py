@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import arrow
-from ._kernels import builders, checks, coerce
-from ._kernels.arrays import as_integers, as_weights, check_offsets
-from ._kernels.coerce import Array
-from ._kernels.jagged import Jagged
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._native.runtime.arrays import as_integers, as_weights, check_offsets
+from . import arrow, builders
+from .jagged import Jagged
 
 _UNCHANGED: Any = object()
 
@@ -55,7 +55,7 @@ class Batch(Jagged):
         maps a key to the column of its weights. `keys` defaults to all the other columns.
         """
         weights = dict(weights or {})
-        names = None if keys is None else checks.keys(keys)
+        names = None if keys is None else require.keys(keys)
         table = arrow.as_table(table, names and [*names, *weights.values()])
         arrow.require_columns([*weights, *weights.values()], table.column_names)
         names = names or tuple(name for name in table.column_names if name not in weights.values())
@@ -77,7 +77,7 @@ class Batch(Jagged):
     @classmethod
     def _from_columns(cls, ids: Mapping[str, tuple[Array, Array]], weights: Mapping[str, tuple[Array, Array]]) -> Self:
         """A batch from each key's (values, lengths)."""
-        keys = checks.keys(ids)
+        keys = require.keys(ids)
         size = len(ids[keys[0]][1])
         for key, (_, lengths) in ids.items():
             if len(lengths) != size:

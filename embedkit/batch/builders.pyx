@@ -5,11 +5,11 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
-from .abi cimport read_integer
-from .arrays cimport as_integers, new_vector, weights_for
+from .._native.runtime.abi cimport read_integer
+from .._native.runtime.arrays cimport as_integers, new_vector, weights_for
 from .jagged cimport Jagged, as_keys, blank
 
-from . import faults
+from .._checks import faults
 
 cnp.import_array()
 

@@ -3,8 +3,8 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, Bags, bag_stop, id_at, index_type, steps_within, unlikely
-from .arrays cimport data_of
+from .._native.runtime.abi cimport BAD_INPUT, Bags, bag_stop, id_at, index_type, steps_within, unlikely
+from .._native.runtime.arrays cimport data_of
 
 
 cdef struct Clean:  # bags in memory that nobody else can change

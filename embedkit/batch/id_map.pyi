@@ -1,4 +1,4 @@
-from .coerce import Array
+from .._checks.coerce import Array
 
 class IdMap: ...
 

@@ -1,7 +1,8 @@
 from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
-from .abi cimport Bags
+from .._native.runtime.abi cimport Bags
+from .._native.runtime.arrays cimport KeyedBags
 
 
 cdef struct Origin:
@@ -19,11 +20,7 @@ cdef struct Cut:  # which ids of each bag to copy
     bint from_end
 
 
-cdef class Jagged:
-    cdef readonly tuple keys
-    """The keys, in the order of their bags."""
-    cdef readonly int64_t size
-    """The number of samples."""
+cdef class Jagged(KeyedBags):
     # Either it has arrays of its own...
     cdef ndarray id_array
     cdef ndarray offset_array
@@ -36,7 +33,6 @@ cdef class Jagged:
 
     cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept
     cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights)
-    cdef int bags(self, Py_ssize_t key, Bags* bags) except -1
     cdef int reject_offsets(self, Py_ssize_t key) except -1
     cdef int check_out_apart(self, ndarray out) except -1
     cdef bint has_weights(self) noexcept

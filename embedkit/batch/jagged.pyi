@@ -1,14 +1,11 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-from .coerce import Array
+from .._checks.coerce import Array
+from .._native.runtime.arrays import KeyedBags
 
-class Jagged:
+class Jagged(KeyedBags):
     def __init__(self, keys: Iterable[str], ids: Any, offsets: Any, weights: Any = None) -> None: ...
-    @property
-    def keys(self) -> tuple[str, ...]: ...
-    @property
-    def size(self) -> int: ...
     @property
     def ids(self) -> Array: ...
     @property

@@ -5,12 +5,12 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy
 
-from .abi cimport bag_start, bag_stop, id_at, lengths_within
-from .arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, shortened, weights_for
+from .._native.runtime.abi cimport bag_start, bag_stop, id_at, lengths_within
+from .._native.runtime.arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, shortened, weights_for
 
 import numpy as np
 
-from . import checks, faults
+from .._checks import faults, require
 
 cnp.import_array()
 
@@ -21,7 +21,7 @@ cdef tuple as_keys(keys):
     global last_keys
     cdef tuple known = last_keys
     if type(keys) not in (list, tuple, dict) or tuple(keys) != known:
-        known = last_keys = checks.keys(keys)
+        known = last_keys = require.keys(keys)
     return known
 
 
@@ -97,7 +97,7 @@ cdef int64_t append_bags(
     return append_ids(target, filled, &bags, pending, start)
 
 
-cdef class Jagged:
+cdef class Jagged(KeyedBags):
     def __init__(self, keys, ids, offsets, weights=None):
         if self.keys is not None:
             raise TypeError("a batch cannot be rebuilt in place; use replace()")

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.coerce import Array
-from ..engine import formats_by_table
+from .._checks.coerce import Array
+from ..engine.engine import formats_by_table
 from ..feature import tables_of
 from ..formats import FORMATS
 from ..interop.checkpoint import checkpoint_features

@@ -3,7 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from .. import __version__
-from .._kernels import checks, isa, threads
+from .._checks.errors import blaming
+from .._native.isa import selected as isa
+from .._native.runtime import threads
 from ..registry import registry
 from ..storage.container import Container
 from ..storage.reader import VERSION, VERSION_KEY, ModelFile
@@ -48,7 +50,7 @@ def _checkpoint_report(container: Container) -> Report:
 
 def inspect(arguments: Namespace) -> Report:
     """List a model's tables and features, or a checkpoint's tensors."""
-    with checks.blaming(arguments.file):
+    with blaming(arguments.file):
         container = Container(arguments.file)
         if VERSION_KEY not in container.metadata and not arguments.verify:
             return _checkpoint_report(container)

@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .._kernels import checks
-from .._kernels.coerce import Array
-from ..arrow import pyarrow, require_columns
+from .._checks import require
+from .._checks.coerce import Array
+from .._checks.errors import blaming
 from ..batch import Batch
+from ..batch.arrow import pyarrow, require_columns
 from ..engine import Engine
 from ..files import replacing
 from ..pipeline import Call, Pipeline, record
@@ -73,10 +74,12 @@ def lookup(arguments: Namespace) -> Report:
     refuse_overwriting(arguments.output, arguments.input, arguments.model)
     engine = load(arguments.model, bad_ids=arguments.bad_ids, backend=arguments.backend, threads=arguments.threads)
     size = arguments.batch_size
-    size = min(8192, BATCH_VALUES // engine.width + 1) if size is None else checks.whole_number(size, "--batch-size", 1)
+    size = (
+        min(8192, BATCH_VALUES // engine.width + 1) if size is None else require.whole_number(size, "--batch-size", 1)
+    )
     keys, weights = list(dict.fromkeys(f.key for f in engine.features)), assignments(arguments.weights, "--weights")
     columns = list(dict.fromkeys([*keys, *weights.values(), *arguments.keep]))
-    with checks.blaming(arguments.input):
+    with blaming(arguments.input):
         # Without a buffer size, pyarrow reads each row group whole.
         source = pyarrow(".parquet").ParquetFile(arguments.input, buffer_size=1 << 18, pre_buffer=False)
         require_columns(columns, source.schema_arrow.names)

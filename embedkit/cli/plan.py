@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from .. import sharding
-from .._kernels import checks
+from .._checks import require
+from .._checks.errors import blaming
 from ..storage.container import Container
 from ..storage.reader import ModelFile
 from ..text import read_text
@@ -27,12 +28,12 @@ def arguments(parser: ArgumentParser) -> None:
 def _new_plan(arguments: Namespace) -> sharding.Plan:
     if arguments.workers is None or arguments.memory is None:
         raise ValueError("planning for a model needs --workers and --memory")
-    with checks.blaming(arguments.file):
+    with blaming(arguments.file):
         specs = ModelFile(Container(arguments.file)).specs
     for name, traffic in assignments(arguments.ids_per_sample, "--ids-per-sample").items():
-        with checks.blaming(f"--ids-per-sample {name}"):
-            specs[name] = replace(specs[checks.choice(name, specs, "the table")], ids_per_sample=float(traffic))
-    count = checks.whole_number(arguments.workers, "--workers", 1)
+        with blaming(f"--ids-per-sample {name}"):
+            specs[name] = replace(specs[require.choice(name, specs, "the table")], ids_per_sample=float(traffic))
+    count = require.whole_number(arguments.workers, "--workers", 1)
     return sharding.plan(
         specs.values(),
         [sharding.Worker(f"worker{i}", arguments.memory, disk=arguments.disk) for i in range(count)],
@@ -48,6 +49,6 @@ def plan(arguments: Namespace) -> Report:
     elif arguments.workers is not None or arguments.memory is not None:
         raise ValueError(f"{arguments.file} already is a plan; pass the model to plan for other workers")
     else:
-        with checks.blaming(arguments.file):
+        with blaming(arguments.file):
             result = sharding.Plan.from_json(read_text(arguments.file))
     return Report(json.loads(result.to_json()), str(result))

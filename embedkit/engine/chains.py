@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ._kernels import checks
-from ._kernels.request import process
-from ._kernels.rewrite import UnpadKernel
-from .batch import Batch
-from .feature import Feature
-from .protocols import Processor, label
+from .._checks.errors import blaming
+from ..batch import Batch
+from ..feature import Feature
+from ..processors.rewrite import UnpadKernel
+from ..protocols import Processor, label
+from .request import process
 
 Step = tuple[Processor, Callable[[Batch, Exception | None, object], None]]
 
@@ -19,7 +19,7 @@ def _blame(name: str, given: Batch, error: Exception | None, result: object) -> 
     shown = ", ".join(map(repr, given.keys))
     place = f"processor {name} on feature{'s' if len(given.keys) > 1 else ''} {shown}"
     if error is not None:
-        with checks.blaming(place):
+        with blaming(place):
             raise error
     if not isinstance(result, Batch):
         raise ValueError(f"{place} returned {type(result).__name__}, not a Batch")

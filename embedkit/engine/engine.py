@@ -6,16 +6,16 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from ._kernels import checks
-from ._kernels.coerce import Array
-from ._kernels.request import RequestPath
-from ._kernels.threads import check_threads
-from .batch import Batch
+from .._checks import require
+from .._checks.coerce import Array
+from .._native.runtime.threads import check_threads
+from ..batch import Batch
+from ..feature import Feature, tables_of
+from ..protocols import Backend
+from ..registry import registry
+from ..table import Table
 from .chains import after_chains, plan_chains
-from .feature import Feature, tables_of
-from .protocols import Backend
-from .registry import registry
-from .table import Table
+from .request import RequestPath
 
 
 class Engine:
@@ -36,7 +36,7 @@ class Engine:
     ) -> None:
         self._features = features = tuple(features)
         self._tables = tables_of(features)
-        checks.choice(bad_ids, ("raise", "skip"), "bad_ids")
+        require.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
         self._starts = [0, *accumulate(feature.table.dim for feature in features)]

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .coerce import Array
-from .jagged import Jagged
+from .._checks.coerce import Array
+from ..batch.jagged import Jagged
 
 _Batch = TypeVar("_Batch", bound=Jagged)
 

@@ -3,8 +3,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from .arrays cimport check_apart, check_out
-from .jagged cimport Jagged, Selection, view
+from .._native.runtime.arrays cimport check_apart, check_out
+from ..batch.jagged cimport Jagged, Selection, view
 
 cnp.import_array()
 

@@ -6,8 +6,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from .. import formats
-from .._kernels import checks
-from .._kernels.arrays import aligned_empty
+from .._checks import require
+from .._checks.errors import blaming
+from .._native.runtime.arrays import aligned_empty
 from ..engine import Engine
 from ..feature import Feature
 from ..files import StrPath
@@ -37,7 +38,7 @@ def _entry(entry: object, fields: Mapping[str, Any], required: tuple[str, ...] =
             raise ValueError(
                 f"unknown entry {field!r}{_suggestion(field, fields)}; the entries are {', '.join(fields)}"
             )
-        checks.typed(value, fields[field], field)
+        require.typed(value, fields[field], field)
     for field in required:
         if field not in entry:
             raise ValueError(f"the entry {field!r} is missing")
@@ -84,7 +85,7 @@ class _Checkpoint:
         data = self.container.array(tensor)
         if data.ndim != 2:
             raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
-        source = checks.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
+        source = require.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
         if data.dtype.name == "uint8":
             _entry(entry, _TABLE_FIELDS, required=("format", "dim"))  # packed bytes say neither
             if "embedding_bags" not in tensor.split("."):  # not named by TorchRec, and the layouts can be of one size
@@ -104,13 +105,13 @@ class _Checkpoint:
         config = _entry(config, {"tables": Mapping, "features": Mapping}, required=("features",))
         table_entries, tables, features = config.get("tables", {}), {}, []
         for name, entry in config["features"].items():
-            with checks.blaming(f"features.{name}"):
+            with blaming(f"features.{name}"):
                 options = dict(_entry(entry, _FEATURE_FIELDS, required=("table", "pooling")))
                 weights = options.pop("position_weights", None), options.pop("weighted", True)
                 chain = self.chain(options.get("key", name), *weights)
             table = options.pop("table")
             if table not in tables:
-                with checks.blaming(f"tables.{table}"):
+                with blaming(f"tables.{table}"):
                     tables[table] = self.table(table, table_entries.get(table, {}))
             features.append(Feature(name, tables[table], processors=chain, **options))
         for name in table_entries:
@@ -122,7 +123,7 @@ class _Checkpoint:
 def checkpoint_features(path: StrPath, config: Config, allocate: formats.Allocator = aligned_empty) -> list[Feature]:
     """`allocate` provides the memory for tables that have to be re-laid."""
     settings = _read_config(config)
-    with checks.blaming(os.fspath(path)):
+    with blaming(os.fspath(path)):
         container = Container(path)
         try:
             return _Checkpoint(container, allocate).features(settings)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import formats
-from .._kernels import checks, coerce
+from .._checks import coerce, require
+from .._checks.errors import blaming
 from ..engine import Engine
 from ..feature import Feature
 from ..processors import PositionWeighted, Unweighted
@@ -89,8 +90,8 @@ def _collection_tables(collection: Any) -> Iterator[tuple[Any, Table]]:
                 if getattr(config, option, None):
                     raise ValueError(f"table {config.name!r} has {option}, whose mapping of ids embedkit cannot import")
         for config, (rows, _) in zip(configs, kernel.split_embedding_weights(split_scale_shifts=False), strict=True):
-            with checks.blaming(f"table {config.name!r}"):
-                data_type = checks.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
+            with blaming(f"table {config.name!r}"):
+                data_type = require.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
                 layout = formats.LAYOUTS[_QUANTIZED_FORMATS[data_type]]
                 data = formats.from_tbe(
                     _values(rows, "its weight"), layout, config.embedding_dim, row_alignment=collection.row_alignment

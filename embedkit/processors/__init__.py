@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._kernels import checks, id_map, rewrite
-from ._kernels.arrays import as_integers, as_weights
-from ._kernels.coerce import Array
-from .batch import Batch
-from .protocols import Processor, ProcessorState, hookimpl
+from .._checks import require
+from .._checks.coerce import Array
+from .._native.runtime.arrays import as_integers, as_weights
+from ..batch import Batch, id_map
+from ..protocols import Processor, ProcessorState, hookimpl
+from . import rewrite
 
 __all__ = ["Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted"]
 
@@ -61,8 +62,8 @@ class Truncate(_BuiltIn):
     _merge = partial(_merge, rewrite.TruncateKernel)
 
     def __init__(self, length: int, *, keep: str = "first") -> None:
-        length = checks.whole_number(length, "length")
-        checks.choice(keep, ("first", "last"), "keep")
+        length = require.whole_number(length, "length")
+        require.choice(keep, ("first", "last"), "keep")
         super().__init__(ProcessorState("truncate", {"length": length, "keep": keep}), (length, keep == "last"))
 
 
@@ -95,7 +96,7 @@ class Modulo(_BuiltIn):
     _merge = partial(_merge, rewrite.ModuloKernel)
 
     def __init__(self, buckets: int) -> None:
-        buckets = checks.whole_number(buckets, "buckets", 1)
+        buckets = require.whole_number(buckets, "buckets", 1)
         super().__init__(ProcessorState("modulo", {"buckets": buckets}), buckets)
 
 
@@ -122,9 +123,9 @@ class Remap(_BuiltIn):
         if repeat is not None:
             raise ValueError(f"ids[{repeat}] repeats {ids[repeat]}")
         if isinstance(unknown, str):
-            checks.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
+            require.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
         else:
-            unknown = checks.whole_number(unknown, "unknown")
+            unknown = require.whole_number(unknown, "unknown")
         super().__init__(ProcessorState("remap", {"unknown": unknown}, arrays), (table, unknown))
 
 

@@ -1,6 +1,6 @@
 from typing import Any, TypeVar
 
-from .jagged import Jagged
+from ..batch.jagged import Jagged
 
 _Batch = TypeVar("_Batch", bound=Jagged)
 

@@ -5,11 +5,11 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, one_id_each, prefetch
-from .arrays cimport data_of, new_vector, shortened
-from .compact cimport Clean, Filter, clean_of, compact
-from .id_map cimport IdMap, Slots, find_slot, scatter
-from .jagged cimport Cut, Jagged
+from .._native.runtime.abi cimport BAD_INPUT, Bags, bag_start, bag_stop, id_at, one_id_each, prefetch
+from .._native.runtime.arrays cimport data_of, new_vector, shortened
+from ..batch.filtering cimport Clean, Filter, clean_of, compact
+from ..batch.id_map cimport IdMap, Slots, find_slot, scatter
+from ..batch.jagged cimport Cut, Jagged
 
 cnp.import_array()
 

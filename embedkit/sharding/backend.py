@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import faults, routing
-from .._kernels.coerce import Array
+from .._checks import faults
+from .._checks.coerce import Array
 from ..backends import check_batch
 from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..table import Table, TableSpec
+from . import routing
 from .placement import Plan
 from .stores import Reply, Serve, ShardSource, Task, open_shards
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from .._kernels import checks
+from .._checks.errors import blaming
 from ..protocols import Block, Strategy, Worker
 from ..table import TableSpec
 from . import sizes
@@ -89,7 +89,7 @@ class Packing:
     def _splits(
         self, spec: TableSpec, name: str, strategy: Strategy, room: Sequence[Worker]
     ) -> Iterator[Sequence[Block]]:
-        with checks.blaming(f"strategy {name} on table {spec.name!r}"):
+        with blaming(f"strategy {name} on table {spec.name!r}"):
             for blocks in strategy(spec, room):
                 check_cover(spec, blocks, self.memory)
                 yield blocks

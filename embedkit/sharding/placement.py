@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
-from .._kernels import checks
+from .._checks import require
+from .._checks.errors import blaming
 from ..protocols import Block, Worker
 from ..table import TableSpec
 from ..text import show_bytes, show_table
@@ -35,18 +36,21 @@ class Plan:
     batch_size: int
 
     def __post_init__(self) -> None:
-        specs, workers = checks.by_name(self.specs, TableSpec, "specs"), checks.by_name(self.workers, Worker, "workers")
-        checks.whole_number(self.batch_size, "batch_size", 1)
+        specs, workers = (
+            require.by_name(self.specs, TableSpec, "specs"),
+            require.by_name(self.workers, Worker, "workers"),
+        )
+        require.whole_number(self.batch_size, "batch_size", 1)
         blocks: dict[str, list[Block]] = {name: [] for name in specs}
         for shard in self.shards:
-            table = checks.choice(shard.table, specs, "a shard's table")
-            blocks[table].append(Block(shard.rows, shard.columns, checks.name(shard.worker, "a shard's worker")))
+            table = require.choice(shard.table, specs, "a shard's table")
+            blocks[table].append(Block(shard.rows, shard.columns, require.name(shard.worker, "a shard's worker")))
         for name, spec in specs.items():
-            with checks.blaming(f"table {name!r}"):
+            with blaming(f"table {name!r}"):
                 check_cover(spec, blocks[name], workers)
         disk = {name: worker.disk for name, worker in workers.items()}
         for shard in self.shards:
-            place = specs[shard.table], shard.rows, shard.columns, checks.whole_number(shard.nbytes, "nbytes")
+            place = specs[shard.table], shard.rows, shard.columns, require.whole_number(shard.nbytes, "nbytes")
             if (shard.nbytes, shard.cached) != (sizes.resident_bytes(*place), sizes.is_cached(*place)):
                 raise ValueError(f"{shard} is neither the size of its rows nor that of a cache of whole rows")
             if shard.cached:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from .._kernels import checks
+from .._checks import require
 from ..protocols import Strategy, Worker, label
 from ..registry import registry
 from ..table import TableSpec
@@ -110,14 +110,14 @@ def plan(
     `strategies` lists the allowed ways to split, by name or as functions, for all tables or as
     `{table name: list}`. Tables are cached only when memory is short and a worker has disk.
     """
-    tables, named_workers = checks.by_name(specs, TableSpec, "specs"), checks.by_name(workers, Worker, "workers")
+    tables, named_workers = require.by_name(specs, TableSpec, "specs"), require.by_name(workers, Worker, "workers")
     if not named_workers:
         raise ValueError("a plan needs at least one worker")
-    batch_size = checks.whole_number(batch_size, "batch_size", 1)
+    batch_size = require.whole_number(batch_size, "batch_size", 1)
     if not isinstance(strategies, Mapping):
         strategies = {} if strategies is None else dict.fromkeys(tables, strategies)
     for name in strategies:
-        checks.choice(name, tables, "a table in strategies")
+        require.choice(name, tables, "a table in strategies")
     planner = _Planner(list(tables.values()), list(named_workers.values()), batch_size, strategies)
     packing = planner.best(())
     if packing is None and any(worker.disk for worker in planner.workers):

@@ -1,5 +1,5 @@
-from .coerce import Array
-from .jagged import Jagged
+from .._checks.coerce import Array
+from ..batch.jagged import Jagged
 
 def route(
     batch: Jagged, key: int, starts: Array, rows: int, padding_id: int | None

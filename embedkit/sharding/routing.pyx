@@ -7,12 +7,12 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 from numpy cimport ndarray
 
-from .abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, OUT_AHEAD, Bags, Rows, prefetch
-from .arrays cimport data_of, new_vector, rows_of, shortened
-from .compact cimport Clean, Filter, clean_of, compact
-from .jagged cimport Jagged
+from .._native.runtime.abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, OUT_AHEAD, Bags, Rows, prefetch
+from .._native.runtime.arrays cimport data_of, new_vector, rows_of, shortened
+from ..batch.filtering cimport Clean, Filter, clean_of, compact
+from ..batch.jagged cimport Jagged
 
-from . import checks
+from .._checks import require
 
 cnp.import_array()
 
@@ -144,7 +144,7 @@ cdef void merge_rows(
 
 def merge(results, ndarray count_array not None, pooling, ndarray out_array not None):
     """Combine (float32 rows, their samples) from each block into `out`. A mean divides by the whole bag's count."""
-    cdef int mode = checks.POOLINGS.index(pooling)
+    cdef int mode = require.POOLINGS.index(pooling)
     cdef Rows partial, out = rows_of(out_array, FLOAT32, out_array.shape[1])
     seen_array = np.zeros(out.count, np.uint8)
     cdef char* seen = <char*>data_of(seen_array)

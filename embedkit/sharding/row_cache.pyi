@@ -1,4 +1,4 @@
-from .coerce import Array
+from .._checks.coerce import Array
 
 class RowCache:
     def __init__(self, capacity: int, row_bytes: int) -> None: ...

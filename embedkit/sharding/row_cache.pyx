@@ -11,9 +11,9 @@ from libc.string cimport memcpy
 from numpy cimport ndarray
 from posix.unistd cimport pread
 
-from .abi cimport prefetch
-from .arrays cimport data_of
-from .id_map cimport scatter
+from .._native.runtime.abi cimport prefetch
+from .._native.runtime.arrays cimport data_of
+from ..batch.id_map cimport scatter
 
 cnp.import_array()
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from .. import formats
-from .._kernels import id_map, lookup, row_cache
-from .._kernels.arrays import aligned_empty, check_out
-from .._kernels.coerce import Array
+from .._checks.coerce import Array
+from .._native.drivers import lookup
+from .._native.runtime.arrays import aligned_empty, check_out
+from ..batch import id_map
 from ..files import OpenFile
 from ..table import Table, TableSpec
-from . import sizes
+from . import row_cache, sizes
 from .placement import Shard
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import checks, coerce
-from .._kernels.arrays import aligned_empty
-from .._kernels.coerce import Array
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._native.runtime.arrays import aligned_empty
 from ..files import OpenFile, StrPath
 from ..formats import ALIGNMENT
 
@@ -48,7 +48,7 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
         parsed = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON ({error})") from None
-    return dict(checks.typed(parsed, dict, what))
+    return dict(require.typed(parsed, dict, what))
 
 
 def _whole_numbers(value: object, what: str) -> tuple[int, ...]:
@@ -59,8 +59,8 @@ def _whole_numbers(value: object, what: str) -> tuple[int, ...]:
 
 def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
     what = f"tensor {name!r:.200}"
-    checks.typed(entry, dict, what)
-    dtype = checks.typed(entry.get("dtype"), str, f"the dtype of {what}")
+    require.typed(entry, dict, what)
+    dtype = require.typed(entry.get("dtype"), str, f"the dtype of {what}")
     shape = _whole_numbers(entry.get("shape"), f"the shape of {what}")
     span = _whole_numbers(entry.get("data_offsets"), f"the offsets of {what}")
     if len(span) != 2 or span[0] > span[1]:
@@ -88,7 +88,7 @@ class Container:
             raise ValueError(f"truncated: its header needs {end} bytes, but it has {file.size}")
         file.signature = file.read(0, end)
         header = parse_json(file.signature[8:], "its header")
-        self.metadata: dict[str, Any] = checks.typed(header.pop("__metadata__", None) or {}, dict, "its metadata")
+        self.metadata: dict[str, Any] = require.typed(header.pop("__metadata__", None) or {}, dict, "its metadata")
         self.tensors = {name: _tensor(name, entry, end) for name, entry in header.items()}
         for name, tensor in sorted(self.tensors.items(), key=lambda item: item[1][2:]):
             if tensor.offset != end:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .._kernels import checks
+from .._checks.errors import blaming
 from ..engine import Engine
 from ..feature import tables_of
 from ..files import StrPath
@@ -29,7 +29,7 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
     Replace a mapped file only by `save` or by renaming, never by copying over it.
     `verify` reads every table to check its checksum.
     """
-    with checks.blaming(os.fspath(path), ValueError):
+    with blaming(os.fspath(path), ValueError):
         model = ModelFile(Container(path))
         if verify:
             model.verify()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import formats
-from .._kernels import checks
+from .._checks import require
 from ..feature import Feature
 from ..protocols import Processor
 from ..registry import make_processor
@@ -39,17 +39,17 @@ def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
             f"it has format version {metadata[VERSION_KEY]!r:.20}, and this embedkit reads version {VERSION}; "
             "upgrade embedkit"
         )
-    text = checks.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
+    text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
     if checksum([text.encode(errors="replace")]) != metadata.get(CHECKSUM_KEY):
         raise ValueError("damaged: its manifest does not match its checksum")
     manifest = parse_json(text, "its manifest")
-    checks.typed(manifest.get("tensors"), dict, "the manifest's tensors")
+    require.typed(manifest.get("tensors"), dict, "the manifest's tensors")
     for section, fields in _SECTIONS.items():
-        for index, entry in enumerate(checks.typed(manifest.get(section), list, f"the manifest's {section}")):
+        for index, entry in enumerate(require.typed(manifest.get(section), list, f"the manifest's {section}")):
             if not isinstance(entry, dict) or entry.keys() != fields.keys():
                 raise ValueError(f"{section}[{index}] must have the fields {', '.join(fields)}")
             for field, kind in fields.items():
-                checks.typed(entry[field], kind, f"{section}[{index}].{field}")
+                require.typed(entry[field], kind, f"{section}[{index}].{field}")
     return manifest
 
 
@@ -60,7 +60,7 @@ class ModelFile:
         self.container = container
         self.manifest = _manifest(container.metadata)
         for name, entry in self.manifest["tensors"].items():
-            tensor, entry = container.tensors.get(name), checks.typed(entry, dict, f"the entry for {name!r}")
+            tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {name!r}")
             if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
                 raise ValueError(f"tensor {name!r} is {tensor or 'missing'}, but the manifest says {entry!r:.200}")
         self.specs = {entry["name"]: TableSpec(**entry) for entry in self.manifest["tables"]}

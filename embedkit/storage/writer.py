@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import formats
-from .._kernels import checks, coerce
-from .._kernels.coerce import Array
+from .._checks import coerce
+from .._checks.coerce import Array
+from .._checks.errors import blaming
 from ..feature import Feature, tables_of
 from ..files import StrPath, replacing
 from ..protocols import Processor, label
@@ -33,7 +34,7 @@ def _table_chunks(table: Table, spec: TableSpec, optimize: bool, observe: Observ
         rows = written = table.data[part]
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
-            with checks.blaming(f"table {table.name!r}"):
+            with blaming(f"table {table.name!r}"):
                 formats.convert(rows, source, written, target, optimize=optimize, first_row=part.start)
         if observe:
             observe(Table(table.name, rows, table.format), Table(table.name, written, spec.format))
@@ -60,7 +61,7 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]
     for feature in features:
         for processor in feature.processors:
             if places.setdefault(id(processor), len(processors)) == len(processors):
-                with checks.blaming(f"processor {label(processor)} on feature {feature.name!r}"):
+                with blaming(f"processor {label(processor)} on feature {feature.name!r}"):
                     processors.append(_describe_processor(processor, f"processors.{len(processors)}", tensors))
     described = [
         {

@@ -72,7 +72,7 @@ def test_the_wheel_and_the_plugins(clone, dist, tmp_path):
     )
     report = run("site/bin/embedkit", "info")
     assert "recency" in report and "cuda" in report and "without OpenMP" not in report
-    assert (tmp_path / "site/embedkit/py.typed").exists() and (tmp_path / "site/embedkit/_kernels/jagged.pyi").exists()
+    assert (tmp_path / "site/embedkit/py.typed").exists() and (tmp_path / "site/embedkit/batch/jagged.pyi").exists()
 
 
 def test_a_git_install_with_a_compiler_that_lacks_openmp(clone, tmp_path):

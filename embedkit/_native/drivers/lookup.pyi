@@ -1,9 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .arrays import RowBlock
-from .coerce import Array
-from .jagged import Jagged
+from ..._checks.coerce import Array
+from ..runtime.arrays import KeyedBags, RowBlock
 
 class GroupedLookup:
     def __init__(
@@ -13,7 +12,7 @@ class GroupedLookup:
         threads: int | None,
         explain: Callable[[Any], None],
     ) -> None: ...
-    def __call__(self, batch: Jagged, out: Array) -> int: ...
+    def __call__(self, batch: KeyedBags, out: Array) -> int: ...
 
 def check_bags(ids: object, offsets: object, weights: object) -> tuple[Array, Array | None, Array | None, int]: ...
 def pool(

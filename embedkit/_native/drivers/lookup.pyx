@@ -5,15 +5,14 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uintptr_t
 from numpy cimport ndarray
 
-from .abi cimport (
+from ..runtime.abi cimport (
     CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, prefetch,
 )
-from .arrays cimport RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
-from .isa cimport kernels
-from .jagged cimport Jagged
-from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.arrays cimport KeyedBags, RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
+from ..isa.selected cimport kernels
+from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
 
-from . import checks, faults
+from ..._checks import faults, require
 
 cnp.import_array()
 
@@ -132,7 +131,7 @@ cdef Pooling describe(RowBlock table, pooling, padding_id, int64_t column, bint 
     feature.padded = padding_id is not None
     feature.padding_id = padding_id or 0
     feature.skip_bad_ids = skip_bad_ids
-    feature.mode = checks.POOLINGS.index(pooling)
+    feature.mode = require.POOLINGS.index(pooling)
     return feature
 
 
@@ -162,7 +161,7 @@ cdef class GroupedLookup:
     def __dealloc__(self):
         PyMem_Free(self.features)
 
-    def __call__(self, Jagged batch not None, ndarray out not None):
+    def __call__(self, KeyedBags batch not None, ndarray out not None):
         if len(batch.keys) != self.count or out.ndim != 2 or out.shape[0] != batch.size or out.shape[1] != self.width:
             raise ValueError(f"this lookup takes {self.count} keys and an out of shape ({batch.size}, {self.width})")
         cdef Bags* bags = <Bags*>PyMem_Malloc(self.count * sizeof(Bags))

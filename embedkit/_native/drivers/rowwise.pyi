@@ -1,3 +1,3 @@
-from .arrays import RowBlock
+from ..runtime.arrays import RowBlock
 
 def transform(source: RowBlock, target: RowBlock, optimize: bool, threads: int | None) -> int | None: ...

@@ -2,10 +2,10 @@
 
 from libc.stdint cimport int64_t
 
-from .abi cimport INT8, NO_MEMORY, Rows
-from .arrays cimport RowBlock
-from .isa cimport kernels
-from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.abi cimport INT8, NO_MEMORY, Rows
+from ..runtime.arrays cimport RowBlock
+from ..isa.selected cimport kernels
+from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
 
 cdef enum:
     SEARCH_COST = 50  # times that of plain packing

@@ -1,3 +1,3 @@
-from .coerce import Array
+from ..._checks.coerce import Array
 
 def pool(weights: Array, table_offsets: Array, ids: Array, offsets: Array, out: Array, threads: int | None) -> bool: ...

@@ -4,10 +4,10 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
-from .abi cimport BAD_INPUT, Bags, Rows, Unary, bag_stop
-from .arrays cimport bags_of, float_format
-from .isa cimport kernels
-from .threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.abi cimport BAD_INPUT, Bags, Rows, Unary, bag_stop
+from ..runtime.arrays cimport bags_of, float_format
+from ..isa.selected cimport kernels
+from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
 
 cnp.import_array()
 

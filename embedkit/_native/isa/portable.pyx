@@ -1,1 +1,1 @@
-include "body/exports.pxi"
+include "../kernels/body.pxi"

@@ -1,4 +1,4 @@
-from .abi cimport Kernels
+from ..runtime.abi cimport Kernels
 
 
 cdef const Kernels* kernels

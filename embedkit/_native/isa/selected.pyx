@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 
-cdef extern from "simd/detect.h":
+cdef extern from "isa/detect.h":
     bint cpu_has_avx2()
     bint cpu_has_neon()
 
@@ -21,9 +21,9 @@ def _choose(usable):
 
 available = tuple([
     name for name, runs in [("avx2", cpu_has_avx2()), ("neon", cpu_has_neon()), ("portable", True)]
-    if runs and find_spec(f"embedkit._kernels.isa_{name}")
+    if runs and find_spec(f"embedkit._native.isa.{name}")
 ])
 active = _choose(available)
 kernels = <const Kernels*>PyCapsule_GetPointer(
-    import_module(f"embedkit._kernels.isa_{active}").kernels, "embedkit.kernels"
+    import_module(f"embedkit._native.isa.{active}").kernels, "embedkit.kernels"
 )

@@ -1,10 +1,10 @@
-# The vector vocabulary. Each header in simd/ implements it; setup.py picks one per module.
+# The vector vocabulary. Each header here implements it; setup.py picks one per module.
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from * nogil:
     """
-    #include "simd/scalar.h"
+    #include "runtime/scalar.h"
     #include EMBEDKIT_SIMD_HEADER
     """
     ctypedef struct vec:  # eight float32 lanes

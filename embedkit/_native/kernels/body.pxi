@@ -7,20 +7,20 @@ from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from .abi cimport *
+from ..runtime.abi cimport *
 from .simd cimport *
 
-include "elements.pxi"
-include "convert.pxi"
-include "runs.pxi"
-include "tiles.pxi"
-include "sweeps.pxi"
-include "loops.pxi"
-include "locate.pxi"
-include "pool.pxi"
-include "unary.pxi"
-include "range_search.pxi"
-include "quantize.pxi"
+include "formats/elements.pxi"
+include "formats/convert.pxi"
+include "pool/runs.pxi"
+include "pool/tiles.pxi"
+include "pool/sweeps.pxi"
+include "pool/loops.pxi"
+include "pool/locate.pxi"
+include "pool/pool.pxi"
+include "pool/unary.pxi"
+include "quantize/range_search.pxi"
+include "quantize/quantize.pxi"
 
 cdef Kernels exported = Kernels(pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert)
 kernels = PyCapsule_New(&exported, "embedkit.kernels", NULL)

@@ -2,7 +2,7 @@
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
 
-cdef extern from "simd/scalar.h" nogil:
+cdef extern from "runtime/scalar.h" nogil:
     bint unlikely "ek_unlikely"(bint condition)
     uint16_t u16_at(const void* p)
     uint32_t u32_at(const void* p)

@@ -9,6 +9,15 @@ cdef class RowBlock:
     cdef Rows rows
 
 
+cdef class KeyedBags:
+    cdef readonly tuple keys
+    """The keys, in the order of their bags."""
+    cdef readonly int64_t size
+    """The number of samples."""
+
+    cdef int bags(self, Py_ssize_t key, Bags* bags) except -1
+
+
 cdef inline void* data_of(ndarray array) noexcept:
     return NULL if array is None else PyArray_DATA(array)
 

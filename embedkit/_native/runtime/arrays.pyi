@@ -2,12 +2,18 @@ from typing import Any
 
 import numpy as np
 
-from .coerce import Array
+from ..._checks.coerce import Array
 
 class RowBlock:
     @property
     def array(self) -> Array: ...
     def __init__(self, array: Array, format: int, dim: int) -> None: ...
+
+class KeyedBags:
+    @property
+    def keys(self) -> tuple[str, ...]: ...
+    @property
+    def size(self) -> int: ...
 
 def as_integers(value: object, what: str) -> Array: ...
 def as_weights(value: object, what: str) -> Array: ...

@@ -9,7 +9,7 @@ from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
 from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, index_type, steps_within
 
-from . import coerce, faults
+from ..._checks import coerce, faults
 
 cnp.import_array()
 
@@ -25,6 +25,13 @@ cdef class RowBlock:
     def __init__(self, ndarray array not None, int format, int64_t dim):
         self.array = array
         self.rows = rows_of(array, format, dim)
+
+
+cdef class KeyedBags:
+    """All that a driver needs of a batch: the bags of each key."""
+
+    cdef int bags(self, Py_ssize_t key, Bags* bags) except -1:
+        raise NotImplementedError
 
 
 cdef Rows rows_of(ndarray array, int format, int64_t dim) noexcept:

@@ -7,11 +7,11 @@ import sys
 import pytest
 from reference import ROOT
 
-from embedkit._kernels import isa
+from embedkit._native.isa import selected as isa
 
 RESULTS = """
     import hashlib, numpy as np, embedkit as ek
-    from embedkit._kernels import isa
+    from embedkit._native.isa import selected as isa
     values = np.random.default_rng(0).integers(-999, 999, (40, 36)).astype(np.float32) / 64
     digest = hashlib.sha256(ek.embedding_bag(values, np.arange(40), [0, 9, 40]))
     for format in ("int8", "int4", "int2"):
@@ -19,12 +19,13 @@ RESULTS = """
             digest.update(ek.prepack(values, format, optimize=optimize))
     print(isa.active, digest.hexdigest())
 """
+KERNEL_TESTS = [ROOT / "tests/native/kernels", ROOT / "tests/engine/test_engine.py"]
 others = pytest.mark.parametrize("name", [name for name in isa.available if name != isa.active])
 
 
 @others
 def test_the_kernel_tests_pass_on(name):
-    command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/kernels"]
+    command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS]
     result = subprocess.run(command, env=os.environ | {"EMBEDKIT_ISA": name}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
@@ -41,5 +42,5 @@ def test_a_set_that_cannot_run_is_refused(python):
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
 def test_an_old_cpu_gets_the_portable_kernels(python):
-    old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", "Nehalem"], EMBEDKIT_ISA="")
+    old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", "Nehalem"], EMBEDKIT_ISA="", OPENBLAS_CORETYPE="Nehalem")
     assert old.split() == ["portable", python(RESULTS).split()[1]]

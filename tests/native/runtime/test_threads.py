@@ -3,12 +3,12 @@ from importlib.util import find_spec
 
 import pytest
 
-from embedkit._kernels import threads
-from embedkit._kernels.quota import cpu_quota
+from embedkit._native.runtime import threads
+from embedkit._native.runtime.quota import cpu_quota
 
 SET_UP = """
     import os, numpy as np, embedkit as ek
-    from embedkit._kernels.threads import default_threads
+    from embedkit._native.runtime.threads import default_threads
     table, ids = np.arange(6400, dtype=np.float32).reshape(100, 64), np.arange(200_000).reshape(-1, 10) % 100
 """
 needs_threads = pytest.mark.skipif(

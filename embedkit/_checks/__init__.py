@@ -1,0 +1,1 @@
+"""Argument checks, coercion and the wording of errors. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""One header and one module for each instruction set, and the choice among them."""

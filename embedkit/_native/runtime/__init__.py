@@ -1,0 +1,1 @@
+"""What kernels and drivers share: the ABI, arrays, threads and the CPU quota."""

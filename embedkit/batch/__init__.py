@@ -1,0 +1,5 @@
+"""Batches, and the ways to build them."""
+
+from .batch import Batch
+
+__all__ = ["Batch"]
