@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 
 class RowError(ValueError):
@@ -15,6 +16,22 @@ class RowError(ValueError):
         return f"row {self.row} {self.cause}"
 
 
+class Context(NamedTuple):
+    """An error's message in parts: where it arose, from the outermost place inwards, and what was wrong."""
+
+    places: tuple[str, ...]
+    cause: str
+
+    def __str__(self) -> str:
+        return ": ".join([*self.places, self.cause])
+
+
+def context_of(error: BaseException) -> Context:
+    """Users catch plain built-in errors, so the context is an attribute and not a subclass."""
+    context: Context = vars(error).get("embedkit_context") or Context((), str(error))
+    return context
+
+
 @contextmanager
 def blaming(place: str, kind: type[Exception] | None = None) -> Iterator[None]:
     """Put `place` in front of the message of an error about input, and in a note on any other."""
@@ -25,5 +42,8 @@ def blaming(place: str, kind: type[Exception] | None = None) -> Iterator[None]:
         if found not in (ValueError, TypeError, IndexError):
             error.add_note(f"in {place}")
             raise
-        kind = kind or found
-        raise kind(f"{place}: {error}").with_traceback(error.__traceback__) from error.__cause__
+        places, cause = context_of(error)
+        context = Context((place, *places), cause)
+        blamed = (kind or found)(str(context))
+        vars(blamed)["embedkit_context"] = context
+        raise blamed.with_traceback(error.__traceback__) from error.__cause__

@@ -1,6 +1,5 @@
 """`embedkit lookup`."""
 
-import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import numpy as np
 
 from .._checks import require
 from .._checks.coerce import Array
-from .._checks.errors import blaming
+from .._checks.errors import Context, blaming, context_of
 from ..batch import Batch
 from ..batch.arrow import pyarrow, require_columns
 from ..engine import Engine
@@ -97,8 +96,10 @@ def lookup(arguments: Namespace) -> Report:
                 done += len(result)
                 advance(len(result))
         except (ValueError, TypeError, IndexError) as error:
-            cause = re.sub(r"^record \d+, at .*?\): ", "", str(error))  # the pipeline's steps are not the user's
-            raise ValueError(f"{arguments.input}, where sample 0 is row {done}: {cause}") from error
+            places, cause = context_of(error)
+            # The outermost place is a step of the pipeline, which means nothing to the user.
+            where = f"{arguments.input}, where sample 0 is row {done}"
+            raise ValueError(str(Context((where, *places[1:]), cause))) from error
     data = {"output": arguments.output, "rows": done, "width": engine.width, "skipped_ids": engine.skipped_ids}
     skipped = f", leaving out {engine.skipped_ids:,} bad ids" if engine.skipped_ids else ""
     return Report(data, f"Wrote {done:,} rows of {engine.width} values to {arguments.output}{skipped}")
