@@ -9,6 +9,7 @@ from ._native.drivers.lookup import GroupedLookup
 from .batch import Batch
 from .feature import Feature
 from .protocols import Backend, hookimpl, label
+from .table import storage_of
 
 __all__ = ["check_batch"]
 
@@ -30,7 +31,7 @@ class CpuBackend:
     """One native call for each batch."""
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
-        descriptors = [(feature.table._block, feature.pooling, feature.padding_id) for feature in features]
+        descriptors = [(storage_of(feature.table).block, feature.pooling, feature.padding_id) for feature in features]
         return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 
 

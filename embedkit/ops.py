@@ -13,7 +13,7 @@ from ._native.drivers.rowwise import transform
 from ._native.runtime.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
 from ._native.runtime.threads import check_threads
 from .formats import FLOAT32, Layout
-from .table import Table, stored_rows
+from .table import Table, storage_of, stored_rows
 
 _BFLOAT16 = formats.LAYOUTS["bfloat16"]
 _FLAT_ROW = 4096  # elementwise kernels see a contiguous array as rows of this many values
@@ -97,7 +97,8 @@ class _Source:
     def __init__(self, table: Any) -> None:
         self.block: RowBlock | None
         if isinstance(table, Table):
-            self.block, self.data, self.dim, self.label = table._block, table.data, table.dim, f"table {table.name!r}"
+            self.block, self.data = storage_of(table).block, table.data
+            self.dim, self.label = table.dim, f"table {table.name!r}"
             return
         self.data, self.layout = stored_rows(table, None, "table")
         self.block = self.layout.block(self.data) if formats.is_native(self.data, self.layout) else None

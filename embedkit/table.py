@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from . import formats
 from ._checks import coerce, require
 from ._checks.coerce import Array
 from ._checks.errors import blaming
-from ._native.runtime.arrays import aligned_empty
+from ._native.runtime.arrays import RowBlock, aligned_empty
 from .files import OpenFile
 
 
@@ -75,6 +75,20 @@ def stored_rows(data: Any, format: str | None, what: str) -> tuple[Array, format
     return rows, layout
 
 
+class FilePlace(NamedTuple):
+    """Where in a model file a table's rows begin."""
+
+    file: OpenFile
+    offset: int
+
+
+class Storage(NamedTuple):
+    """What the layers above may know of how a table is held. Get it from `storage_of`."""
+
+    block: RowBlock
+    mapped_from: FilePlace | None = None
+
+
 class Table:
     """A named matrix with one row for each id.
 
@@ -82,7 +96,7 @@ class Table:
     without a copy unless it is float64, column-major or byte-swapped.
     """
 
-    __slots__ = ("_block", "_origin", "_spec")
+    __slots__ = ("_spec", "_storage")
 
     def __init__(self, name: str, data: Any, format: str | None = None) -> None:
         require.name(name, "a table's name")
@@ -90,8 +104,7 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
-        self._block = layout.block(rows)
-        self._origin: tuple[OpenFile, int] | None = None  # where in a model file the rows are mapped from
+        self._storage = Storage(layout.block(rows))
         self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
 
     @property
@@ -127,7 +140,7 @@ class Table:
     @property
     def data(self) -> Array:
         """The stored rows: floats, or packed bytes."""
-        return self._block.array
+        return self._storage.block.array
 
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
         """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
@@ -145,6 +158,17 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.name, self.data, self.format)
+
+
+def storage_of(table: Table) -> Storage:
+    return table._storage
+
+
+def mapped_table(spec: TableSpec, rows: Array, place: FilePlace) -> Table:
+    """A table that remembers its file, so that other processes can read its rows from there."""
+    table = Table(spec.name, rows, spec.format)
+    table._storage = table._storage._replace(mapped_from=place)
+    return table
 
 
 def _unpickle(name: str, data: Array, format: str) -> Table:

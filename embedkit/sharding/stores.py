@@ -13,7 +13,7 @@ from .._native.drivers import lookup
 from .._native.runtime.arrays import aligned_empty, check_out
 from ..batch import id_map
 from ..files import OpenFile
-from ..table import Table, TableSpec
+from ..table import Table, TableSpec, storage_of
 from . import row_cache, sizes
 from .placement import Shard
 
@@ -45,8 +45,8 @@ class ShardSource:
         self.rows: Array | None = table.data[shard.rows.start : shard.rows.stop]
         self.file: OpenFile | None = None
         self.offset = 0
-        if table._origin is not None:
-            self.file, self.offset = table._origin[0], table._origin[1] + shard.rows.start * table.spec.row_bytes
+        if (place := storage_of(table).mapped_from) is not None:
+            self.file, self.offset = place.file, place.offset + shard.rows.start * table.spec.row_bytes
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) if self.file is None else vars(self) | {"rows": None}
@@ -120,7 +120,7 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
         table, ids, hits, misses = shards[task.shard].rows_for(task.ids)
         out = check_out(None, (len(task.offsets) - 1, table.dim), None) if task.out is None else task.out
         # Not ops.embedding_bag: routing made these arrays, and checking them again is a cost for each shard.
-        if not lookup.pool(table._block, ids, task.offsets, task.weights, task.pooling, None, out, threads):
+        if not lookup.pool(storage_of(table).block, ids, task.offsets, task.weights, task.pooling, None, out, threads):
             raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
         return out, hits, misses
 

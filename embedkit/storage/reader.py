@@ -9,7 +9,7 @@ from .._checks import require
 from ..feature import Feature
 from ..protocols import Processor
 from ..registry import make_processor
-from ..table import Table, TableSpec
+from ..table import FilePlace, Table, TableSpec, mapped_table
 from .container import DTYPES, Container, Tensor, parse_json
 
 VERSION = 1
@@ -93,10 +93,10 @@ class ModelFile:
 
     def _table(self, spec: TableSpec, mmap: bool) -> Table:
         name = f"tables.{spec.name}"
-        table = Table(spec.name, self.container.array(name, mmap=mmap), spec.format)
+        rows = self.container.array(name, mmap=mmap)
         if mmap:
-            table._origin = self.container.file, self._tensor(name).offset
-        return table
+            return mapped_table(spec, rows, FilePlace(self.container.file, self._tensor(name).offset))
+        return Table(spec.name, rows, spec.format)
 
     def _processor(self, entry: dict[str, Any]) -> Processor:
         self.verify(entry["arrays"].values())  # these are read whole in any case
