@@ -1,10 +1,12 @@
 """Checks on names, numbers and options. Each returns the value that passed."""
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+from .errors import suggestion
 
 POOLINGS = ("sum", "mean", "max")
 
@@ -19,6 +21,22 @@ def typed(value: Any, kind: Any, what: str) -> Any:
     """A value from a file, if it is of `kind`."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}")
+    return value
+
+
+def section(value: object, kinds: Mapping[str, Any], what: str, required: Iterable[str] = ()) -> Mapping[str, Any]:
+    """A mapping from a file, if each of its entries is among `kinds` and of that kind, and none is missing."""
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{what} must be a section with some of {', '.join(kinds)}, not {value!r:.80}")
+    for entry, content in value.items():
+        if entry not in kinds:
+            raise ValueError(
+                f"unknown entry {entry!r:.80}{suggestion(entry, kinds)} in {what}; the entries are {', '.join(kinds)}"
+            )
+        typed(content, kinds[entry], f"the entry {entry!r} of {what}")
+    for entry in required:
+        if entry not in value:
+            raise ValueError(f"the entry {entry!r} is missing from {what}")
     return value
 
 

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from .. import formats
 from .._checks import require
-from .._checks.errors import blaming
+from .._checks.errors import blaming, suggestion
 from .._native.runtime.arrays import aligned_empty
 from ..engine import Engine
 from ..feature import Feature
@@ -24,25 +23,6 @@ _FEATURE_FIELDS: dict[str, Any] = {
     "table": str, "pooling": str, "key": str, "padding_id": int, "position_weights": str,
     "weighted": bool,
 }  # fmt: skip
-
-
-def _suggestion(word: object, known: Mapping[str, Any]) -> str:
-    return "".join(f" (did you mean {match!r}?)" for match in get_close_matches(str(word), known, 1))
-
-
-def _entry(entry: object, fields: Mapping[str, Any], required: tuple[str, ...] = ()) -> Mapping[str, Any]:
-    if not isinstance(entry, Mapping):
-        raise ValueError(f"expected a section with some of {', '.join(fields)}, not {entry!r:.80}")
-    for field, value in entry.items():
-        if field not in fields:
-            raise ValueError(
-                f"unknown entry {field!r}{_suggestion(field, fields)}; the entries are {', '.join(fields)}"
-            )
-        require.typed(value, fields[field], field)
-    for field in required:
-        if field not in entry:
-            raise ValueError(f"the entry {field!r} is missing")
-    return entry
 
 
 def _read_config(config: Config) -> Mapping[str, Any]:
@@ -68,7 +48,7 @@ class _Checkpoint:
         if len(matches) > 1:
             raise ValueError(f"{name!r} could be any of {matches}; give the full name")
         if not matches:
-            raise ValueError(f"there is no tensor {name!r}{_suggestion(name, tensors)}")
+            raise ValueError(f"there is no tensor {name!r}{suggestion(name, tensors)}")
         return matches[0]
 
     def chain(self, key: str, position_weights: str | None, weighted: bool) -> list[Processor]:
@@ -80,16 +60,16 @@ class _Checkpoint:
         return [] if weighted else [Unweighted()]
 
     def table(self, name: str, entry: object) -> Table:
-        entry = _entry(entry, _TABLE_FIELDS)
+        entry = require.section(entry, _TABLE_FIELDS, "a table")
         tensor = self.find(entry.get("tensor", f"{name}.weight"))
         data = self.container.array(tensor)
         if data.ndim != 2:
             raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
         source = require.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
         if data.dtype.name == "uint8":
-            _entry(entry, _TABLE_FIELDS, required=("format", "dim"))  # packed bytes say neither
+            require.section(entry, _TABLE_FIELDS, "a packed table", ("format", "dim"))  # its bytes say neither
             if "embedding_bags" not in tensor.split("."):  # not named by TorchRec, and the layouts can be of one size
-                _entry(entry, _TABLE_FIELDS, required=("layout",))
+                require.section(entry, _TABLE_FIELDS, "a packed table", ("layout",))
             if source == "torchrec":
                 data = formats.from_tbe(data, formats.layout_of(entry["format"]), entry["dim"], self.allocate)
         elif data.dtype.name == "float64":
@@ -102,11 +82,11 @@ class _Checkpoint:
         return table
 
     def features(self, config: Mapping[str, Any]) -> list[Feature]:
-        config = _entry(config, {"tables": Mapping, "features": Mapping}, required=("features",))
+        config = require.section(config, {"tables": Mapping, "features": Mapping}, "the config", ("features",))
         table_entries, tables, features = config.get("tables", {}), {}, []
         for name, entry in config["features"].items():
             with blaming(f"features.{name}"):
-                options = dict(_entry(entry, _FEATURE_FIELDS, required=("table", "pooling")))
+                options = dict(require.section(entry, _FEATURE_FIELDS, "a feature", ("table", "pooling")))
                 weights = options.pop("position_weights", None), options.pop("weighted", True)
                 chain = self.chain(options.get("key", name), *weights)
             table = options.pop("table")
@@ -116,7 +96,7 @@ class _Checkpoint:
             features.append(Feature(name, tables[table], processors=chain, **options))
         for name in table_entries:
             if name not in tables:
-                raise ValueError(f"no feature uses tables.{name}{_suggestion(name, tables)}")
+                raise ValueError(f"no feature uses tables.{name}{suggestion(name, tables)}")
         return features
 
 

@@ -46,10 +46,7 @@ def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
     require.typed(manifest.get("tensors"), dict, "the manifest's tensors")
     for section, fields in _SECTIONS.items():
         for index, entry in enumerate(require.typed(manifest.get(section), list, f"the manifest's {section}")):
-            if not isinstance(entry, dict) or entry.keys() != fields.keys():
-                raise ValueError(f"{section}[{index}] must have the fields {', '.join(fields)}")
-            for field, kind in fields.items():
-                require.typed(entry[field], kind, f"{section}[{index}].{field}")
+            require.section(entry, fields, f"{section}[{index}]", required=fields)
     return manifest
 
 
