@@ -159,8 +159,8 @@ def cast_rows(rows: Array, out: Array, first_row: int = 0) -> None:
 def _check_overflow(rows: Array, narrowed: Array, first_row: int) -> None:
     infinite = np.isinf(narrowed)
     if infinite.any():
-        for row in np.flatnonzero((infinite & np.isfinite(rows)).any(axis=1))[:1]:
-            raise RowError(first_row + int(row), _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
+        if (row := coerce.first_true((infinite & np.isfinite(rows)).any(axis=1))) is not None:
+            raise RowError(first_row + row, _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
 
 
 def convert(
@@ -216,8 +216,8 @@ def join_rows(
 ) -> Array:
     """Quantized rows from their parts. The codes are not touched."""
     trailers = np.stack([scales, biases], axis=1).astype(layout.scale_dtype)
-    for row in np.flatnonzero(~np.isfinite(trailers).all(axis=1))[:1]:
-        raise RowError(first_row + int(row), f"has the scale {scales[row]} and the bias {biases[row]}")
+    if (row := coerce.first_true(~np.isfinite(trailers).all(axis=1))) is not None:
+        raise RowError(first_row + row, f"has the scale {scales[row]} and the bias {biases[row]}")
     if out is None:
         out = aligned_empty((len(codes), codes.shape[1] + layout.trailer_bytes), layout.dtype)
     return np.concatenate([codes, trailers.view(np.uint8)], axis=1, out=out)

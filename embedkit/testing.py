@@ -138,7 +138,9 @@ def _expect_output(engine: Engine, result: Any, expected: Any, tolerance: float 
         raise ValueError(f"the result has shape {result.shape}, not {expected.shape}")
     for name, columns in engine.columns.items():
         got, wanted = result[:, columns].astype(np.float32), expected[:, columns]
-        for sample, column in np.argwhere(~np.isclose(got, wanted, rtol=tolerance, atol=3e-4))[:1]:
+        wrong = ~np.isclose(got, wanted, rtol=tolerance, atol=3e-4)
+        if wrong.any():
+            sample, column = np.argwhere(wrong)[0]
             raise ValueError(
                 f"feature {name!r}, sample {sample} has {got[sample, column]}, not {wanted[sample, column]}"
             )

@@ -46,6 +46,11 @@ def first(flags: Array, what: str) -> tuple[str, tuple[int, ...]]:
     return (f"{what}[{', '.join(map(str, index))}]" if index else what), index
 
 
+def first_true(flags: Array) -> int | None:
+    """The first true place in a 1-D array, or None."""
+    return int(np.argmax(flags)) if flags.any() else None
+
+
 def _from_objects(values: Array, what: str) -> Array:
     def whole(item: object) -> bool:
         if isinstance(item, float | np.floating):

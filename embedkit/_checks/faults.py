@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from .coerce import Array, first
+from .coerce import Array, first, first_true
 
 
 def reject_weights(weights: Array, what: str) -> NoReturn:
@@ -19,9 +19,9 @@ def reject_offsets(offsets: Array, count: int, what: str = "offsets", unit: str 
         raise ValueError(f"{what} is empty; it needs one entry more than there are bags, starting with 0")
     if offsets[0] != 0:
         raise ValueError(f"{what}[0] is {offsets[0]}, but must be 0")
-    for i in np.flatnonzero(offsets[1:] < offsets[:-1])[:1] + 1:
-        raise ValueError(f"{what}[{i}] is {offsets[i]}, less than {what}[{i - 1}], which is {offsets[i - 1]}")
-    for i in np.flatnonzero(offsets > count)[:1]:
+    if (i := first_true(offsets[1:] < offsets[:-1])) is not None:
+        raise ValueError(f"{what}[{i + 1}] is {offsets[i + 1]}, less than {what}[{i}], which is {offsets[i]}")
+    if (i := first_true(offsets > count)) is not None:
         raise ValueError(f"{what}[{i}] is {offsets[i]}, but there are only {count} {unit}")
     if offsets[-1] < count:
         raise ValueError(
@@ -62,8 +62,6 @@ def outside(ids: Array, rows: int, padding_id: int | None = None) -> Array:
 
 def check_ids(ids: Array, offsets: Array, rows: int, padding_id: int | None, owner: str, table: str) -> None:
     """Raise for the first id outside its table. Kernels only report that there is one."""
-    bad = outside(ids, rows, padding_id)
-    if bad.any():
-        position = int(np.argmax(bad))
+    if (position := first_true(outside(ids, rows, padding_id))) is not None:
         sample = np.searchsorted(offsets, position, side="right") - 1
         raise IndexError(f"{owner}sample {sample}: id {ids[position]} is outside {table}, which has {rows} rows")

@@ -87,7 +87,7 @@ class Batch(Jagged):
                 raise ValueError(f"there are weights for {key!r}, which is not among the keys {list(keys)}")
             if len(lengths) != size:
                 raise ValueError(f"key {key!r} has {size} samples, but weights for {len(lengths)}")
-            for sample in np.flatnonzero(lengths != ids[key][1])[:1]:
+            if (sample := coerce.first_true(lengths != ids[key][1])) is not None:
                 raise ValueError(
                     f"key {key!r}, sample {sample}: {ids[key][1][sample]} ids, but {lengths[sample]} weights"
                 )

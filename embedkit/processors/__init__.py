@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._checks import require
+from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers, as_weights
 from ..batch import Batch, id_map
@@ -117,7 +117,7 @@ class Remap(_BuiltIn):
         rows = np.arange(len(ids)) if rows is None else arrays["rows"].astype(np.int64)
         if len(rows) != len(ids):
             raise ValueError(f"there are {len(ids)} ids, but {len(rows)} rows")
-        for i in np.flatnonzero(rows < 0)[:1]:
+        if (i := coerce.first_true(rows < 0)) is not None:
             raise ValueError(f"rows[{i}] is {arrays['rows'][i]}, which is no row; leave a pruned id out of both arrays")
         table, repeat = id_map.build(ids.astype(np.int64), rows)
         if repeat is not None:
