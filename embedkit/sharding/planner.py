@@ -9,7 +9,7 @@ from ..registry import registry
 from ..table import TableSpec
 from ..text import show_bytes
 from . import sizes
-from .packing import Packing
+from .allocation import Allocation
 from .placement import Plan
 
 DEFAULT_STRATEGIES = ("table_wise", "table_row_wise", "row_wise", "column_wise")
@@ -39,27 +39,27 @@ class _Planner:
         self.by_traffic = sorted(self.by_size, key=lambda spec: -spec.ids_per_sample * spec.row_bytes)
         self.shortfall = ""
 
-    def attempt(self, order: Sequence[TableSpec], tight: bool, cached: Collection[str]) -> Packing | None:
-        packing = Packing(self.workers, self.batch_size, tight)
+    def attempt(self, order: Sequence[TableSpec], tight: bool, cached: Collection[str]) -> Allocation | None:
+        allocation = Allocation(self.workers, self.batch_size, tight)
         # Caches come first: they can only be where the disks are.
         order = sorted(order, key=lambda spec: spec.name not in cached)
         for index, spec in enumerate(order):
             strategies, exhaustive = self.named.get(spec.name, self.defaults), spec.name not in self.named
             modes = (True, False) if spec.name in cached else (False,)
-            if not any(packing.place(spec, strategies, mode, exhaustive) for mode in modes):
-                self.shortfall = _shortfall(spec, packing, strategies, order[index + 1 :], spec.name in cached)
+            if not any(allocation.place(spec, strategies, mode, exhaustive) for mode in modes):
+                self.shortfall = _shortfall(spec, allocation, strategies, order[index + 1 :], spec.name in cached)
                 return None
-        packing.rebalance()
-        return packing
+        allocation.rebalance()
+        return allocation
 
-    def packings(self, cached: Collection[str]) -> Iterator[Packing]:
+    def allocations(self, cached: Collection[str]) -> Iterator[Allocation]:
         orders = [(self.by_traffic, False), (self.by_size, False), (self.by_size, True)]
-        return (packing for order, tight in orders if (packing := self.attempt(order, tight, cached)))
+        return (allocation for order, tight in orders if (allocation := self.attempt(order, tight, cached)))
 
-    def best(self, cached: Collection[str]) -> Packing | None:
-        return min(self.packings(cached), key=lambda one: (len(one.pieces), max(one.traffic.values())), default=None)
+    def best(self, cached: Collection[str]) -> Allocation | None:
+        return min(self.allocations(cached), key=lambda one: (len(one.pieces), max(one.traffic.values())), default=None)
 
-    def best_with_caches(self) -> Packing | None:
+    def best_with_caches(self) -> Allocation | None:
         """Cache as few tables as will do: those that fit no memory, then those read least for their size."""
         memory = sum(worker.memory for worker in self.workers)
         coldest = sorted(
@@ -68,7 +68,7 @@ class _Planner:
 
         def enough(count: int) -> bool:
             resident = sum(spec.nbytes for spec in coldest[count:])
-            return resident <= memory and any(self.packings({spec.name for spec in coldest[:count]}))
+            return resident <= memory and any(self.allocations({spec.name for spec in coldest[:count]}))
 
         # More caches can fail where fewer fit, once the disks are full; so grow the count before bisecting.
         low, high = 0, 1
@@ -81,16 +81,18 @@ class _Planner:
 
 
 def _shortfall(
-    spec: TableSpec, packing: Packing, strategies: Iterable[str], waiting: Sequence[TableSpec], cached: bool
+    spec: TableSpec, allocation: Allocation, strategies: Iterable[str], waiting: Sequence[TableSpec], cached: bool
 ) -> str:
-    free = [max(w.memory for w in pair) for pair in zip(packing.room(spec), packing.room(spec, cached), strict=True)]
+    free = [
+        max(w.memory for w in pair) for pair in zip(allocation.room(spec), allocation.room(spec, cached), strict=True)
+    ]
     if sum(free) < spec.nbytes:
         room, cause = sum(free), "all the workers together are"
     else:
         room, which = (max(free), "roomiest") if max(free) < spec.nbytes else (min(free), "fullest")
         cause = f"no split by {', '.join(strategies)} fits, and the {which} worker is"
-    buffers = sizes.buffer_bytes(spec, range(spec.rows), range(spec.dim), packing.batch_size)
-    short = max(0, spec.nbytes - room) + max(0, buffers - max(packing.memory.values()))
+    buffers = sizes.buffer_bytes(spec, range(spec.rows), range(spec.dim), allocation.batch_size)
+    short = max(0, spec.nbytes - room) + max(0, buffers - max(allocation.memory.values()))
     rest = f"; {len(waiting)} more need {show_bytes(sum(other.nbytes for other in waiting))}" if waiting else ""
     return (
         f"table {spec.name!r} needs {show_bytes(spec.nbytes)}, and {show_bytes(buffers)} of buffers for each shard, "
@@ -119,11 +121,11 @@ def plan(
     for name in strategies:
         require.choice(name, tables, "a table in strategies")
     planner = _Planner(list(tables.values()), list(named_workers.values()), batch_size, strategies)
-    packing = planner.best(())
-    if packing is None and any(worker.disk for worker in planner.workers):
-        packing = planner.best_with_caches()
-    if packing is None:
+    allocation = planner.best(())
+    if allocation is None and any(worker.disk for worker in planner.workers):
+        allocation = planner.best_with_caches()
+    if allocation is None:
         raise ValueError(planner.shortfall)
     places = {name: index for index, name in enumerate(tables)}
-    shards = sorted(packing.shards(), key=lambda shard: (places[shard.table], shard.columns.start, shard.rows.start))
+    shards = sorted(allocation.shards(), key=lambda shard: (places[shard.table], shard.columns.start, shard.rows.start))
     return Plan(tuple(tables.values()), tuple(planner.workers), tuple(shards), batch_size)

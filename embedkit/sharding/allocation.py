@@ -25,7 +25,7 @@ class Piece:
     worker: str = ""
 
 
-class Packing:
+class Allocation:
     """Tables go to the least busy worker with room, or with `tight` to the fullest one."""
 
     def __init__(self, workers: Sequence[Worker], batch_size: int, tight: bool) -> None:
