@@ -158,9 +158,10 @@ def cast_rows(rows: Array, out: Array, first_row: int = 0) -> None:
 
 def _check_overflow(rows: Array, narrowed: Array, first_row: int) -> None:
     infinite = np.isinf(narrowed)
-    if infinite.any():
-        if (row := coerce.first_true((infinite & np.isfinite(rows)).any(axis=1))) is not None:
-            raise RowError(first_row + row, _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
+    if not infinite.any():
+        return
+    if (row := coerce.first_true((infinite & np.isfinite(rows)).any(axis=1))) is not None:
+        raise RowError(first_row + row, _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
 
 
 def convert(

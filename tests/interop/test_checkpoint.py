@@ -76,7 +76,7 @@ def test_toml_as_editors_save_it(checkpoint, encoding):
         ({"table": "t"}, {}, "features.f: the entry 'pooling' is missing"),
         (FEATURE | {"poling": "sum"}, {}, "unknown entry 'poling' .did you mean 'pooling'"),
         (FEATURE | {"pooling": "avg"}, {}, "not 'avg'"),
-        (FEATURE | {"padding_id": "0"}, {}, "padding_id must be of type int"),
+        (FEATURE | {"padding_id": "0"}, {}, "'padding_id' of a feature must be of type int"),
         (FEATURE | {"table": "tt"}, {}, "tables.tt: there is no tensor 'tt.weight'"),
         (FEATURE | {"table": "u"}, {}, "could be any of"),
         (FEATURE | {"position_weights": "z"}, {}, "no tensor 'z'"),
