@@ -1,5 +1,6 @@
 """What plugins provide, and the hooks through which they provide it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,21 @@ Processor = Callable[[Batch], Batch]
 
 def label(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+class KernelPart(NamedTuple):
+    """A processor as a kernel and its options. `kernel([options, ...])` applies the k-th options to key k."""
+
+    kernel: Callable[[list[Any]], Processor]
+    options: object
+
+
+class Mergeable(ABC):
+    """A processor that can share one native pass with others that have the same kernel. This is not public."""
+
+    @abstractmethod
+    def __kernel_part__(self) -> KernelPart | None:
+        """Its part in such a pass, or None if it has to be called by itself."""
 
 
 class ProcessorState(NamedTuple):

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from .._checks.errors import blaming
 from ..batch import Batch
 from ..feature import Feature
-from ..processors.rewrite import UnpadKernel
-from ..protocols import Processor, label
+from ..processors.kernels import UnpadKernel
+from ..protocols import KernelPart, Mergeable, Processor, label
 from .request import process
 
 Step = tuple[Processor, Callable[[Batch, Exception | None, object], None]]
@@ -33,9 +32,14 @@ def run_checked(processor: Processor, batch: Batch) -> Batch:
     return process(batch, [(processor, partial(_blame, label(processor)))])
 
 
-def _merger(processor: Processor) -> Any:
-    # Not inherited: a subclass may have changed what a call does.
-    return vars(type(processor)).get("_merge")
+def _kernel_part(processor: Processor) -> KernelPart | None:
+    return processor.__kernel_part__() if isinstance(processor, Mergeable) else None
+
+
+def _merged(peers: Sequence[Processor]) -> Processor:
+    """One processor that applies the k-th of `peers` to key k. They have one kernel, or are one object."""
+    parts = [part for peer in peers if (part := _kernel_part(peer))]
+    return parts[0].kernel([part.options for part in parts]) if parts else peers[0]
 
 
 def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
@@ -52,7 +56,7 @@ def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]
     groups: dict[tuple[object, ...], list[int]] = {}
     for index, feature in enumerate(features):
         if feature.processors:
-            chain = tuple(type(step) if _merger(step) else id(step) for step in feature.processors)
+            chain = tuple(part.kernel if (part := _kernel_part(one)) else id(one) for one in feature.processors)
             groups.setdefault(chain, []).append(index)
     chains = []
     for members in groups.values():
@@ -62,7 +66,6 @@ def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]
             # First, or a processor would count padding as positions, or map it to a real row.
             steps.append((UnpadKernel(paddings), partial(_blame, "padding_id")))
         for peers in zip(*(features[index].processors for index in members), strict=True):
-            merge = _merger(peers[0])
-            steps.append((merge(peers) if merge else peers[0], partial(_blame, label(peers[0]))))
+            steps.append((_merged(peers), partial(_blame, label(peers[0]))))
         chains.append((members, steps))
     return chains

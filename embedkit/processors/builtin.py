@@ -1,0 +1,44 @@
+"""What the built-in processors share."""
+
+from functools import partial
+from typing import Any
+
+from .._checks.coerce import Array
+from ..batch import Batch
+from ..protocols import KernelPart, Mergeable, ProcessorState
+
+
+class BuiltIn(Mergeable):
+    def __init__(self, state: ProcessorState, part: KernelPart) -> None:
+        self._state, self._part = state, part
+        self._kernel = part.kernel([part.options])
+
+    def __kernel_part__(self) -> KernelPart | None:
+        # A subclass with its own __call__ does something that the kernel does not.
+        return self._part if type(self).__call__ is BuiltIn.__call__ else None
+
+    def __call__(self, batch: Batch) -> Batch:
+        """The processed batch."""
+        return self._kernel(batch)
+
+    def state(self) -> ProcessorState:
+        """The name, options and arrays that a model file stores."""
+        if self.__kernel_part__() is None:
+            raise ValueError(f"{type(self).__name__} has its own __call__, so it needs its own state()")
+        return self._state
+
+    def __repr__(self) -> str:
+        arrays = [f"{name}=<{len(array)} values>" for name, array in self._state.arrays.items()]
+        options = [f"{name}={value!r}" for name, value in self._state.options.items()]
+        return f"{type(self).__name__}({', '.join(arrays + options)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._state.options, **self._state.arrays), ()
+
+
+def frozen_vector(values: Array, what: str) -> Array:
+    if values.ndim != 1:
+        raise ValueError(f"{what} must be 1-D, not of shape {values.shape}")
+    values = values.copy()
+    values.flags.writeable = False
+    return values

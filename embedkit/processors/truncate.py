@@ -1,0 +1,16 @@
+"""Shortening bags."""
+
+from .._checks import require
+from ..protocols import KernelPart, ProcessorState
+from .builtin import BuiltIn
+from .kernels import TruncateKernel
+
+
+class Truncate(BuiltIn):
+    """Keeps at most `length` ids of each bag: the "first" ones, or the "last"."""
+
+    def __init__(self, length: int, *, keep: str = "first") -> None:
+        length = require.whole_number(length, "length")
+        require.choice(keep, ("first", "last"), "keep")
+        state = ProcessorState("truncate", {"length": length, "keep": keep})
+        super().__init__(state, KernelPart(TruncateKernel, (length, keep == "last")))

@@ -1,0 +1,71 @@
+# Kernels that change only weights, and so share their input's ids and offsets.
+
+cdef class UnweightKernel(ProcessorKernel):
+    def __cinit__(self, list options):
+        self.owners = options
+
+    cdef Jagged apply(self, Jagged batch):
+        cdef Jagged flat
+        if not batch.has_weights():
+            return batch
+        flat = batch.flat()
+        return flat.derive(flat.id_array, flat.offset_array, None)
+
+
+cdef struct Positions:
+    const float* weights
+    int64_t count
+    bint replace
+
+
+cdef int64_t weigh_bags(float* weights, Bags bags, int64_t size, Positions positions) noexcept nogil:
+    """Returns `size`, the first bag that is too long, or BAD_INPUT."""
+    cdef int64_t bag, i, start = bags.begin, stop
+    cdef float first
+    if positions.count and one_id_each(&bags, 0, size, start):
+        first = positions.weights[0]
+        for i in range(start, start + size):
+            weights[i] = first
+        start += size
+    else:
+        for bag in range(size):
+            stop = bag_stop(&bags, bag, start)
+            if stop < 0:
+                return BAD_INPUT
+            if stop - start > positions.count:
+                return bag
+            for i in range(stop - start):
+                weights[start + i] = positions.weights[i]
+            start = stop
+    if bags.weights != NULL and not positions.replace:
+        for i in range(bags.begin, start):
+            weights[i] *= bags.weights[i]
+    return size
+
+
+cdef class PositionKernel(ProcessorKernel):
+    def __cinit__(self, list options):
+        cdef Positions* positions = <Positions*>self.allocate(options, sizeof(Positions))
+        for i, (weights, replace) in enumerate(options):
+            positions[i] = Positions(<const float*>cnp.PyArray_DATA(weights), len(weights), replace)
+
+    cdef Jagged apply(self, Jagged batch):
+        cdef Jagged flat = batch.flat()
+        cdef ndarray weights = new_vector(flat.whole.end, cnp.NPY_FLOAT32)
+        cdef Positions positions
+        cdef Bags bags
+        cdef Py_ssize_t key
+        cdef int64_t bag
+        for key in range(len(flat.keys)):
+            flat.bags(key, &bags)
+            positions = (<Positions*>self.options)[key * self.per_key]
+            bag = weigh_bags(<float*>cnp.PyArray_DATA(weights), bags, flat.size, positions)
+            if bag < 0:
+                flat.reject_offsets(key)
+            if bag < flat.size:
+                length = bag_start(&bags, bag + 1) - bag_start(&bags, bag)
+                raise ValueError(
+                    f"feature {flat.keys[key]!r}, sample {bag} has {length} ids, but "
+                    f"there are only {positions.count} position weights; put Truncate({positions.count}) first"
+                )
+        return flat.derive(flat.id_array, flat.offset_array, weights)
