@@ -1,17 +1,24 @@
-"""The CPU backend, and the check that other backends share with it."""
+"""The CPU backend, and what other backends share with it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ._checks import faults
+from ._native.drivers.descriptors import PooledFeature
 from ._native.drivers.lookup import GroupedLookup
 from .batch import Batch
+from .engine.layout import OutputLayout
 from .feature import Feature
 from .protocols import Backend, hookimpl, label
 from .table import storage_of
 
-__all__ = ["check_batch"]
+__all__ = ["check_batch", "output_columns"]
+
+
+def output_columns(features: Sequence[Feature]) -> dict[str, slice]:
+    """The columns of `out` that a backend must fill for each feature, by name."""
+    return OutputLayout.of(features).columns
 
 
 def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise") -> None:
@@ -31,7 +38,10 @@ class CpuBackend:
     """One native call for each batch."""
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
-        descriptors = [(storage_of(feature.table).block, feature.pooling, feature.padding_id) for feature in features]
+        columns = output_columns(features)
+        descriptors = [
+            PooledFeature(storage_of(f.table).block, f.pooling, f.padding_id, columns[f.name].start) for f in features
+        ]
         return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 
 

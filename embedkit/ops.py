@@ -9,6 +9,7 @@ from ._checks import coerce, faults, require
 from ._checks.coerce import Array
 from ._checks.errors import RowError
 from ._native.drivers import lookup, unary
+from ._native.drivers.descriptors import PooledFeature
 from ._native.drivers.rowwise import transform
 from ._native.runtime.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
 from ._native.runtime.threads import check_threads
@@ -115,7 +116,7 @@ class _Source:
         threads: int | None,
     ) -> bool:
         if self.block is not None:
-            return lookup.pool(self.block, ids, offsets, weights, pooling, padding_id, out, threads)
+            return lookup.pool(PooledFeature(self.block, pooling, padding_id), ids, offsets, weights, out, threads)
         # Convert only the rows in use, so that the cost follows the ids and not the table.
         if faults.outside(ids, len(self.data), padding_id).any():
             return False
@@ -127,7 +128,7 @@ class _Source:
             block = self.layout.block(formats.native_copy(self.data[used], self.layout))
         except RowError as error:
             raise ValueError(f"row {used[error.row]} {error.cause}") from None
-        return lookup.pool(block, local_ids, offsets, weights, pooling, -1, out, threads)
+        return lookup.pool(PooledFeature(block, pooling, -1), local_ids, offsets, weights, out, threads)
 
 
 def embedding_bag(

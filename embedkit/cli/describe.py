@@ -6,6 +6,7 @@ from .. import __version__
 from .._checks.errors import blaming
 from .._native.isa import selected as isa
 from .._native.runtime import threads
+from ..engine.layout import OutputLayout
 from ..registry import registry
 from ..storage.container import Container
 from ..storage.reader import VERSION, VERSION_KEY, ModelFile
@@ -58,12 +59,11 @@ def inspect(arguments: Namespace) -> Report:
         if arguments.verify:
             model.verify()
     tables = [entry | {"bytes": model.specs[entry["name"]].nbytes} for entry in model.manifest["tables"]]
-    features, start = [], 0
+    layout = OutputLayout({entry["name"]: model.specs[entry["table"]].dim for entry in model.manifest["features"]})
+    features = []
     for entry in model.manifest["features"]:
-        stop = start + model.specs[entry["table"]].dim
-        processors = [model.manifest["processors"][i] for i in entry["processors"]]
-        features.append(entry | {"processors": processors, "columns": [start, stop]})
-        start = stop
+        processors, span = [model.manifest["processors"][i] for i in entry["processors"]], layout.columns[entry["name"]]
+        features.append(entry | {"processors": processors, "columns": [span.start, span.stop]})
     table_rows = [[t["name"], t["rows"], t["dim"], t["format"], show_bytes(t["bytes"])] for t in tables]
     feature_rows = [
         [f["name"], "{}:{}".format(*f["columns"]), f["table"], f["key"], f["pooling"],

@@ -45,16 +45,12 @@ def _npy_writer(file: BinaryIO, engine: Engine, rows: int) -> Iterator[Write]:
 
 @contextmanager
 def _parquet_writer(file: BinaryIO, engine: Engine, kept: list[Any]) -> Iterator[Write]:
-    pa, columns = pyarrow(), engine.columns
-    fields = [pa.field(f"{f.name}_embedding", pa.list_(pa.float32(), f.table.dim)) for f in engine.features]
-    schema = pa.schema([*kept, *fields])
+    pa = pyarrow()
+    schema = pa.schema([*kept, *engine.to_arrow(np.empty((0, engine.width), np.float32)).schema])
     require_columns(schema.names, schema.names)
 
     def write(source: Any, pooled: Array) -> None:
-        vectors = [
-            pa.FixedSizeListArray.from_arrays(pooled[:, span].ravel(), span.stop - span.start)
-            for span in columns.values()
-        ]
+        vectors = engine.to_arrow(pooled).columns
         writer.write_batch(pa.record_batch([*(source.column(field.name) for field in kept), *vectors], schema=schema))
 
     # Dictionaries and statistics cost time on vectors, and gain nothing.

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
-from .._checks import require
+from numpy.typing import ArrayLike
+
+from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
@@ -15,6 +16,7 @@ from ..protocols import Backend
 from ..registry import registry
 from ..table import Table
 from .chains import after_chains, plan_chains
+from .layout import OutputLayout
 from .request import RequestPath
 
 
@@ -39,7 +41,7 @@ class Engine:
         require.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
-        self._starts = [0, *accumulate(feature.table.dim for feature in features)]
+        self._layout = OutputLayout.of(features)
         runner = registry.factory("backend", backend)() if isinstance(backend, str) else backend
         if isinstance(runner, type) or not hasattr(runner, "compile"):
             raise TypeError(f"backend must be a name, or an instance with a compile method, not {runner!r}")
@@ -59,6 +61,10 @@ class Engine:
         """
         return self._path.run(batch, out)
 
+    def to_arrow(self, pooled: ArrayLike) -> Any:
+        """A lookup's result as a `pyarrow.RecordBatch`, with a float32 column `FEATURE_embedding` for each feature."""
+        return self._layout.to_arrow(coerce.array(pooled, "pooled"))
+
     @property
     def features(self) -> tuple[Feature, ...]:
         """The features, in output order."""
@@ -72,12 +78,12 @@ class Engine:
     @property
     def width(self) -> int:
         """The number of output columns."""
-        return self._starts[-1]
+        return self._layout.width
 
     @property
     def columns(self) -> dict[str, slice]:
         """Each feature's output columns, by name."""
-        return {feature.name: slice(*self._starts[i : i + 2]) for i, feature in enumerate(self._features)}
+        return dict(self._layout.columns)
 
     @property
     def skipped_ids(self) -> int:

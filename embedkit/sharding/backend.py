@@ -11,7 +11,7 @@ import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
-from ..backends import check_batch
+from ..backends import check_batch, output_columns
 from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..table import Table, TableSpec
@@ -68,12 +68,12 @@ class _Step(NamedTuple):
 
 
 def _steps(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) -> Iterator[_Step]:
-    first = 0
+    columns = output_columns(features)
     for key, feature in enumerate(features):
+        first = columns[feature.name].start
         for band in bands[feature.table.name]:
             pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else feature.pooling
             yield _Step(key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop])
-        first += feature.table.dim
 
 
 def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:

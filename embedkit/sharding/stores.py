@@ -10,6 +10,7 @@ import numpy as np
 from .. import formats
 from .._checks.coerce import Array
 from .._native.drivers import lookup
+from .._native.drivers.descriptors import PooledFeature
 from .._native.runtime.arrays import aligned_empty, check_out
 from ..batch import id_map
 from ..files import OpenFile
@@ -120,7 +121,8 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
         table, ids, hits, misses = shards[task.shard].rows_for(task.ids)
         out = check_out(None, (len(task.offsets) - 1, table.dim), None) if task.out is None else task.out
         # Not ops.embedding_bag: routing made these arrays, and checking them again is a cost for each shard.
-        if not lookup.pool(storage_of(table).block, ids, task.offsets, task.weights, task.pooling, None, out, threads):
+        feature = PooledFeature(storage_of(table).block, task.pooling)
+        if not lookup.pool(feature, ids, task.offsets, task.weights, out, threads):
             raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
         return out, hits, misses
 

@@ -78,3 +78,14 @@ def test_pandas_lists_beyond_int64():
 def test_without_pyarrow(python):
     code = "import sys; sys.modules['pyarrow'] = None; import embedkit as ek; ek.Batch.from_arrow({})"
     assert "pip install pyarrow" in python(code, fails=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_result_as_arrow_columns(dtype):
+    engine = ek.Engine([ek.Feature("a", ek.Table("t", [[1.0, 2.0]])), ek.Feature("b", ek.Table("u", [[3.0]]))])
+    pooled = engine.lookup(ek.Batch.from_lists({"a": [[0], []], "b": [[0, 0], [0]]}), out=np.empty((2, 3), dtype))
+    vectors = engine.to_arrow(pooled)
+    assert vectors.to_pydict() == {"a_embedding": [[1, 2], [0, 0]], "b_embedding": [[6], [3]]}
+    assert vectors.schema.types == [pa.list_(pa.float32(), 2), pa.list_(pa.float32(), 1)]
+    with pytest.raises(ValueError, match=r"must have shape \(samples, 3\), not \(2, 2\)"):
+        engine.to_arrow(pooled[:, :2])

@@ -2,12 +2,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._checks.coerce import Array
-from ..runtime.arrays import KeyedBags, RowBlock
+from ..runtime.arrays import KeyedBags
+from .descriptors import PooledFeature
 
 class GroupedLookup:
     def __init__(
         self,
-        features: list[tuple[RowBlock, str, int | None]],
+        features: list[PooledFeature],
         skip_bad_ids: bool,
         threads: int | None,
         explain: Callable[[Any], None],
@@ -16,12 +17,5 @@ class GroupedLookup:
 
 def check_bags(ids: object, offsets: object, weights: object) -> tuple[Array, Array | None, Array | None, int]: ...
 def pool(
-    table: RowBlock,
-    ids: Array,
-    offsets: Array | None,
-    weights: Array | None,
-    pooling: str,
-    padding_id: int | None,
-    out: Array,
-    threads: int | None,
+    descriptor: PooledFeature, ids: Array, offsets: Array | None, weights: Array | None, out: Array, threads: int | None
 ) -> bool: ...

@@ -124,15 +124,15 @@ cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, n
     return result
 
 
-cdef Pooling describe(RowBlock table, pooling, padding_id, int64_t column, bint skip_bad_ids) except *:
-    cdef Pooling feature
-    feature.table = table.rows
-    feature.column = column
-    feature.padded = padding_id is not None
-    feature.padding_id = padding_id or 0
-    feature.skip_bad_ids = skip_bad_ids
-    feature.mode = require.POOLINGS.index(pooling)
-    return feature
+cdef Pooling describe(feature, bint skip_bad_ids) except *:
+    return Pooling(
+        table=(<RowBlock?>feature.table).rows,
+        column=feature.column,
+        padding_id=feature.padding_id or 0,
+        padded=feature.padding_id is not None,
+        skip_bad_ids=skip_bad_ids,
+        mode=require.POOLINGS.index(feature.pooling),
+    )
 
 
 cdef class GroupedLookup:
@@ -153,10 +153,10 @@ cdef class GroupedLookup:
         self.features = <Pooling*>PyMem_Calloc(self.count, sizeof(Pooling))
         if self.features == NULL:
             raise MemoryError
-        for i, (table, pooling, padding_id) in enumerate(features):
-            self.tables.append(table)
-            self.features[i] = describe(table, pooling, padding_id, self.width, skip_bad_ids)
-            self.width += self.features[i].table.dim
+        for i, feature in enumerate(features):
+            self.tables.append(feature.table)
+            self.features[i] = describe(feature, skip_bad_ids)
+            self.width = max(self.width, self.features[i].column + self.features[i].table.dim)
 
     def __dealloc__(self):
         PyMem_Free(self.features)
@@ -191,9 +191,9 @@ def check_bags(ids, offsets, weights):
     return id_array, offset_array, weights_for(weights, id_array), offset_array.shape[0] - 1
 
 
-def pool(RowBlock table, ndarray ids, ndarray offsets, ndarray weights, pooling, padding_id, ndarray out, threads):
+def pool(descriptor, ndarray ids, ndarray offsets, ndarray weights, ndarray out, threads):
     """Pool the results of `check_bags` into `out`. Returns False for an id outside the table."""
-    cdef Pooling feature = describe(table, pooling, padding_id, 0, False)
+    cdef Pooling feature = describe(descriptor, False)
     cdef Bags bags = bags_of(ids, offsets, weights)
     if offsets is None:
         bags.length = ids.shape[1]

@@ -38,7 +38,7 @@ class _CudaLookup:
     def __init__(self, cupy: Any, features: Sequence[ek.Feature], bad_ids: str) -> None:
         self.cupy, self.features, self.bad_ids = cupy, features, bad_ids
         self.out_types = (cupy.ndarray,)
-        self.width = sum(feature.table.dim for feature in features)
+        self.width = ek.backends.output_columns(features)[features[-1].name].stop
         self.device_id = cupy.cuda.Device().id
         self.kernel = compile_kernel(cupy)
         tables = {feature.table.name: feature.table for feature in features}

@@ -58,7 +58,7 @@ def padded_chunks(table: ek.Table) -> Iterator[tuple[int, NDArray[np.uint8]]]:
 
 def describe(features: Sequence[ek.Feature], addresses: Mapping[str, int]) -> tuple[NDArray[Any], NDArray[np.int32]]:
     """Each feature's descriptor, and each column group's feature."""
-    descriptors, column = [], 0
+    descriptors, columns = [], ek.backends.output_columns(features)
     owners: list[int] = []
     for index, feature in enumerate(features):
         spec = feature.table.spec
@@ -68,7 +68,7 @@ def describe(features: Sequence[ek.Feature], addresses: Mapping[str, int]) -> tu
             "pitch": pitch_of(spec),
             "trailer": trailer_of(spec),
             "dim": spec.dim,
-            "column": column,
+            "column": columns[feature.name].start,
             "first_group": len(owners),
             "padding_id": feature.padding_id or 0,
             "padded": feature.padding_id is not None,
@@ -76,6 +76,5 @@ def describe(features: Sequence[ek.Feature], addresses: Mapping[str, int]) -> tu
             "pooling": POOLINGS.index(feature.pooling),
         }
         descriptors.append(tuple(fields[name] for name in FIELDS))
-        column += spec.dim
         owners += [index] * groups_of(spec)
     return np.array(descriptors, DESCRIPTOR), np.array(owners, np.int32)

@@ -23,15 +23,13 @@ def _engine(path: str, version: tuple[int, int], bad_ids: str) -> ek.Engine:
 
 def _lookup(partition: Any, model: tuple[Any, ...], keep: list[str], weights: dict[str, str]) -> Any:
     import pandas as pd
-    import pyarrow as pa
 
     engine = _engine(*model)
     keys = list(dict.fromkeys(feature.key for feature in engine.features))
-    pooled = engine.lookup(ek.Batch.from_arrow(partition, keys, weights))
+    vectors = engine.to_arrow(engine.lookup(ek.Batch.from_arrow(partition, keys, weights)))
     result = partition[keep].copy()
-    for name, span in engine.columns.items():
-        vectors = pa.FixedSizeListArray.from_arrays(pooled[:, span].ravel(), span.stop - span.start)
-        result.insert(result.shape[1], f"{name}_embedding", pd.arrays.ArrowExtensionArray(vectors))
+    for name, column in zip(vectors.schema.names, vectors.columns, strict=True):
+        result.insert(result.shape[1], name, pd.arrays.ArrowExtensionArray(column))
     return result
 
 
