@@ -1,6 +1,6 @@
 """Groups an engine's features by processor chain, and words the errors of a chain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +9,7 @@ from ..batch import Batch
 from ..feature import Feature
 from ..processors.kernels import UnpadKernel
 from ..protocols import KernelPart, Mergeable, Processor, label
-from .request import process
-
-Step = tuple[Processor, Callable[[Batch, Exception | None, object], None]]
+from .request import Chain, Stage
 
 
 def _blame(name: str, given: Batch, error: Exception | None, result: object) -> None:
@@ -29,7 +27,7 @@ def _blame(name: str, given: Batch, error: Exception | None, result: object) -> 
 
 def run_checked(processor: Processor, batch: Batch) -> Batch:
     """Run one processor as an engine would."""
-    return process(batch, [(processor, partial(_blame, label(processor)))])
+    return Stage(processor, partial(_blame, label(processor))).run(batch)
 
 
 def _kernel_part(processor: Processor) -> KernelPart | None:
@@ -47,8 +45,8 @@ def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
     return tuple(replace(feature, padding_id=None) if feature.processors else feature for feature in features)
 
 
-def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]]]:
-    """(feature indexes, steps) for each group of features that is processed in one pass.
+def plan_chains(features: Sequence[Feature]) -> list[Chain]:
+    """A chain for each group of features that is processed in one pass.
 
     Features share a pass when they share their processors. Built-ins need only be of the same
     class, because their kernels take options for each key.
@@ -60,12 +58,12 @@ def plan_chains(features: Sequence[Feature]) -> list[tuple[list[int], list[Step]
             groups.setdefault(chain, []).append(index)
     chains = []
     for members in groups.values():
-        steps: list[Step] = []
+        stages: list[Stage] = []
         paddings = [features[index].padding_id for index in members]
         if any(padding is not None for padding in paddings):
             # First, or a processor would count padding as positions, or map it to a real row.
-            steps.append((UnpadKernel(paddings), partial(_blame, "padding_id")))
+            stages.append(Stage(UnpadKernel(paddings), partial(_blame, "padding_id")))
         for peers in zip(*(features[index].processors for index in members), strict=True):
-            steps.append((_merged(peers), partial(_blame, label(peers[0]))))
-        chains.append((members, steps))
+            stages.append(Stage(_merged(peers), partial(_blame, label(peers[0]))))
+        chains.append(Chain(members, stages))
     return chains

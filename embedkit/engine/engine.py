@@ -17,7 +17,7 @@ from ..registry import registry
 from ..table import Table
 from .chains import after_chains, plan_chains
 from .layout import OutputLayout
-from .request import RequestPath
+from .request import Preparer, Runner
 
 
 class Engine:
@@ -42,16 +42,15 @@ class Engine:
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
         self._layout = OutputLayout.of(features)
-        runner = registry.factory("backend", backend)() if isinstance(backend, str) else backend
-        if isinstance(runner, type) or not hasattr(runner, "compile"):
-            raise TypeError(f"backend must be a name, or an instance with a compile method, not {runner!r}")
-        self._path = RequestPath(
-            names=tuple(feature.name for feature in features),
-            keys=tuple(feature.key for feature in features),
-            chains=plan_chains(features),
-            tables=tuple(table.data for table in self._tables.values()),
-            width=self.width,
-            lookup=runner.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
+        chosen = registry.factory("backend", backend)() if isinstance(backend, str) else backend
+        if isinstance(chosen, type) or not hasattr(chosen, "compile"):
+            raise TypeError(f"backend must be a name, or an instance with a compile method, not {chosen!r}")
+        names, keys = tuple(feature.name for feature in features), tuple(feature.key for feature in features)
+        self._preparer = Preparer(names, keys, plan_chains(features))
+        self._runner = Runner(
+            chosen.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
+            self.width,
+            tuple(table.data for table in self._tables.values()),
         )
 
     def lookup(self, batch: Batch, *, out: Array | None = None) -> Array:
@@ -59,7 +58,7 @@ class Engine:
 
         `out` may be float32, float16 or bfloat16, and may be a block of columns of a wider matrix.
         """
-        return self._path.run(batch, out)
+        return self._runner.run(self._preparer.prepare(batch), out)
 
     def to_arrow(self, pooled: ArrayLike) -> Any:
         """A lookup's result as a `pyarrow.RecordBatch`, with a float32 column `FEATURE_embedding` for each feature."""
@@ -88,7 +87,7 @@ class Engine:
     @property
     def skipped_ids(self) -> int:
         """How many bad ids all calls so far have left out."""
-        return self._path.skipped
+        return self._runner.skipped
 
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
         """An engine with every table in `format`, or with the tables of `{name: format}` converted."""

@@ -1,22 +1,25 @@
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from .._checks.coerce import Array
-from ..batch.jagged import Jagged
+from ..batch import Batch
+from ..protocols import Processor
 
-_Batch = TypeVar("_Batch", bound=Jagged)
+class Stage:
+    def __init__(self, processor: Processor, blame: Callable[[Batch, Exception | None, object], None]) -> None: ...
+    def run(self, batch: Batch) -> Batch: ...
 
-def process(batch: _Batch, steps: list[Any]) -> _Batch: ...
+class Chain:
+    def __init__(self, members: Iterable[int], stages: Iterable[Stage]) -> None: ...
 
-class RequestPath:
-    skipped: int
-    def __init__(
-        self,
-        names: tuple[str, ...],
-        keys: tuple[str, ...],
-        chains: list[tuple[list[int], list[Any]]],
-        tables: tuple[Array, ...],
-        width: int,
-        lookup: Callable[[Any, Any], int],
-    ) -> None: ...
-    def run(self, request: Jagged, out: object) -> Array: ...
+class Match: ...
+
+class Preparer:
+    def __init__(self, names: tuple[str, ...], keys: tuple[str, ...], chains: list[Chain]) -> None: ...
+    def prepare(self, request: Batch) -> Batch: ...
+
+class Runner:
+    def __init__(self, lookup: Callable[[Batch, Any], int], width: int, tables: tuple[Array, ...]) -> None: ...
+    @property
+    def skipped(self) -> int: ...
+    def run(self, prepared: Batch, out: object) -> Array: ...
