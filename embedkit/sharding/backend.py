@@ -16,8 +16,9 @@ from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..table import Table, TableSpec
 from . import routing
+from .messages import PartialResult, Reply, Task
 from .placement import Plan
-from .stores import Reply, Serve, ShardSource, Task, open_shards
+from .stores import Serve, ShardSource, open_shards
 
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
 
@@ -57,7 +58,7 @@ def _bands(plan: Plan, indexes: Sequence[int], rows: int) -> list[_Band]:
     return bands
 
 
-class _Step(NamedTuple):
+class _FeatureBand(NamedTuple):
     """One band of one feature."""
 
     key: int
@@ -67,13 +68,24 @@ class _Step(NamedTuple):
     in_result: tuple[slice, slice]
 
 
-def _steps(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) -> Iterator[_Step]:
+def _feature_bands(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) -> Iterator[_FeatureBand]:
     columns = output_columns(features)
     for key, feature in enumerate(features):
         first = columns[feature.name].start
         for band in bands[feature.table.name]:
             pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else feature.pooling
-            yield _Step(key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop])
+            yield _FeatureBand(
+                key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop]
+            )
+
+
+class _Awaited(NamedTuple):
+    """The replies that make up one band of one feature, and where they go."""
+
+    feature: Feature
+    asked: list[tuple[_Holder, Array | None]]  # each with the samples that it was sent
+    counts: Array | None
+    out: Array
 
 
 def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
@@ -99,15 +111,15 @@ class _ShardedLookup:
                 indexes[shard.table].append(index)
                 sources[shard.worker][index] = ShardSource(tables[shard.table], shard)
         bands = {name: _bands(plan, indexes[name], table.rows) for name, table in tables.items()}
-        self.steps = list(_steps(features, bands))
+        self.feature_bands = list(_feature_bands(features, bands))
         self.calls = count()
         self.exchange = backend.connect({name: partial(open_shards, own, threads) for name, own in sources.items()})
 
-    def _route(self, batch: Batch, result: Array) -> tuple[dict[str, list[Task]], list[Any], int]:
-        """Each worker's tasks, what `_merge` needs for each step, and the number of ids skipped."""
+    def _route(self, batch: Batch, result: Array) -> tuple[dict[str, list[Task]], list[_Awaited], int]:
+        """Each worker's tasks, the replies to expect, and the number of ids skipped."""
         tasks: dict[str, list[Task]] = defaultdict(list)
         turn, skipped, pending = next(self.calls), 0, []
-        for key, feature, band, pooling, in_result in self.steps:
+        for key, feature, band, pooling, in_result in self.feature_bands:
             if not band.routed_before:
                 parts, counts, bad = routing.route(batch, key, band.starts, feature.table.rows, feature.padding_id)
                 if bad and self.bad_ids == "raise":
@@ -118,23 +130,24 @@ class _ShardedLookup:
             out, asked = result[in_result], []
             for replicas, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
                 if samples is None or len(ids):
-                    index, worker, columns, whole = replicas[turn % len(replicas)]
-                    tasks[worker].append(Task(index, pooling, ids, offsets, weights, out if whole else None))
-                    asked.append((worker, columns, samples))
-            pending.append((feature, asked, counts, out))
+                    holder = replicas[turn % len(replicas)]
+                    target = out if holder.whole else None
+                    tasks[holder.worker].append(Task(holder.index_in_plan, pooling, ids, offsets, weights, target))
+                    asked.append((holder, samples))
+            pending.append(_Awaited(feature, asked, counts, out))
         return tasks, pending, skipped
 
-    def _merge(self, pending: Iterable[Any], replies: Mapping[str, Iterator[Reply]]) -> None:
+    def _merge(self, pending: Iterable[_Awaited], replies: Mapping[str, Iterator[Reply]]) -> None:
         for feature, asked, counts, out in pending:
             partials = []
-            for worker, columns, samples in asked:
-                pooled, hits, misses = next(replies[worker])
+            for holder, samples in asked:
+                pooled, hits, misses = next(replies[holder.worker])
                 if hits or misses:
                     self.backend._count(feature.table.name, hits, misses)
                 if samples is not None:
-                    partials.append((pooled[:, columns], samples))
+                    partials.append(PartialResult(pooled[:, holder.columns], samples))
                 elif pooled is not out:
-                    out[:] = pooled[:, columns]
+                    out[:] = pooled[:, holder.columns]
             if counts is not None:
                 routing.merge(partials, counts, feature.pooling, out)
 

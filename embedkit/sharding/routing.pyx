@@ -13,6 +13,7 @@ from ..batch.filtering cimport Clean, Filter, clean_of, compact
 from ..batch.jagged cimport Jagged
 
 from .._checks import require
+from .messages import RoutedBags, Routing
 
 cnp.import_array()
 
@@ -61,18 +62,20 @@ cdef int64_t drop_empty_bags(int64_t* offsets, int64_t* samples, int64_t count) 
     return kept
 
 
-cdef tuple finished(ndarray ids, ndarray offsets, ndarray weights, ndarray samples):
+cdef finished(ndarray ids, ndarray offsets, ndarray weights, ndarray samples):
     cdef int64_t* stops = <int64_t*>data_of(offsets)
     cdef int64_t bags = drop_empty_bags(stops, <int64_t*>data_of(samples), samples.shape[0])
     cdef int64_t count = stops[bags]
-    return shortened(ids, count), shortened(offsets, bags + 1), shortened(weights, count), shortened(samples, bags)
+    return RoutedBags(
+        shortened(ids, count), shortened(offsets, bags + 1), shortened(weights, count), shortened(samples, bags)
+    )
 
 
-cdef list split(tuple part, const int64_t* starts, int64_t block_count, int64_t* lower_before):
+cdef list split(part, const int64_t* starts, int64_t block_count, int64_t* lower_before):
     """Halve the blocks until each has its own part. The lower half reuses the arrays of `part`."""
     if block_count == 1:
         return [part]
-    cdef ndarray ids = part[0], offsets = part[1], weights = part[2], samples = part[3]
+    cdef ndarray ids = part.ids, offsets = part.offsets, weights = part.weights, samples = part.samples
     cdef int64_t bag, half = block_count // 2, count = ids.shape[0], bags = samples.shape[0]
     upper_ids, upper_offsets = new_vector(count, cnp.NPY_INT64), new_vector(bags + 1, cnp.NPY_INT64)
     upper_weights = None if weights is None else new_vector(count, cnp.NPY_FLOAT32)
@@ -90,11 +93,7 @@ cdef list split(tuple part, const int64_t* starts, int64_t block_count, int64_t*
 
 
 def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_t rows, padding_id):
-    """(parts, each sample's count of ids, the number of bad ids) for blocks that begin at `starts`.
-
-    A part is (ids, offsets, weights, samples), and leaves out bags with no id in its block. With one
-    block, it has every bag, and the samples and counts are None.
-    """
+    """Split one key's bags among the blocks of rows that begin at `starts`, without padding and bad ids."""
     cdef Bags bags
     batch.bags(key, &bags)
     ids, offsets = new_vector(bags.end - bags.begin, cnp.NPY_INT64), new_vector(batch.size + 1, cnp.NPY_INT64)
@@ -111,10 +110,11 @@ def route(Jagged batch not None, Py_ssize_t key, ndarray starts not None, int64_
     cdef int64_t kept = clean.offsets[batch.size]
     ids, weights = shortened(ids, kept), shortened(weights, kept)
     if starts.shape[0] == 1:
-        return [(ids, offsets, weights, None)], None, bad
+        return Routing([RoutedBags(ids, offsets, weights, None)], None, bad)
     counts, scratch = offsets[1:] - offsets[:batch.size], new_vector(kept + 1, cnp.NPY_INT64)
-    whole = ids, offsets, weights, np.arange(batch.size, dtype=np.int64)
-    return split(whole, <const int64_t*>data_of(starts), starts.shape[0], <int64_t*>data_of(scratch)), counts, bad
+    whole = RoutedBags(ids, offsets, weights, np.arange(batch.size, dtype=np.int64))
+    blocks = split(whole, <const int64_t*>data_of(starts), starts.shape[0], <int64_t*>data_of(scratch))
+    return Routing(blocks, counts, bad)
 
 
 cdef void merge_rows(
@@ -143,7 +143,7 @@ cdef void merge_rows(
 
 
 def merge(results, ndarray count_array not None, pooling, ndarray out_array not None):
-    """Combine (float32 rows, their samples) from each block into `out`. A mean divides by the whole bag's count."""
+    """Combine each block's PartialResult into `out`. A mean divides by the whole bag's count."""
     cdef int mode = require.POOLINGS.index(pooling)
     cdef Rows partial, out = rows_of(out_array, FLOAT32, out_array.shape[1])
     seen_array = np.zeros(out.count, np.uint8)

@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,25 +15,17 @@ from ..batch import id_map
 from ..files import OpenFile
 from ..table import Table, TableSpec, storage_of
 from . import row_cache, sizes
+from .messages import Reply, Task
 from .placement import Shard
 
 
-@dataclass(slots=True)
-class Task:
-    """Bags to pool from one shard, with ids counted from its first row."""
+class Fetched(NamedTuple):
+    """A table with the rows that a task needs, and the task's ids within it."""
 
-    shard: int
-    pooling: str
+    table: Table
     ids: Array
-    offsets: Array
-    weights: Array | None
-    out: Array | None  # a worker in this process may pool straight into the result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (self.shard, self.pooling, self.ids, self.offsets, self.weights, None)
-
-
-Reply = tuple[Array, int, int]  # the pooled bags, and a cache's hits and misses
+    hits: int = 0
+    misses: int = 0
 
 
 class ShardSource:
@@ -83,8 +74,8 @@ class ResidentShard:
     def __init__(self, source: ShardSource) -> None:
         self.table = Table(source.spec.name, source.read_all(), source.spec.format)
 
-    def rows_for(self, ids: Array) -> tuple[Table, Array, int, int]:
-        return self.table, ids, 0, 0
+    def rows_for(self, ids: Array) -> Fetched:
+        return Fetched(self.table, ids)
 
 
 class CachedShard:
@@ -96,8 +87,7 @@ class CachedShard:
         self.source, self.lock = source, threading.Lock()
         self.cache = row_cache.RowCache(capacity, sizes.tensor_bytes(1, len(columns), spec.format))
 
-    def rows_for(self, ids: Array) -> tuple[Table, Array, int, int]:
-        """A table, the ids within it, and how many distinct rows the cache had and lacked."""
+    def rows_for(self, ids: Array) -> Fetched:
         distinct, places = id_map.distinct(ids)
         rows = self.source.empty_rows(len(distinct), len(self.source.shard.columns))
         with self.lock:
@@ -108,7 +98,7 @@ class CachedShard:
             with self.lock:
                 self.cache.put(distinct, rows, missing)
         table = Table(self.source.spec.name, rows, self.source.spec.format)
-        return table, places, len(distinct) - len(missing), len(missing)
+        return Fetched(table, places, hits=len(distinct) - len(missing), misses=len(missing))
 
 
 Serve = Callable[[Iterable[Task]], Iterator[Reply]]
@@ -124,7 +114,7 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
         feature = PooledFeature(storage_of(table).block, task.pooling)
         if not lookup.pool(feature, ids, task.offsets, task.weights, out, threads):
             raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
-        return out, hits, misses
+        return Reply(out, hits, misses)
 
     # Lazily, so that in one process each partial result is merged while it is still in cache.
     return lambda tasks: map(run, tasks)
