@@ -1,10 +1,12 @@
 """Text as people write and read it."""
 
-import codecs
+import io
+import json
 import os
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from pathlib import Path
 
 from ._checks import require
 
@@ -12,11 +14,9 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A text file, also as Windows editors and shells save it."""
-    with open(path, "rb") as file:
-        raw = file.read()
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    """A text file in UTF-8, or with a byte-order mark as Windows editors and shells save it."""
+    raw = Path(path).read_bytes()
+    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
 
 
 def parse_bytes(size: int | float | str, what: str) -> int:

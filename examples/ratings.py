@@ -1,7 +1,7 @@
 """Ratings for the demo: read from a MovieLens-style file, or made up."""
 
-import codecs
 import csv
+import json
 import math
 import re
 from pathlib import Path
@@ -36,8 +36,7 @@ def _parse(cells, places, width):
 def read_ratings(path):
     """A structured array from a CSV file with the columns userId, movieId, rating and timestamp."""
     raw = Path(path).read_bytes()
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    lines = raw.decode(encoding, errors="replace").splitlines()
+    lines = raw.decode(json.detect_encoding(raw), errors="replace").splitlines()
     header, delimiter, places, width = _find_header(lines)
     rows = []
     for number, cells in enumerate(
