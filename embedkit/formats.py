@@ -160,7 +160,7 @@ def _check_overflow(rows: Array, narrowed: Array, first_row: int) -> None:
     infinite = np.isinf(narrowed)
     if not infinite.any():
         return
-    if (row := coerce.first_true((infinite & np.isfinite(rows)).any(axis=1))) is not None:
+    if (row := coerce.first_true(np.asarray((infinite & np.isfinite(rows)).any(axis=1)))) is not None:
         raise RowError(first_row + row, _unfit(rows[row], LAYOUTS[narrowed.dtype.name]))
 
 

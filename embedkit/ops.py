@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import formats
 from ._checks import coerce, faults, require
@@ -41,7 +42,12 @@ def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimiz
 
 
 def prepack(
-    weights: Any, format: str = "int8", *, optimize: bool = False, out: Array | None = None, threads: int | None = None
+    weights: ArrayLike,
+    format: str = "int8",
+    *,
+    optimize: bool = False,
+    out: Array | None = None,
+    threads: int | None = None,
 ) -> Array:
     """Quantize each row (the last axis) to "int8", "int4" or "int2", giving PyTorch's bytes.
 
@@ -52,7 +58,7 @@ def prepack(
     return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
 
 
-def unpack(packed: Any, format: str = "int8", *, out: Array | None = None, threads: int | None = None) -> Array:
+def unpack(packed: ArrayLike, format: str = "int8", *, out: Array | None = None, threads: int | None = None) -> Array:
     """The float32 values of rows that `prepack` or PyTorch packed in `format`."""
     source = formats.quantized_layout(format)
     rows = coerce.array(packed, "packed")
@@ -77,12 +83,12 @@ def _convert_values(values: Array, source: Layout, target: Layout, out: Any, thr
     return result
 
 
-def to_bfloat16(values: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+def to_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int | None = None) -> Array:
     """Round floats to `ml_dtypes.bfloat16`, ties to even. NaN stays NaN."""
     return _convert_values(formats.float_values(values, "values")[0], FLOAT32, _BFLOAT16, out, threads)
 
 
-def from_bfloat16(values: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+def from_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int | None = None) -> Array:
     """Widen `ml_dtypes.bfloat16` values to float32, exactly."""
     array, layout = formats.float_values(values, "values")
     if layout is not _BFLOAT16:
@@ -95,7 +101,7 @@ class _Source:
 
     __slots__ = ("block", "data", "dim", "label", "layout")
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Table | ArrayLike) -> None:
         self.block: RowBlock | None
         if isinstance(table, Table):
             self.block, self.data = storage_of(table).block, table.data
@@ -132,12 +138,12 @@ class _Source:
 
 
 def embedding_bag(
-    table: Any,
-    ids: Any,
-    offsets: Any,
+    table: Table | ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None,
     *,
     pooling: str = "sum",
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     padding_id: int | None = None,
     out: Array | None = None,
     threads: int | None = None,
@@ -161,7 +167,9 @@ def embedding_bag(
     return out
 
 
-def embedding(table: Any, ids: Any, *, out: Array | None = None, threads: int | None = None) -> Array:
+def embedding(
+    table: Table | ArrayLike, ids: ArrayLike, *, out: Array | None = None, threads: int | None = None
+) -> Array:
     """Each id's row, unpooled, as an array of shape `ids.shape + (width,)`."""
     source = _Source(table)
     clean_ids = as_integers(ids, "ids")
@@ -183,7 +191,13 @@ def embedding(table: Any, ids: Any, *, out: Array | None = None, threads: int | 
 
 
 def unary_embedding_bag(
-    weights: Any, table_offsets: Any, ids: Any, offsets: Any, *, out: Array | None = None, threads: int | None = None
+    weights: ArrayLike,
+    table_offsets: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None,
+    *,
+    out: Array | None = None,
+    threads: int | None = None,
 ) -> Array:
     """Sum scalar weights for many tasks and tables at once, giving shape (tasks, samples, tables).
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import formats
 from ._checks import coerce, require
@@ -98,7 +99,7 @@ class Table:
 
     __slots__ = ("_spec", "_storage")
 
-    def __init__(self, name: str, data: Any, format: str | None = None) -> None:
+    def __init__(self, name: str, data: ArrayLike, format: str | None = None) -> None:
         require.name(name, "a table's name")
         with blaming(f"table {name!r}"):
             rows, layout = stored_rows(data, format, "data")

@@ -1,14 +1,25 @@
 """Reads columns of anything that speaks Arrow as bags. pyarrow is imported on use."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+
+
+class _Stream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+class _Records(Protocol):
+    def __arrow_c_array__(self, requested_schema: Any = None) -> object: ...
+
+
+Frame = _Stream | _Records | Mapping[str, Any]  # the tables of pyarrow, Polars and pandas, or columns by name
 
 
 def pyarrow(module: str = "") -> Any:

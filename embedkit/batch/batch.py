@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
 from .._checks.coerce import Array
@@ -11,6 +12,7 @@ from .._native.runtime.arrays import as_integers, as_weights, check_offsets
 from . import arrow, builders
 from .jagged import Jagged
 
+Column = Collection[ArrayLike] | ArrayLike  # a bag for each sample
 _UNCHANGED: Any = object()
 
 
@@ -24,12 +26,14 @@ class Batch(Jagged):
     __slots__ = ()
 
     @classmethod
-    def from_lengths(cls, keys: Iterable[str], ids: Any, lengths: Any, weights: Any = None) -> Self:
+    def from_lengths(
+        cls, keys: Iterable[str], ids: ArrayLike, lengths: ArrayLike, weights: ArrayLike | None = None
+    ) -> Self:
         """A batch from each bag's length instead of its offset."""
         return builders.from_lengths(cls, keys, ids, lengths, weights)
 
     @classmethod
-    def from_lists(cls, bags: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> Self:
+    def from_lists(cls, bags: Mapping[str, Column], weights: Mapping[str, Column] | None = None) -> Self:
         """A batch from `{key: [ids of sample 0, ids of sample 1, ...]}`.
 
         `weights` has the same form. Keys that it leaves out get weights of 1.
@@ -47,7 +51,7 @@ class Batch(Jagged):
 
     @classmethod
     def from_arrow(
-        cls, table: Any, keys: Iterable[str] | None = None, weights: Mapping[str, str] | None = None
+        cls, table: arrow.Frame, keys: Iterable[str] | None = None, weights: Mapping[str, str] | None = None
     ) -> Self:
         """A batch from the columns of a pyarrow, Polars or pandas table. It needs pyarrow.
 
@@ -56,12 +60,12 @@ class Batch(Jagged):
         """
         weights = dict(weights or {})
         names = None if keys is None else require.keys(keys)
-        table = arrow.as_table(table, names and [*names, *weights.values()])
-        arrow.require_columns([*weights, *weights.values()], table.column_names)
-        names = names or tuple(name for name in table.column_names if name not in weights.values())
+        frame = arrow.as_table(table, names and [*names, *weights.values()])
+        arrow.require_columns([*weights, *weights.values()], frame.column_names)
+        names = names or tuple(name for name in frame.column_names if name not in weights.values())
         return cls._from_columns(
-            {key: arrow.column_bags(table, key, as_integers) for key in names},
-            {key: arrow.column_bags(table, column, as_weights, unless_null=key) for key, column in weights.items()},
+            {key: arrow.column_bags(frame, key, as_integers) for key in names},
+            {key: arrow.column_bags(frame, column, as_weights, unless_null=key) for key, column in weights.items()},
         )
 
     @classmethod
@@ -111,7 +115,9 @@ class Batch(Jagged):
         """For each id, its position within its bag, from 0."""
         return np.arange(len(self.ids)) - np.repeat(self.offsets[:-1].astype(np.int64), self.lengths.astype(np.int64))
 
-    def replace(self, *, ids: Any = _UNCHANGED, offsets: Any = _UNCHANGED, weights: Any = _UNCHANGED) -> Self:
+    def replace(
+        self, *, ids: ArrayLike = _UNCHANGED, offsets: ArrayLike = _UNCHANGED, weights: ArrayLike | None = _UNCHANGED
+    ) -> Self:
         """A batch with the same keys and some arrays replaced. `weights=None` removes the weights."""
         return type(self)(
             self.keys,
@@ -120,7 +126,7 @@ class Batch(Jagged):
             self.weights if weights is _UNCHANGED else weights,
         )
 
-    def keep(self, mask: Any) -> Self:
+    def keep(self, mask: ArrayLike) -> Self:
         """A batch with only the ids, and their weights, where the boolean `mask` is true."""
         mask, ids, weights = coerce.array(mask, "mask"), self.ids, self.weights
         if mask.shape != ids.shape or (mask.dtype != bool and mask.size):

@@ -1,11 +1,15 @@
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
+
+from numpy.typing import ArrayLike
 
 from .._checks.coerce import Array
 from .._native.runtime.arrays import KeyedBags
 
 class Jagged(KeyedBags):
-    def __init__(self, keys: Iterable[str], ids: Any, offsets: Any, weights: Any = None) -> None: ...
+    def __init__(
+        self, keys: Iterable[str], ids: ArrayLike, offsets: ArrayLike | None, weights: ArrayLike | None = None
+    ) -> None: ...
     @property
     def ids(self) -> Array: ...
     @property

@@ -125,14 +125,14 @@ cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, n
 
 
 cdef Pooling describe(feature, bint skip_bad_ids) except *:
-    return Pooling(
-        table=(<RowBlock?>feature.table).rows,
-        column=feature.column,
-        padding_id=feature.padding_id or 0,
-        padded=feature.padding_id is not None,
-        skip_bad_ids=skip_bad_ids,
-        mode=require.POOLINGS.index(feature.pooling),
-    )
+    cdef Pooling described
+    described.table = (<RowBlock?>feature.table).rows
+    described.column = feature.column
+    described.padded = feature.padding_id is not None
+    described.padding_id = feature.padding_id or 0
+    described.skip_bad_ids = skip_bad_ids
+    described.mode = require.POOLINGS.index(feature.pooling)
+    return described
 
 
 cdef class GroupedLookup:
