@@ -1,11 +1,11 @@
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ..batch.jagged import Jagged
 
 _Batch = TypeVar("_Batch", bound=Jagged)
 
 class ProcessorKernel:
-    def __init__(self, options: list[Any]) -> None: ...
+    def __new__(cls, options: list[Any]) -> Self: ...
     def __call__(self, batch: _Batch) -> _Batch: ...
 
 class TruncateKernel(ProcessorKernel): ...

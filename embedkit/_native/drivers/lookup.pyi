@@ -1,18 +1,18 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from ..._checks.coerce import Array
 from ..runtime.arrays import KeyedBags
 from .descriptors import PooledFeature
 
 class GroupedLookup:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         features: list[PooledFeature],
         skip_bad_ids: bool,
         threads: int | None,
         explain: Callable[[Any], None],
-    ) -> None: ...
+    ) -> Self: ...
     def __call__(self, batch: KeyedBags, out: Array) -> int: ...
 
 def check_bags(ids: object, offsets: object, weights: object) -> tuple[Array, Array | None, Array | None, int]: ...
