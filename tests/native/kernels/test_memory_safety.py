@@ -108,20 +108,46 @@ shapes = st.lists(st.sampled_from([0, 1, 2, 4, 9, 12]), max_size=3)
 arrays = st.builds(np.zeros, shapes, st.sampled_from(["f4", "f2", ">f4", "f8", "u1", "i4", "i8", "?", "O"]))
 
 
-@given(arrays, arrays, arrays, st.none() | arrays, st.sampled_from(list(BITS)))
-def test_hostile_shapes_give_zeros_or_an_error(first, second, third, out, format):
-    for call in [
-        lambda: ek.unpack(ek.prepack(first, format, out=out), format),
-        lambda: ek.unpack(first, format, out=out),
-        lambda: ek.from_bfloat16(ek.to_bfloat16(first), out=out),
-        lambda: ek.embedding(first, second, out=out),
-        lambda: ek.embedding_bag(ek.Table("t", first, format), second, None, weights=third, out=out),
-        lambda: ek.embedding_bag(first, second, third, out=out),
-        lambda: ek.unary_embedding_bag(first, [0, 1], second, None, out=out),
-        lambda: Modulo(3)(ek.Batch.from_lengths(["a", "b"], first, second, out)).ids,
-    ]:
+CALLS_ON_ZEROS = {
+    "prepack": lambda first, second, third, out, format: ek.unpack(ek.prepack(first, format, out=out), format),
+    "unpack": lambda first, second, third, out, format: ek.unpack(first, format, out=out),
+    "bfloat16": lambda first, second, third, out, format: ek.from_bfloat16(ek.to_bfloat16(first), out=out),
+    "embedding": lambda first, second, third, out, format: ek.embedding(first, second, out=out),
+    "packed bags": lambda first, second, third, out, format: ek.embedding_bag(
+        ek.Table("t", first, format), second, None, weights=third, out=out
+    ),
+    "bags": lambda first, second, third, out, format: ek.embedding_bag(first, second, third, out=out),
+    "unary": lambda first, second, third, out, format: ek.unary_embedding_bag(first, [0, 1], second, None, out=out),
+    "batch": lambda first, second, third, out, format: (
+        Modulo(3)(ek.Batch.from_lengths(["a", "b"], first, second, out)).ids
+    ),
+}
+# For each call, the (shape, dtype) of leading arguments that it accepts.
+SOUND = {
+    "prepack": [((2, 16), "f4")],
+    "unpack": [((2, 20), "u1")],
+    "bfloat16": [((2, 9), "f4")],
+    "embedding": [((2, 9), "f4"), ((4,), "i4")],
+    "packed bags": [((2, 20), "u1"), ((2, 4), "i8"), ((2, 4), "f4")],
+    "bags": [((2, 9), "f2"), ((0,), "i4"), ((4,), "i8")],
+    "unary": [((2, 1), "f4"), ((2, 4), "i4")],
+    "batch": [((0,), "i8"), ((4,), "i4")],
+}
+
+
+@pytest.mark.parametrize("name", CALLS_ON_ZEROS)
+def test_hostile_shapes_give_zeros_or_an_error(name):
+    """Sound arguments must work. Then any of them may be replaced, so that a case gets past the first check."""
+    sound = [np.zeros(*form) for form in SOUND[name]]
+    sound += [None] * (4 - len(sound))
+
+    @given(st.dictionaries(st.integers(0, 3), arrays, min_size=1), st.sampled_from(list(BITS)))
+    def check(replaced, format):
+        assert not CALLS_ON_ZEROS[name](*sound, format).any()
         with suppress(ValueError, TypeError, IndexError):
-            assert not call().any()
+            assert not CALLS_ON_ZEROS[name](*(replaced.get(i, one) for i, one in enumerate(sound)), format).any()
+
+    check()
 
 
 @pytest.mark.parametrize("victim", ["ids", "offsets"])
@@ -147,6 +173,7 @@ def test_arrays_that_another_thread_rewrites_during_the_call(rng, victim):
     finally:
         done.set()
         thread.join()
+    assert (expected.sum(axis=1) >= 16).all() and all((call() == expected).all() for call in calls)
 
 
 @pytest.mark.parametrize(
