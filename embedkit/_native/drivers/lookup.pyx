@@ -6,11 +6,11 @@ from libc.stdint cimport int64_t, uintptr_t
 from numpy cimport ndarray
 
 from ..runtime.abi cimport (
-    CACHE_LINE, NO_MEMORY, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, prefetch,
+    CACHE_LINE, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, prefetch,
 )
 from ..runtime.arrays cimport KeyedBags, RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.threads cimport Part, Team, check_threads, raise_for_status, run_parts, team_for
 
 from ..._checks import faults, require
 
@@ -71,9 +71,9 @@ cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexce
         prefetch(row + table.row_bytes - 1)
 
 
-cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
+cdef int64_t run_part(const void* context, Part part) noexcept nogil:
     cdef const Job* job = <const Job*>context
-    cdef int64_t size = job.out.count, begin = job.bounds[part], end = job.bounds[part + 1]
+    cdef int64_t size = job.out.count, begin = job.bounds[part.index], end = job.bounds[part.index + 1]
     cdef int64_t feature, result, skipped = 0
     if begin == end:
         return 0
@@ -106,8 +106,8 @@ cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, n
     cdef double total = 0
     for feature in range(count):
         total += feature_cost(&job, feature)
-    cdef int threads = threads_for(requested, total)
-    cdef int64_t parts = 1 if threads == 1 else threads * PARTS_PER_THREAD
+    cdef Team team = team_for(requested, total)
+    cdef int64_t parts = team.parts
     if parts > 1:
         job.bounds = <int64_t*>PyMem_Malloc((parts + 1) * sizeof(int64_t))
         if job.bounds == NULL:
@@ -116,11 +116,10 @@ cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, n
         job.bounds[0] = 0
         job.bounds[parts] = count * job.out.count
         split_by_cost(&job, parts, total)
-        result = run_parts(run_part, &job, parts, threads)
+        result = run_parts(run_part, &job, team, 0)
     if parts > 1:
         PyMem_Free(job.bounds)
-    if result == NO_MEMORY:
-        raise MemoryError
+    raise_for_status(result)
     return result
 
 

@@ -2,10 +2,10 @@
 
 from libc.stdint cimport int64_t
 
-from ..runtime.abi cimport INT8, NO_MEMORY, Rows
+from ..runtime.abi cimport INT8, Rows
 from ..runtime.arrays cimport RowBlock
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_status, run_parts, team_for
 
 cdef enum:
     SEARCH_COST = 50  # times that of plain packing
@@ -14,20 +14,20 @@ cdef enum:
 cdef struct Job:
     Rows source
     Rows target
-    int64_t parts
     bint optimize
 
 
-cdef inline Rows share(Rows rows, int64_t part, int64_t parts) noexcept nogil:
-    cdef int64_t first = rows.count * part // parts
-    rows.count = rows.count * (part + 1) // parts - first
+cdef inline Rows share(Rows rows, Part part) noexcept nogil:
+    cdef int64_t first, last
+    first, last = even_share(rows.count, part)
+    rows.count = last - first
     rows.data += first * rows.stride
     return rows
 
 
-cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
+cdef int64_t run_part(const void* context, Part part) noexcept nogil:
     cdef const Job* job = <const Job*>context
-    cdef Rows source = share(job.source, part, job.parts), target = share(job.target, part, job.parts)
+    cdef Rows source = share(job.source, part), target = share(job.target, part)
     if target.format >= INT8:
         return kernels.quantize(&source, &target, job.optimize)
     kernels.convert(&source, &target)
@@ -41,14 +41,12 @@ def transform(RowBlock source not None, RowBlock target not None, bint optimize,
     job.target = target.rows
     job.optimize = optimize
     cdef double nanoseconds = job.source.count * (job.source.dim / 8.0) * (SEARCH_COST if optimize else 1)
-    cdef int count = threads_for(check_threads(threads), nanoseconds)
+    cdef Team team = team_for(check_threads(threads), nanoseconds)
     cdef int64_t done
     with nogil:
-        job.parts = 1 if count == 1 else count * PARTS_PER_THREAD
-        done = run_parts(run_part, &job, job.parts, count)
-        if 0 <= done < job.source.count and job.parts > 1:
-            job.parts = 1  # only a single pass knows which bad row comes first
-            done = run_part(&job, 0)
-    if done == NO_MEMORY:
-        raise MemoryError
+        done = run_parts(run_part, &job, team, 0)
+        if 0 <= done < job.source.count and team.parts > 1:
+            # Only a single pass knows which bad row comes first.
+            done = run_parts(run_part, &job, Team(threads=1, parts=1), 0)
+    raise_for_status(done)
     return done if done < job.source.count else None

@@ -7,7 +7,7 @@ from numpy cimport ndarray
 from ..runtime.abi cimport BAD_INPUT, Bags, Rows, Unary, bag_stop
 from ..runtime.arrays cimport bags_of, float_format
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport PARTS_PER_THREAD, check_threads, run_parts, threads_for
+from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_status, run_parts, team_for
 
 cnp.import_array()
 
@@ -22,12 +22,12 @@ cdef struct Job:
     int64_t task_count
     int64_t sample_count
     int64_t table_count
-    int64_t parts
 
 
-cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
+cdef int64_t run_part(const void* context, Part part) noexcept nogil:
     cdef const Job* job = <const Job*>context
-    cdef int64_t first = job.sample_count * part // job.parts, last = job.sample_count * (part + 1) // job.parts
+    cdef int64_t first, last, status
+    first, last = even_share(job.sample_count, part)
     cdef int64_t table, task, first_row = 0, last_row
     cdef Bags bags = job.bags
     cdef Unary unary
@@ -42,8 +42,9 @@ cdef int64_t run_part(void* context, int64_t part) noexcept nogil:
         for task in range(job.task_count):
             unary.weights.data = job.weights.data + task * job.weights_task_stride + first_row * job.weights.stride
             unary.out = job.out + task * job.out_strides[0] + table * job.out_strides[2]
-            if kernels.pool_unary(&unary, &bags, first, last) < 0:
-                return BAD_INPUT
+            status = kernels.pool_unary(&unary, &bags, first, last)
+            if status < 0:
+                return status
         first_row = last_row
     return 0
 
@@ -65,8 +66,8 @@ def pool(ndarray weights, ndarray table_offsets, ndarray ids, ndarray offsets, n
     for axis in range(3):
         job.out_strides[axis] = out.strides[axis]
     job.task_count, job.sample_count, job.table_count = out.shape[0], out.shape[1], out.shape[2]
-    cdef int count = threads_for(check_threads(threads), job.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out))
+    cdef Team team = team_for(check_threads(threads), job.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out))
     with nogil:
-        job.parts = 1 if count == 1 else count * PARTS_PER_THREAD
-        result = run_parts(run_part, &job, job.parts, count)
+        result = run_parts(run_part, &job, team, 0)
+    raise_for_status(result)
     return result >= 0

@@ -3,9 +3,11 @@
 import operator
 import os
 
-from cython.parallel cimport prange
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free, malloc
 
-from .abi cimport BAD_INPUT, NO_MEMORY
+from .abi cimport CACHE_LINE, NO_KERNEL, NO_MEMORY
 
 from .quota import cpu_quota
 
@@ -31,6 +33,7 @@ cdef extern from * nogil:
 
 cdef enum:
     MOST_THREADS = 1024  # libgomp ends the process when it cannot start one
+    PARTS_PER_THREAD = 4  # costs are estimates, so threads that finish early take more
     NANOSECONDS_PER_THREAD = 20_000  # less work than this does not repay waking a thread
 
 cdef int quota = min(cpu_quota() or MOST_THREADS, MOST_THREADS)
@@ -53,30 +56,48 @@ cpdef int check_threads(threads) except -1:
     return min(operator.index(threads), MOST_THREADS)
 
 
-cdef int threads_for(int requested, double nanoseconds) except -1:
+cdef Team team_for(int requested, double nanoseconds) noexcept:
+    """As many threads as work of about this length repays, up to the result of `check_threads`."""
     cdef double useful = nanoseconds / <double>NANOSECONDS_PER_THREAD
-    if useful < 2 or requested == 1 or not EK_OPENMP:
-        return 1
-    return <int>min(useful, <double>(requested or default_threads()))
+    cdef int threads = 1
+    if useful >= 2 and requested != 1 and EK_OPENMP:
+        threads = <int>min(useful, <double>(requested or default_threads()))
+    return Team(threads=threads, parts=1 if threads == 1 else threads * PARTS_PER_THREAD)
 
 
-cdef int64_t run_parts(Part part, void* job, int64_t parts, int threads) noexcept nogil:
-    """Run every part. Returns the sum of their counts, or the status of a part that failed."""
-    cdef int64_t index, result, total = 0, bad_inputs = 0, failures = 0
-    if threads == 1:  # entering a parallel region costs 2 µs, even alone
-        for index in range(parts):
-            result = part(job, index)
-            if result < 0:
-                return result
-            total += result
-        return total
-    # The count is per call: omp_set_num_threads would change PyTorch's too.
-    for index in prange(parts, schedule="dynamic", num_threads=threads):
-        result = part(job, index)
-        total += max(result, 0)
-        bad_inputs += result == BAD_INPUT
-        failures += result == NO_MEMORY
-    return BAD_INPUT if bad_inputs else NO_MEMORY if failures else total
+cdef int64_t run_parts(PartFunction function, const void* context, Team team, int64_t scratch_bytes) noexcept nogil:
+    """Run every part. Returns the sum of their counts, or the status of one that failed."""
+    cdef int64_t index, result, total = 0, size = (scratch_bytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+    cdef int64_t failures = 0  # a bit for each status, since prange can reduce by "or" but not by "min"
+    cdef char* memory = <char*>malloc(team.threads * size + CACHE_LINE)
+    if memory == NULL:
+        return NO_MEMORY
+    cdef char* scratch = memory + (CACHE_LINE - <uintptr_t>memory % CACHE_LINE)
+    if team.threads == 1:  # entering a parallel region costs 2 µs, even alone
+        for index in range(team.parts):
+            result = function(context, Part(index=index, count=team.parts, scratch=scratch))
+            total += max(result, 0)
+            failures |= 1 << max(-result, 0)
+    else:
+        # The count is per call: omp_set_num_threads would change PyTorch's too.
+        for index in prange(team.parts, schedule="dynamic", num_threads=team.threads):
+            result = function(context, Part(index=index, count=team.parts, scratch=scratch + threadid() * size))
+            total += max(result, 0)
+            failures |= 1 << max(-result, 0)
+    free(memory)
+    for result in range(NO_KERNEL, 0):
+        if failures >> -result & 1:
+            return result
+    return total
+
+
+cdef int raise_for_status(int64_t status) except -1:
+    """Raise for a failure that is not the input's fault. Only the caller can explain BAD_INPUT."""
+    if status == NO_MEMORY:
+        raise MemoryError
+    if status == NO_KERNEL:
+        raise NotImplementedError("embedkit has no kernel for this operation on this format")
+    return 0
 
 
 def _before_fork():
