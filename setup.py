@@ -20,6 +20,8 @@ if not QUICK:
     FLAGS.append("-O3")
 # GCC runs out of registers if it merges the loops into one function, or gives every row a pointer of its own.
 LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
+# Vectors are passed only to inlined functions, so notes on their calling convention do not apply.
+LOOP_FLAGS.append("-Wno-psabi")
 ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
 VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
@@ -43,7 +45,7 @@ def isa_source(isa):
 def isa_extension(isa):
     macros = [("EMBEDKIT_SIMD_HEADER", f'"isa/{isa}.h"')]
     if not QUICK:
-        macros.append(("CYTHON_INLINE", "inline __attribute__((always_inline))"))
+        macros += [("CYTHON_INLINE", "inline __attribute__((always_inline))"), ("EMBEDKIT_SPECIALIZED", None)]
     return extension(isa_source(isa), [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
 
 

@@ -18,6 +18,7 @@ from ._checks.coerce import Array
 from ._checks.errors import RowError
 from ._native.drivers.rowwise import transform
 from ._native.runtime.arrays import RowBlock, aligned_empty
+from ._native.runtime.traits import format_traits
 
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
@@ -28,9 +29,14 @@ Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 @dataclass(frozen=True)
 class Layout:
+    """One format's entry in traits.h, and the sizes that follow from it."""
+
+    number: int
     name: str
     bits: int
-    scale_dtype: np.dtype[Any] | None = None
+    quantized: bool
+    trailer_bytes: int
+    least_dim: int
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -46,17 +52,14 @@ class Layout:
         return max(1, self.bits // 8)
 
     @property
-    def quantized(self) -> bool:
-        return self.scale_dtype is not None
-
-    @property
     def column_multiple(self) -> int:
         """How many columns make a whole byte."""
         return max(1, 8 // self.bits)
 
     @property
-    def trailer_bytes(self) -> int:
-        return 0 if self.scale_dtype is None else 2 * self.scale_dtype.itemsize
+    def scale_dtype(self) -> np.dtype[Any]:
+        """Of the scale and the bias in the trailer."""
+        return np.dtype(f"f{self.trailer_bytes // 2}")
 
     def code_bytes(self, dim: int) -> int:
         if dim % self.column_multiple:
@@ -71,28 +74,21 @@ class Layout:
         return self.row_bytes(dim) // self.itemsize
 
     def dim_of(self, row_items: int) -> int:
+        """The width of rows that a user passed without one. Past that point, widths are always stated."""
         dim = (row_items * self.itemsize - self.trailer_bytes) * 8 // self.bits
-        if dim < 1:
+        if dim < self.least_dim:
             raise ValueError(
-                f"{self.name} rows need at least {self.row_items(self.column_multiple)} entries, not {row_items}"
+                f"{self.name} rows need at least {self.row_items(self.least_dim)} entries, not {row_items}"
             )
         return dim
 
-    def block(self, rows: Array) -> RowBlock:
-        return RowBlock(rows, FORMATS.index(self.name), self.dim_of(rows.shape[1]))
+    def block(self, rows: Array, dim: int) -> RowBlock:
+        if rows.shape[1] != self.row_items(dim):
+            raise ValueError(f"{self.name} rows of width {dim} have {self.row_items(dim)} entries, not {rows.shape[1]}")
+        return RowBlock(rows, self.number, dim)
 
 
-LAYOUTS = {
-    layout.name: layout
-    for layout in [
-        Layout("float32", 32),
-        Layout("float16", 16),
-        Layout("bfloat16", 16),
-        Layout("int8", 8, np.dtype(np.float32)),
-        Layout("int4", 4, np.dtype(np.float16)),
-        Layout("int2", 2, np.dtype(np.float16)),
-    ]
-}
+LAYOUTS = {traits["name"]: Layout(**traits) for traits in format_traits()}
 FORMATS = tuple(LAYOUTS)
 FLOAT32 = LAYOUTS["float32"]
 
@@ -169,6 +165,7 @@ def convert(
     source: Layout,
     out: Array,
     target: Layout,
+    dim: int,
     *,
     optimize: bool = False,
     threads: int | None = None,
@@ -181,25 +178,24 @@ def convert(
     if matrix is None or out_matrix is None:
         for index in range(len(rows)):
             first = first_row + index * math.prod(rows.shape[1:-1])
-            convert(rows[index], source, out[index], target, optimize=optimize, threads=threads, first_row=first)
+            convert(rows[index], source, out[index], target, dim, optimize=optimize, threads=threads, first_row=first)
         return
     direct = (target.quantized and not source.quantized) or target is FLOAT32
     if direct and is_native(matrix, source):
-        bad = transform(source.block(matrix), target.block(out_matrix), optimize, threads)
+        bad = transform(source.block(matrix, dim), target.block(out_matrix, dim), optimize, threads)
         if bad is not None:
             raise RowError(first_row + bad, _unfit(matrix[bad], target))
         return
-    dim = source.dim_of(matrix.shape[1])
     for part in row_ranges(len(matrix), FLOAT32.row_bytes(dim)):
         chunk, first = matrix[part], first_row + part.start
         if source.quantized:
             floats: Array = np.empty((len(chunk), dim), np.float32)
-            convert(np.array(chunk, order="C"), source, floats, FLOAT32, threads=threads)
+            convert(np.array(chunk, order="C"), source, floats, FLOAT32, dim, threads=threads)
             chunk = floats
         if target.quantized:
             floats = np.empty(chunk.shape, np.float32)
             cast_rows(chunk, floats, first)
-            convert(floats, FLOAT32, out_matrix[part], target, optimize=optimize, threads=threads, first_row=first)
+            convert(floats, FLOAT32, out_matrix[part], target, dim, optimize=optimize, threads=threads, first_row=first)
         else:
             cast_rows(chunk, out_matrix[part], first)
 
@@ -246,9 +242,9 @@ def from_tbe(
     return out
 
 
-def slice_columns(rows: Array, layout: Layout, columns: range) -> Array:
+def slice_columns(rows: Array, layout: Layout, dim: int, columns: range) -> Array:
     """Rows with only these columns. Packed ones are copied, and each keeps its scale and bias."""
-    if len(columns) == layout.dim_of(rows.shape[1]):
+    if len(columns) == dim:
         return rows
     if not layout.quantized:
         return rows[:, columns.start : columns.stop]

@@ -31,10 +31,11 @@ def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimiz
     check_threads(threads)
     if rows.ndim == 0:
         raise ValueError("expected an array whose last axis is the row, not a scalar")
-    shape = (*rows.shape[:-1], target.row_items(source.dim_of(rows.shape[-1])))
+    dim = source.dim_of(rows.shape[-1])
+    shape = (*rows.shape[:-1], target.row_items(dim))
     result = aligned_empty(shape, target.dtype) if out is None else _output(out, shape, target.dtype, rows)
     try:
-        formats.convert(rows, source, np.asarray(result), target, optimize=optimize, threads=threads)
+        formats.convert(rows, source, np.asarray(result), target, dim, optimize=optimize, threads=threads)
     except RowError as error:
         index = tuple(map(int, np.unravel_index(error.row, shape[:-1]))) if rows.ndim > 2 else error.row
         raise ValueError(f"row {index} {error.cause}") from None
@@ -75,8 +76,8 @@ def _convert_values(values: Array, source: Layout, target: Layout, out: Any, thr
         whole = flat.size - flat.size % _FLAT_ROW
         for part, width in [(slice(whole), _FLAT_ROW), (slice(whole, None), flat.size - whole)]:
             if flat[part].size:
-                blocks = source.block(flat[part].reshape(-1, width)), target.block(flat_out[part].reshape(-1, width))
-                transform(*blocks, False, threads)
+                rows, out_rows = flat[part].reshape(-1, width), flat_out[part].reshape(-1, width)
+                transform(source.block(rows, width), target.block(out_rows, width), False, threads)
     else:
         with np.errstate(over="ignore", invalid="ignore"):
             np.copyto(result, values, casting="unsafe")
@@ -108,8 +109,8 @@ class _Source:
             self.dim, self.label = table.dim, f"table {table.name!r}"
             return
         self.data, self.layout = stored_rows(table, None, "table")
-        self.block = self.layout.block(self.data) if formats.is_native(self.data, self.layout) else None
         self.dim, self.label = self.data.shape[1], "the table"
+        self.block = self.layout.block(self.data, self.dim) if formats.is_native(self.data, self.layout) else None
 
     def pool(
         self,
@@ -131,7 +132,7 @@ class _Source:
         local_ids = np.full(ids.shape, -1)
         local_ids[real] = places
         try:
-            block = self.layout.block(formats.native_copy(self.data[used], self.layout))
+            block = self.layout.block(formats.native_copy(self.data[used], self.layout), self.dim)
         except RowError as error:
             raise ValueError(f"row {used[error.row]} {error.cause}") from None
         return lookup.pool(PooledFeature(block, pooling, -1), local_ids, offsets, weights, out, threads)

@@ -105,8 +105,8 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
-        self._storage = Storage(layout.block(rows))
         self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
+        self._storage = Storage(layout.block(rows, self.dim))
 
     @property
     def spec(self) -> TableSpec:
@@ -151,7 +151,7 @@ class Table:
             if target is source:
                 return Table(self.name, formats.native_copy(self.data, source), format)
             out = aligned_empty((self.rows, target.row_items(self.dim)), target.dtype)
-            formats.convert(self.data, source, out, target, optimize=optimize)
+            formats.convert(self.data, source, out, target, self.dim, optimize=optimize)
         return Table(self.name, out, format)
 
     def __repr__(self) -> str:

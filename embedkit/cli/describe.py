@@ -31,7 +31,8 @@ def info(arguments: Namespace) -> Report:
     rows = [[plugin, kind, ", ".join(names)] for plugin, offers in plugins.items() for kind, names in offers.items()]
     return Report(
         data,
-        f"embedkit {__version__}\ninstruction set: {isa.active} (available: {', '.join(isa.available)})\n"
+        f"embedkit {__version__}\ninstruction set: {isa.active}, {isa.lanes} lanes "
+        f"(available: {', '.join(isa.available)})\n"
         f"threads: {data['threads']}{'' if threads.openmp else ' (built without OpenMP)'}\n\n"
         + show_table(["plugin", "kind", "names"], rows),
     )

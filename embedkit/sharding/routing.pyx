@@ -7,8 +7,9 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 from numpy cimport ndarray
 
-from .._native.runtime.abi cimport CACHE_LINE, FLOAT32, MAX, MEAN, OUT_AHEAD, Bags, Rows, prefetch
+from .._native.runtime.abi cimport CACHE_LINE, MAX, MEAN, OUT_AHEAD, Bags, Rows, prefetch
 from .._native.runtime.arrays cimport data_of, new_vector, rows_of, shortened
+from .._native.runtime.traits cimport FLOAT32
 from ..batch.filtering cimport Clean, Filter, clean_of, compact
 from ..batch.jagged cimport Jagged
 

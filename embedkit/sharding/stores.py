@@ -48,7 +48,7 @@ class ShardSource:
         return aligned_empty((count, layout.row_items(dim)), layout.dtype)
 
     def _columns(self, rows: Array) -> Array:
-        return formats.slice_columns(rows, formats.LAYOUTS[self.spec.format], self.shard.columns)
+        return formats.slice_columns(rows, formats.LAYOUTS[self.spec.format], self.spec.dim, self.shard.columns)
 
     def read_all(self) -> Array:
         if self.rows is not None:

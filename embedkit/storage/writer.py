@@ -35,7 +35,7 @@ def _table_chunks(table: Table, spec: TableSpec, optimize: bool, observe: Observ
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
             with blaming(f"table {table.name!r}"):
-                formats.convert(rows, source, written, target, optimize=optimize, first_row=part.start)
+                formats.convert(rows, source, written, target, table.dim, optimize=optimize, first_row=part.start)
         if observe:
             observe(Table(table.name, rows, table.format), Table(table.name, written, spec.format))
         yield written

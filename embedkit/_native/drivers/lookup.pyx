@@ -1,4 +1,8 @@
-"""The driver for pooled lookups: one descriptor for each feature, and one call for each batch."""
+"""The driver for pooled lookups: one descriptor for each feature, and one call for each batch.
+
+The bags of all features form one sequence, feature by feature. It is cut into parts of about equal cost, and a
+thread pools a part by calling the kernel once for each feature that the part touches.
+"""
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
@@ -6,7 +10,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from numpy cimport ndarray
 
 from ..runtime.abi cimport (
-    CACHE_LINE, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, prefetch,
+    CACHE_LINE, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, pool_scratch_bytes, prefetch,
 )
 from ..runtime.arrays cimport KeyedBags, RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
 from ..isa.selected cimport kernels
@@ -17,10 +21,10 @@ from ..._checks import faults, require
 cnp.import_array()
 
 cdef enum:
-    WARM_BAGS = 16  # in a tiny batch, the next feature alone is too little to look ahead to
+    PREFETCHED_BAGS = 16  # in a tiny batch, the next feature alone is too little to look ahead to
 
 
-cdef struct Job:
+cdef struct Lookup:
     const Pooling* features
     const Bags* bags
     int64_t feature_count
@@ -33,32 +37,34 @@ cdef inline double cost(const Pooling* feature, int64_t ids, int64_t bags) noexc
     return ids * (1 + feature.table.dim / 32.0) + bags * (2 + feature.table.dim / 16.0)
 
 
-cdef inline double feature_cost(const Job* job, int64_t feature) noexcept nogil:
-    return cost(&job.features[feature], job.bags[feature].end - job.bags[feature].begin, job.out.count)
+cdef inline double feature_cost(const Lookup* lookup, int64_t feature) noexcept nogil:
+    cdef const Bags* bags = &lookup.bags[feature]
+    return cost(&lookup.features[feature], bags.end - bags.begin, lookup.out.count)
 
 
-cdef void split_by_cost(Job* job, int64_t parts, double total) noexcept nogil:
+cdef void split_by_cost(Lookup* lookup, int64_t parts, double total) noexcept nogil:
+    """Find each bound: first the feature that it falls in, and then by bisection the bag."""
     cdef int64_t part, feature = 0, low = 0, high, middle
     cdef double before = 0, wanted
     cdef const Bags* bags
     for part in range(1, parts):
         wanted = total * part / parts
-        while feature < job.feature_count - 1 and before + feature_cost(job, feature) < wanted:
-            before += feature_cost(job, feature)
+        while feature < lookup.feature_count - 1 and before + feature_cost(lookup, feature) < wanted:
+            before += feature_cost(lookup, feature)
             feature += 1
             low = 0
-        bags = &job.bags[feature]
-        high = job.out.count
+        bags = &lookup.bags[feature]
+        high = lookup.out.count
         while low < high:
             middle = (low + high) // 2
-            if before + cost(&job.features[feature], bag_start(bags, middle) - bags.begin, middle) < wanted:
+            if before + cost(&lookup.features[feature], bag_start(bags, middle) - bags.begin, middle) < wanted:
                 low = middle + 1
             else:
                 high = middle
-        job.bounds[part] = feature * job.out.count + low
+        lookup.bounds[part] = feature * lookup.out.count + low
 
 
-cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexcept nogil:
+cdef inline void prefetch_first_rows(const Rows* table, const Bags* bags, int64_t first) noexcept nogil:
     """Prefetch the first rows, which the kernel's own prefetching starts beyond."""
     cdef int64_t i, line, start = bag_start(bags, first)
     cdef uintptr_t row
@@ -72,20 +78,22 @@ cdef inline void warm(const Rows* table, const Bags* bags, int64_t first) noexce
 
 
 cdef int64_t run_part(const void* context, Part part) noexcept nogil:
-    cdef const Job* job = <const Job*>context
-    cdef int64_t size = job.out.count, begin = job.bounds[part.index], end = job.bounds[part.index + 1]
+    cdef const Lookup* lookup = <const Lookup*>context
+    cdef int64_t size = lookup.out.count, begin = lookup.bounds[part.index], end = lookup.bounds[part.index + 1]
     cdef int64_t feature, result, skipped = 0
     if begin == end:
         return 0
     cdef int64_t first = begin // size, last = (end - 1) // size
-    cdef int64_t warmed = first, lead = 1 + WARM_BAGS // size
+    cdef int64_t prefetched = first, lead = 1 + PREFETCHED_BAGS // size
     for feature in range(first, last + 1):
-        while warmed <= min(feature + lead, last):
-            warm(&job.features[warmed].table, &job.bags[warmed], max(0, begin - warmed * size))
-            warmed += 1
+        while prefetched <= min(feature + lead, last):
+            prefetch_first_rows(
+                &lookup.features[prefetched].table, &lookup.bags[prefetched], max(0, begin - prefetched * size)
+            )
+            prefetched += 1
         result = kernels.pool(
-            &job.features[feature], &job.bags[feature],
-            max(0, begin - feature * size), min(size, end - feature * size), &job.out,
+            &lookup.features[feature], &lookup.bags[feature],
+            max(0, begin - feature * size), min(size, end - feature * size), &lookup.out, part.scratch,
         )
         if result < 0:
             return result
@@ -93,32 +101,35 @@ cdef int64_t run_part(const void* context, Part part) noexcept nogil:
     return skipped
 
 
-cdef int64_t run_job(const Pooling* features, const Bags* bags, int64_t count, ndarray out, int requested) except? -2:
+cdef int64_t run_lookup(
+    const Pooling* features, const Bags* bags, int64_t count, ndarray out, int requested
+) except? -2:
     """The number of ids skipped, or BAD_INPUT."""
     cdef int64_t whole[2]
-    cdef Job job
-    job.features = features
-    job.bags = bags
-    job.feature_count = count
-    job.out = rows_of(out, float_format(out), out.shape[1])
-    job.bounds = whole
-    cdef int64_t feature, result
+    cdef Lookup lookup
+    lookup.features = features
+    lookup.bags = bags
+    lookup.feature_count = count
+    lookup.out = rows_of(out, float_format(out), out.shape[1])
+    lookup.bounds = whole
+    cdef int64_t feature, result, widest = 0
     cdef double total = 0
     for feature in range(count):
-        total += feature_cost(&job, feature)
+        total += feature_cost(&lookup, feature)
+        widest = max(widest, features[feature].table.dim)
     cdef Team team = team_for(requested, total)
     cdef int64_t parts = team.parts
     if parts > 1:
-        job.bounds = <int64_t*>PyMem_Malloc((parts + 1) * sizeof(int64_t))
-        if job.bounds == NULL:
+        lookup.bounds = <int64_t*>PyMem_Malloc((parts + 1) * sizeof(int64_t))
+        if lookup.bounds == NULL:
             raise MemoryError
     with nogil:
-        job.bounds[0] = 0
-        job.bounds[parts] = count * job.out.count
-        split_by_cost(&job, parts, total)
-        result = run_parts(run_part, &job, team, 0)
+        lookup.bounds[0] = 0
+        lookup.bounds[parts] = count * lookup.out.count
+        split_by_cost(&lookup, parts, total)
+        result = run_parts(run_part, &lookup, team, pool_scratch_bytes(widest, lookup.out.format))
     if parts > 1:
-        PyMem_Free(job.bounds)
+        PyMem_Free(lookup.bounds)
     raise_for_status(result)
     return result
 
@@ -127,9 +138,9 @@ cdef Pooling describe(feature, bint skip_bad_ids) except *:
     cdef Pooling described
     described.table = (<RowBlock?>feature.table).rows
     described.column = feature.column
-    described.padded = feature.padding_id is not None
-    described.padding_id = feature.padding_id or 0
-    described.skip_bad_ids = skip_bad_ids
+    described.rule.padded = feature.padding_id is not None
+    described.rule.padding_id = feature.padding_id or 0
+    described.rule.skip_bad_ids = skip_bad_ids
     described.mode = require.POOLINGS.index(feature.pooling)
     return described
 
@@ -170,7 +181,7 @@ cdef class GroupedLookup:
         try:
             for key in range(self.count):
                 batch.bags(key, &bags[key])
-            skipped = run_job(self.features, bags, self.count, out, self.threads)
+            skipped = run_lookup(self.features, bags, self.count, out, self.threads)
         finally:
             PyMem_Free(bags)
         if skipped < 0:
@@ -196,4 +207,4 @@ def pool(descriptor, ndarray ids, ndarray offsets, ndarray weights, ndarray out,
     cdef Bags bags = bags_of(ids, offsets, weights)
     if offsets is None:
         bags.length = ids.shape[1]
-    return run_job(&feature, &bags, 1, out, check_threads(threads)) >= 0
+    return run_lookup(&feature, &bags, 1, out, check_threads(threads)) >= 0

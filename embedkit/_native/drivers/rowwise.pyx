@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t
 
-from ..runtime.abi cimport INT8, Rows
+from ..runtime.abi cimport Rows, quantize_scratch_bytes
+from ..runtime.traits cimport is_quantized
 from ..runtime.arrays cimport RowBlock
 from ..isa.selected cimport kernels
 from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_status, run_parts, team_for
@@ -11,7 +12,7 @@ cdef enum:
     SEARCH_COST = 50  # times that of plain packing
 
 
-cdef struct Job:
+cdef struct Transform:
     Rows source
     Rows target
     bint optimize
@@ -26,27 +27,26 @@ cdef inline Rows share(Rows rows, Part part) noexcept nogil:
 
 
 cdef int64_t run_part(const void* context, Part part) noexcept nogil:
-    cdef const Job* job = <const Job*>context
-    cdef Rows source = share(job.source, part), target = share(job.target, part)
-    if target.format >= INT8:
-        return kernels.quantize(&source, &target, job.optimize)
-    kernels.convert(&source, &target)
-    return source.count
+    cdef const Transform* call = <const Transform*>context
+    cdef Rows source = share(call.source, part), target = share(call.target, part)
+    if is_quantized(target.format):
+        return kernels.quantize(&source, &target, call.optimize, part.scratch)
+    return kernels.convert(&source, &target)
 
 
 def transform(RowBlock source not None, RowBlock target not None, bint optimize, threads):
     """Fill `target` from `source`. Returns the first row that cannot be quantized, or None."""
-    cdef Job job
-    job.source = source.rows
-    job.target = target.rows
-    job.optimize = optimize
-    cdef double nanoseconds = job.source.count * (job.source.dim / 8.0) * (SEARCH_COST if optimize else 1)
+    cdef Transform call
+    call.source = source.rows
+    call.target = target.rows
+    call.optimize = optimize
+    cdef double nanoseconds = call.source.count * (call.source.dim / 8.0) * (SEARCH_COST if optimize else 1)
     cdef Team team = team_for(check_threads(threads), nanoseconds)
-    cdef int64_t done
+    cdef int64_t done, scratch_bytes = quantize_scratch_bytes(call.source.dim, optimize, kernels.lanes)
     with nogil:
-        done = run_parts(run_part, &job, team, 0)
-        if 0 <= done < job.source.count and team.parts > 1:
+        done = run_parts(run_part, &call, team, scratch_bytes)
+        if 0 <= done < call.source.count and team.parts > 1:
             # Only a single pass knows which bad row comes first.
-            done = run_parts(run_part, &job, Team(threads=1, parts=1), 0)
+            done = run_parts(run_part, &call, Team(threads=1, parts=1), scratch_bytes)
     raise_for_status(done)
-    return done if done < job.source.count else None
+    return done if done < call.source.count else None

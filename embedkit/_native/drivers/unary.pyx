@@ -1,4 +1,4 @@
-"""The driver for unary lookups."""
+"""The driver for unary lookups. A part is a range of samples, for every table and task."""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -12,7 +12,7 @@ from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_
 cnp.import_array()
 
 
-cdef struct Job:
+cdef struct UnaryLookup:
     Bags bags
     Bags tables  # table t's rows are this "bag" t
     Rows weights
@@ -25,23 +25,23 @@ cdef struct Job:
 
 
 cdef int64_t run_part(const void* context, Part part) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const UnaryLookup* call = <const UnaryLookup*>context
     cdef int64_t first, last, status
-    first, last = even_share(job.sample_count, part)
+    first, last = even_share(call.sample_count, part)
     cdef int64_t table, task, first_row = 0, last_row
-    cdef Bags bags = job.bags
+    cdef Bags bags = call.bags
     cdef Unary unary
-    unary.weights = job.weights
-    unary.out_stride = job.out_strides[1]
-    for table in range(job.table_count):
-        last_row = bag_stop(&job.tables, table, first_row)
+    unary.weights = call.weights
+    unary.out_stride = call.out_strides[1]
+    for table in range(call.table_count):
+        last_row = bag_stop(&call.tables, table, first_row)
         if last_row < 0:
             return BAD_INPUT
         unary.weights.count = last_row - first_row
-        bags.offsets = <const char*>job.bags.offsets + table * job.sample_count * (8 if bags.wide_offsets else 4)
-        for task in range(job.task_count):
-            unary.weights.data = job.weights.data + task * job.weights_task_stride + first_row * job.weights.stride
-            unary.out = job.out + task * job.out_strides[0] + table * job.out_strides[2]
+        bags.offsets = <const char*>call.bags.offsets + table * call.sample_count * (8 if bags.wide_offsets else 4)
+        for task in range(call.task_count):
+            unary.weights.data = call.weights.data + task * call.weights_task_stride + first_row * call.weights.stride
+            unary.out = call.out + task * call.out_strides[0] + table * call.out_strides[2]
             status = kernels.pool_unary(&unary, &bags, first, last)
             if status < 0:
                 return status
@@ -51,23 +51,24 @@ cdef int64_t run_part(const void* context, Part part) noexcept nogil:
 
 def pool(ndarray weights, ndarray table_offsets, ndarray ids, ndarray offsets, ndarray out, threads):
     """Fill `out` from checked arrays. Returns False for an id outside its table."""
-    cdef Job job
+    cdef UnaryLookup call
     cdef int64_t result
     cdef int axis
-    job.bags = bags_of(ids, offsets, None)
-    job.tables = bags_of(ids, table_offsets, None)
-    job.tables.end = weights.shape[1]
-    job.weights = Rows(
+    call.bags = bags_of(ids, offsets, None)
+    call.tables = bags_of(ids, table_offsets, None)
+    call.tables.end = weights.shape[1]
+    call.weights = Rows(
         data=<char*>cnp.PyArray_DATA(weights), count=0, dim=1, stride=weights.strides[1],
         row_bytes=cnp.PyArray_ITEMSIZE(weights), format=float_format(weights),
     )
-    job.weights_task_stride = weights.strides[0]
-    job.out = <char*>cnp.PyArray_DATA(out)
+    call.weights_task_stride = weights.strides[0]
+    call.out = <char*>cnp.PyArray_DATA(out)
     for axis in range(3):
-        job.out_strides[axis] = out.strides[axis]
-    job.task_count, job.sample_count, job.table_count = out.shape[0], out.shape[1], out.shape[2]
-    cdef Team team = team_for(check_threads(threads), job.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out))
+        call.out_strides[axis] = out.strides[axis]
+    call.task_count, call.sample_count, call.table_count = out.shape[0], out.shape[1], out.shape[2]
+    cdef double nanoseconds = call.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out)
+    cdef Team team = team_for(check_threads(threads), nanoseconds)
     with nogil:
-        result = run_parts(run_part, &job, team, 0)
+        result = run_parts(run_part, &call, team, 0)
     raise_for_status(result)
     return result >= 0

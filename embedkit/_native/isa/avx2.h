@@ -1,9 +1,13 @@
 /* The vocabulary of simd.pxd for x86-64 with AVX2, FMA and F16C. */
 #include <immintrin.h>
 
-typedef __m256 vec;
+#define LANES 8
 #define TILE_VECTORS 8
 #define SUM_TILE_VECTORS 13
+#define MASKED_TAILS 0
+
+typedef __m256 vec;
+typedef __m256 mask;
 
 EK_INLINE vec vsplat(float x) { return _mm256_set1_ps(x); }
 /* Opaque, or GCC multiplies two splats as scalars and then pays for a shuffle. */
@@ -18,10 +22,10 @@ EK_INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
 EK_INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
 EK_INLINE vec vsqrt(vec a) { return _mm256_sqrt_ps(a); }
 EK_INLINE vec vrint(vec a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
-EK_INLINE vec vless(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
-EK_INLINE vec vequal(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
-EK_INLINE vec vselect(vec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, mask); }
-EK_INLINE int vall(vec mask) { return _mm256_movemask_ps(mask) == 0xFF; }
+EK_INLINE mask vless(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
+EK_INLINE mask vequal(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
+EK_INLINE vec vselect(mask where, vec yes, vec no) { return _mm256_blendv_ps(no, yes, where); }
+EK_INLINE int vall(mask where) { return _mm256_movemask_ps(where) == 0xFF; }
 
 /* maxps returns its second operand when either is NaN, so only a NaN in `b` needs help. */
 EK_INLINE vec vmax_nan(vec a, vec b) {
@@ -104,12 +108,13 @@ EK_INLINE void vstore_bf16(void *p, vec a) {
     _mm_storeu_si128(p, narrow_lanes(_mm256_blendv_epi8(rounded, nan, is_nan)));
 }
 
-EK_INLINE uint64_t vpack_codes(vec a, int bits) {
+EK_INLINE void vstore_codes(void *p, vec a, int bits) {
     __m128i codes = narrow_lanes(_mm256_cvtps_epi32(a));
-    if (bits == 8) return (uint64_t)_mm_cvtsi128_si64(_mm_packus_epi16(codes, codes));
+    if (bits == 8) { _mm_storel_epi64(p, _mm_packus_epi16(codes, codes)); return; }
     codes = _mm_madd_epi16(codes, _mm_set1_epi32(1 | 1 << (16 + bits)));
     if (bits == 2) codes = _mm_madd_epi16(_mm_packus_epi32(codes, codes), _mm_set1_epi32(1 | 16 << 16));
-    return (uint32_t)_mm_cvtsi128_si32(_mm_shuffle_epi8(codes, _mm_set1_epi32(0x0C080400)));
+    int packed = _mm_cvtsi128_si32(_mm_shuffle_epi8(codes, _mm_set1_epi32(0x0C080400)));
+    memcpy(p, &packed, bits);
 }
 
 EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
@@ -138,3 +143,5 @@ EK_INLINE words wload(const void *ids, int64_t i, int wide) {
 EK_INLINE words wmul32(words a, uint32_t b) { return (words)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b)); }
 EK_INLINE words wzero(void) { return (words){0}; }
 EK_INLINE int wany_negative(words a) { return _mm256_movemask_pd((__m256d)a) != 0; }
+
+#include "prefixes.h"

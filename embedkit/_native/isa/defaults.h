@@ -5,13 +5,10 @@ EK_INLINE words wmul32(words a, uint32_t b) { return (uint64_t)(uint32_t)a * b; 
 EK_INLINE words wzero(void) { return 0; }
 EK_INLINE int wany_negative(words a) { return a >> 63; }
 
-EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + 4 * which); }
+EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + LANES / 2 * which); }
 EK_INLINE vec vmixed_scale(vec scale) { return scale; }
 EK_INLINE vec vunmix(vec first, vec second, int which) { return which ? second : first; }
 
 EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
-    for (int k = 0; k < 4; k++) {
-        uint64_t codes = vpack_codes(a[k], bits);
-        memcpy((char *)p + k * bits, &codes, bits);
-    }
+    for (int k = 0; k < 4; k++) vstore_codes((char *)p + k * LANES * bits / 8, a[k], bits);
 }

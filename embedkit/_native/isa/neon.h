@@ -1,14 +1,16 @@
 /* The vocabulary of simd.pxd for 64-bit Arm. A vector is a pair of NEON registers. */
 #include <arm_neon.h>
 
-typedef struct { float32x4_t low, high; } vec;
+#define LANES 8
 #define TILE_VECTORS 8
 #define SUM_TILE_VECTORS 13
+#define MASKED_TAILS 0
+
+typedef struct { float32x4_t low, high; } vec;
+typedef struct { uint32x4_t low, high; } mask;
 
 #define UNARY(name, op) EK_INLINE vec name(vec a) { return (vec){op(a.low), op(a.high)}; }
 #define BINARY(name, op) EK_INLINE vec name(vec a, vec b) { return (vec){op(a.low, b.low), op(a.high, b.high)}; }
-#define LESS(a, b) vreinterpretq_f32_u32(vcltq_f32(a, b))
-#define EQUAL(a, b) vreinterpretq_f32_u32(vceqq_f32(a, b))
 
 UNARY(vsqrt, vsqrtq_f32)
 UNARY(vrint, vrndnq_f32)
@@ -19,8 +21,6 @@ BINARY(vdiv, vdivq_f32)
 BINARY(vmin, vminq_f32)
 BINARY(vmax, vmaxq_f32)
 BINARY(vmax_nan, vmaxq_f32)
-BINARY(vless, LESS)
-BINARY(vequal, EQUAL)
 
 EK_INLINE vec vsplat(float x) { return (vec){vdupq_n_f32(x), vdupq_n_f32(x)}; }
 
@@ -30,13 +30,12 @@ EK_INLINE vec vfma(vec a, vec b, vec c) {
 
 EK_INLINE vec vfma_once(vec a, vec b, vec c) { return vfma(a, b, c); }
 
-EK_INLINE vec vselect(vec mask, vec yes, vec no) {
-    return (vec){vbslq_f32(vreinterpretq_u32_f32(mask.low), yes.low, no.low),
-                 vbslq_f32(vreinterpretq_u32_f32(mask.high), yes.high, no.high)};
-}
+EK_INLINE mask vless(vec a, vec b) { return (mask){vcltq_f32(a.low, b.low), vcltq_f32(a.high, b.high)}; }
+EK_INLINE mask vequal(vec a, vec b) { return (mask){vceqq_f32(a.low, b.low), vceqq_f32(a.high, b.high)}; }
+EK_INLINE int vall(mask where) { return vminvq_u32(vandq_u32(where.low, where.high)) != 0; }
 
-EK_INLINE int vall(vec mask) {
-    return vminvq_u32(vandq_u32(vreinterpretq_u32_f32(mask.low), vreinterpretq_u32_f32(mask.high))) != 0;
+EK_INLINE vec vselect(mask where, vec yes, vec no) {
+    return (vec){vbslq_f32(where.low, yes.low, no.low), vbslq_f32(where.high, yes.high, no.high)};
 }
 
 EK_INLINE float vmin_across(vec a) { return vminvq_f32(vminq_f32(a.low, a.high)); }
@@ -108,8 +107,10 @@ EK_INLINE uint64_t join_codes(float32x4_t a, int bits) {
     return vaddvq_u32(vshlq_u32(vcvtnq_u32_f32(a), shifts));
 }
 
-EK_INLINE uint64_t vpack_codes(vec a, int bits) {
-    return join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
+EK_INLINE void vstore_codes(void *p, vec a, int bits) {
+    uint64_t codes = join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
+    memcpy(p, &codes, bits);
 }
 
 #include "defaults.h"
+#include "prefixes.h"

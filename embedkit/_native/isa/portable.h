@@ -1,20 +1,33 @@
-/* The vocabulary of simd.pxd for any CPU, in the generic vectors of GCC and Clang. */
+/* The vocabulary of simd.pxd for any CPU, in the generic vectors of GCC and Clang.
+ *
+ * A vector is several quads of four floats, which every CPU's registers hold. -DPORTABLE_LANES=16 gives the
+ * kernel body the shape that it has with AVX-512, so that any machine can test that shape. */
 #include <math.h>
+
+#ifndef PORTABLE_LANES
+#define PORTABLE_LANES 8
+#endif
+#define LANES PORTABLE_LANES
+#define TILE_VECTORS 4
+#define SUM_TILE_VECTORS 4
+#define MASKED_TAILS (LANES > 8)
 
 typedef float f32x4 __attribute__((vector_size(16)));
 typedef int32_t i32x4 __attribute__((vector_size(16)));
 typedef uint32_t u32x4 __attribute__((vector_size(16)));
 typedef uint16_t u16x4 __attribute__((vector_size(8)));
 typedef double f64x4 __attribute__((vector_size(32)));
-typedef struct { f32x4 low, high; } vec;
-#define TILE_VECTORS 4
-#define SUM_TILE_VECTORS 4
+typedef struct { f32x4 quads[LANES / 4]; } vec;
+typedef struct { i32x4 quads[LANES / 4]; } mask;
 
 #define AS(type, x) __builtin_convertvector(x, type)
-#define PICK(mask, yes, no) (((u32x4)(mask) & (u32x4)(yes)) | (~(u32x4)(mask) & (u32x4)(no)))
+#define PICK(where, yes, no) (((u32x4)(where) & (u32x4)(yes)) | (~(u32x4)(where) & (u32x4)(no)))
+#define EACH_QUAD for (int q = 0; q < LANES / 4; q++)
+/* A function's body that returns a `type` whose quad q is `expression`. */
+#define QUADWISE(type, expression) { type result; EACH_QUAD result.quads[q] = (expression); return result; }
 #define BINARY(name, expression) \
-    EK_INLINE f32x4 name##_half(f32x4 a, f32x4 b) { return (f32x4)(expression); } \
-    EK_INLINE vec name(vec a, vec b) { return (vec){name##_half(a.low, b.low), name##_half(a.high, b.high)}; }
+    EK_INLINE f32x4 name##_quad(f32x4 a, f32x4 b) { return (f32x4)(expression); } \
+    EK_INLINE vec name(vec a, vec b) QUADWISE(vec, name##_quad(a.quads[q], b.quads[q]))
 
 BINARY(vadd, a + b)
 BINARY(vsub, a - b)
@@ -23,38 +36,41 @@ BINARY(vdiv, a / b)
 BINARY(vmin, PICK(a < b, a, b))
 BINARY(vmax, PICK(a > b, a, b))
 BINARY(vmax_nan, PICK((b > a) | (b != b), b, a))
-BINARY(vless, a < b)
-BINARY(vequal, a == b)
 
-EK_INLINE vec vsplat(float x) { return (vec){{x, x, x, x}, {x, x, x, x}}; }
+EK_INLINE vec vsplat(float x) QUADWISE(vec, ((f32x4){x, x, x, x}))
+EK_INLINE vec vsplat_f32(const void *p) { return vsplat(f32_at(p)); }
 EK_INLINE vec vfma(vec a, vec b, vec c) { return vadd(vmul(a, b), c); }
 
 /* fmaf is a slow library call without the instruction. A double holds the product exactly. */
-EK_INLINE vec vfma_once(vec a, vec b, vec c) {
-    return (vec){AS(f32x4, AS(f64x4, a.low) * AS(f64x4, b.low) + AS(f64x4, c.low)),
-                 AS(f32x4, AS(f64x4, a.high) * AS(f64x4, b.high) + AS(f64x4, c.high))};
-}
+EK_INLINE vec vfma_once(vec a, vec b, vec c)
+    QUADWISE(vec, AS(f32x4, AS(f64x4, a.quads[q]) * AS(f64x4, b.quads[q]) + AS(f64x4, c.quads[q])))
 
 EK_INLINE f32x4 roots(f32x4 a) { return (f32x4){sqrtf(a[0]), sqrtf(a[1]), sqrtf(a[2]), sqrtf(a[3])}; }
-EK_INLINE vec vsqrt(vec a) { return (vec){roots(a.low), roots(a.high)}; }
-EK_INLINE vec vrint(vec a) { return vsub(vadd(a, vsplat(0x1p23f)), vsplat(0x1p23f)); }
+EK_INLINE vec vsqrt(vec a) QUADWISE(vec, roots(a.quads[q]))
 
-EK_INLINE vec vselect(vec mask, vec yes, vec no) {
-    return (vec){(f32x4)PICK(mask.low, yes.low, no.low), (f32x4)PICK(mask.high, yes.high, no.high)};
-}
+/* Floats next to this one are whole numbers, so adding it does the rounding. */
+#define ROUNDER 0x1.8p23f
+EK_INLINE vec vrint(vec a) { return vsub(vadd(a, vsplat(ROUNDER)), vsplat(ROUNDER)); }
 
-EK_INLINE int vall(vec mask) {
-    u32x4 both = (u32x4)mask.low & (u32x4)mask.high;
-    return (both[0] & both[1] & both[2] & both[3]) != 0;
+EK_INLINE mask vless(vec a, vec b) QUADWISE(mask, a.quads[q] < b.quads[q])
+EK_INLINE mask vequal(vec a, vec b) QUADWISE(mask, a.quads[q] == b.quads[q])
+EK_INLINE vec vselect(mask where, vec yes, vec no) QUADWISE(vec, (f32x4)PICK(where.quads[q], yes.quads[q], no.quads[q]))
+
+EK_INLINE int vall(mask where) {
+    i32x4 all = where.quads[0];
+    EACH_QUAD all &= where.quads[q];
+    return (all[0] & all[1] & all[2] & all[3]) != 0;
 }
 
 EK_INLINE float vmin_across(vec a) {
-    f32x4 x = vmin_half(a.low, a.high);
-    x = vmin_half(x, (f32x4){x[2], x[3], x[2], x[3]});
+    f32x4 x = a.quads[0];
+    for (int q = 1; q < LANES / 4; q++) x = vmin_quad(x, a.quads[q]);
+    x = vmin_quad(x, (f32x4){x[2], x[3], x[2], x[3]});
     return x[0] < x[1] ? x[0] : x[1];
 }
 
-EK_INLINE float vmax_across(vec a) { return -vmin_across((vec){-a.low, -a.high}); }
+EK_INLINE vec negated(vec a) QUADWISE(vec, -a.quads[q])
+EK_INLINE float vmax_across(vec a) { return -vmin_across(negated(a)); }
 
 EK_INLINE f32x4 widen_halves(u32x4 h) {
     u32x4 magnitude = h & 0x7FFF;
@@ -81,62 +97,58 @@ EK_INLINE u32x4 round_to_bfloats(f32x4 a) {
 EK_INLINE float half_to_float(uint16_t h) { return widen_halves((u32x4){h})[0]; }
 EK_INLINE uint16_t float_to_half(float x) { return (uint16_t)round_to_halves((f32x4){x})[0]; }
 
-EK_INLINE u32x4 load_words(const void *p, int half) {
-    u16x4 words;
-    memcpy(&words, (const char *)p + 8 * half, 8);
-    return AS(u32x4, words);
+EK_INLINE f32x4 load_floats(const void *p, int quad) {
+    f32x4 floats;
+    memcpy(&floats, (const char *)p + 16 * quad, 16);
+    return floats;
 }
 
-EK_INLINE void store_words(void *p, u32x4 low, u32x4 high) {
-    u16x4 words[2] = {AS(u16x4, low), AS(u16x4, high)};
-    memcpy(p, words, 16);
+EK_INLINE u32x4 load_halves(const void *p, int quad) {
+    u16x4 halves;
+    memcpy(&halves, (const char *)p + 8 * quad, 8);
+    return AS(u32x4, halves);
+}
+
+EK_INLINE void store_halves(void *p, int quad, u32x4 wide) {
+    u16x4 halves = AS(u16x4, wide);
+    memcpy((char *)p + 8 * quad, &halves, 8);
 }
 
 /* Baseline CPUs cannot shift each lane by its own count: mask in place, then scale down. */
-EK_INLINE f32x4 spread_codes(uint32_t word, int bits) {
-    int top = (1 << bits) - 1;
+EK_INLINE f32x4 load_codes(const void *p, int quad, int bits) {
+    int top = (1 << bits) - 1, first_bit = 4 * bits * quad;
+    uint32_t word = u32_at((const char *)p + first_bit / 32 * 4) >> first_bit % 32;
     i32x4 codes = (i32x4)(u32x4){word, word, word >> 2 * bits, word >> 2 * bits};
     codes &= (i32x4){top, top << bits, top, top << bits};
     return AS(f32x4, codes) * (f32x4){1, 1.0f / (top + 1), 1, 1.0f / (top + 1)};
 }
 
-EK_INLINE vec vload_f32(const void *p) {
-    vec a;
-    memcpy(&a.low, p, 16);
-    memcpy(&a.high, (const char *)p + 16, 16);
-    return a;
-}
-
-EK_INLINE vec vload_f16(const void *p) { return (vec){widen_halves(load_words(p, 0)), widen_halves(load_words(p, 1))}; }
-EK_INLINE vec vload_bf16(const void *p) { return (vec){(f32x4)(load_words(p, 0) << 16), (f32x4)(load_words(p, 1) << 16)}; }
-EK_INLINE vec vload_u8(const void *p) { return (vec){spread_codes(u32_at(p), 8), spread_codes(u32_at((const char *)p + 4), 8)}; }
-EK_INLINE vec vload_u4(const void *p) { return (vec){spread_codes(u32_at(p), 4), spread_codes(u32_at(p) >> 16, 4)}; }
-EK_INLINE vec vload_u2(const void *p) { return (vec){spread_codes(u32_at(p), 2), spread_codes(u32_at(p) >> 8, 2)}; }
-EK_INLINE vec vsplat_f32(const void *p) { return vsplat(f32_at(p)); }
+EK_INLINE vec vload_f32(const void *p) QUADWISE(vec, load_floats(p, q))
+EK_INLINE vec vload_f16(const void *p) QUADWISE(vec, widen_halves(load_halves(p, q)))
+EK_INLINE vec vload_bf16(const void *p) QUADWISE(vec, (f32x4)(load_halves(p, q) << 16))
+EK_INLINE vec vload_u8(const void *p) QUADWISE(vec, load_codes(p, q, 8))
+EK_INLINE vec vload_u4(const void *p) QUADWISE(vec, load_codes(p, q, 4))
+EK_INLINE vec vload_u2(const void *p) QUADWISE(vec, load_codes(p, q, 2))
 
 EK_INLINE vec vload_half_pair(const void *p) {
     f32x4 pair = widen_halves((u32x4){u32_at(p) & 0xFFFF, u32_at(p) >> 16});
-    return (vec){pair, pair};
+    QUADWISE(vec, pair)
 }
 
-EK_INLINE vec vfirst(vec pair) { return vsplat(pair.low[0]); }
-EK_INLINE vec vsecond(vec pair) { return vsplat(pair.low[1]); }
+EK_INLINE vec vfirst(vec pair) { return vsplat(pair.quads[0][0]); }
+EK_INLINE vec vsecond(vec pair) { return vsplat(pair.quads[0][1]); }
 
-EK_INLINE void vstore_f32(void *p, vec a) {
-    memcpy(p, &a.low, 16);
-    memcpy((char *)p + 16, &a.high, 16);
-}
+EK_INLINE void vstore_f32(void *p, vec a) { EACH_QUAD memcpy((char *)p + 16 * q, &a.quads[q], 16); }
+EK_INLINE void vstore_f16(void *p, vec a) { EACH_QUAD store_halves(p, q, round_to_halves(a.quads[q])); }
+EK_INLINE void vstore_bf16(void *p, vec a) { EACH_QUAD store_halves(p, q, round_to_bfloats(a.quads[q])); }
 
-EK_INLINE void vstore_f16(void *p, vec a) { store_words(p, round_to_halves(a.low), round_to_halves(a.high)); }
-EK_INLINE void vstore_bf16(void *p, vec a) { store_words(p, round_to_bfloats(a.low), round_to_bfloats(a.high)); }
-
-EK_INLINE uint64_t join_codes(f32x4 a, int bits) {
-    u32x4 codes = (u32x4)(a + 0x1p23f) & (u32x4)(a > 0) & 0xFF;
-    return codes[0] | codes[1] << bits | codes[2] << 2 * bits | codes[3] << 3 * bits;
-}
-
-EK_INLINE uint64_t vpack_codes(vec a, int bits) {
-    return join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
+EK_INLINE void vstore_codes(void *p, vec a, int bits) {
+    EACH_QUAD {
+        u32x4 codes = (u32x4)(a.quads[q] + ROUNDER) & (u32x4)(a.quads[q] > 0) & 0xFF;
+        uint32_t word = codes[0] | codes[1] << bits | codes[2] << 2 * bits | codes[3] << 3 * bits;
+        memcpy((char *)p + q * bits / 2, &word, bits / 2);
+    }
 }
 
 #include "defaults.h"
+#include "prefixes.h"

@@ -1,2 +1,3 @@
 active: str
 available: tuple[str, ...]
+lanes: int

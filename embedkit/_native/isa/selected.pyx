@@ -27,3 +27,4 @@ active = _choose(available)
 kernels = <const Kernels*>PyCapsule_GetPointer(
     import_module(f"embedkit._native.isa.{active}").kernels, "embedkit.kernels"
 )
+lanes = kernels.lanes

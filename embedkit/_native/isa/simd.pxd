@@ -1,4 +1,5 @@
-# The vector vocabulary. Each header here implements it; setup.py picks one per module.
+# The vector vocabulary that the kernel body is written in. Each header here implements all of it, and setup.py
+# compiles the body once with each. Pointers need no alignment.
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 
@@ -7,11 +8,14 @@ cdef extern from * nogil:
     #include "runtime/scalar.h"
     #include EMBEDKIT_SIMD_HEADER
     """
-    ctypedef struct vec:  # eight float32 lanes
-        pass
+    enum:
+        LANES  # float32 values in a vector: 8, or a larger power of two
+        TILE_VECTORS  # how many totals fit in registers in any loop
+        SUM_TILE_VECTORS  # the same in a sum of floats, which needs few other registers; at most WIDEST_TILE
+        MASKED_TAILS  # whether partial loads and stores are quick enough to end every row with
 
-    const int TILE_VECTORS  # how many totals fit in registers
-    const int SUM_TILE_VECTORS  # the same in a sum of floats or int8, which needs few others; up to WIDEST_TILE
+    ctypedef struct vec:
+        pass
 
     vec vsplat(float x)
     vec vsplat_f32(const void* p)
@@ -25,35 +29,57 @@ cdef extern from * nogil:
     vec vmax(vec a, vec b)
     vec vmax_nan(vec a, vec b)  # NaN if either is
     vec vsqrt(vec a)
-    vec vrint(vec a)  # ties to even, for lanes from 0 to 2**23
+    vec vrint(vec a)  # ties to even, for magnitudes up to 2**22
     float vmin_across(vec a)
     float vmax_across(vec a)
 
-    vec vless(vec a, vec b)
-    vec vequal(vec a, vec b)
-    vec vselect(vec mask, vec yes, vec no)
-    bint vall(vec mask)
+    # A mask holds one truth value for each lane.
+    ctypedef struct mask:
+        pass
 
+    mask vless(vec a, vec b)
+    mask vequal(vec a, vec b)
+    vec vselect(mask where, vec yes, vec no)
+    bint vall(mask where)
+
+    # Each of these reads or writes LANES columns.
     vec vload_f32(const void* p)
     vec vload_f16(const void* p)
     vec vload_bf16(const void* p)
     vec vload_u8(const void* p)
     vec vload_u4(const void* p)
-    vec vload_u2(const void* p)  # reads four bytes; a row's scale follows its codes
-    # Sixteen int4 codes as two vectors, in whatever lane order and powers of two load fastest.
-    vec vload_mixed_u4(const void* p, int which)  # may read two bytes more
-    vec vmixed_scale(vec scale)  # undoes the powers of two
-    vec vunmix(vec first, vec second, int which)  # undoes the order
-    vec vload_half_pair(const void* p)  # two float16 values, in a form that vadd and vmul keep
-    vec vfirst(vec pair)
-    vec vsecond(vec pair)
+    vec vload_u2(const void* p)  # may read two bytes more, which a row's trailer provides
     void vstore_f32(void* p, vec a)
     void vstore_f16(void* p, vec a)
     void vstore_bf16(void* p, vec a)
-    uint64_t vpack_codes(vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
+    void vstore_codes(void* p, vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
     void vstore_four_codes(void* p, const vec* a, int bits)  # the same for four vectors
 
-    ctypedef uint64_t words  # one or more 64-bit lanes, with C's operators
+    # Partial loads and stores move only the first bytes of a vector's worth of columns, and touch no others.
+    # They go through a `chunk`, which the loads and stores above can be pointed at. `size` is a constant: the
+    # bytes of a whole vector in that format.
+    ctypedef struct chunk:
+        pass
+
+    ctypedef struct prefix:
+        pass
+
+    prefix prefix_of(int64_t bytes)
+    chunk load_prefix(const void* p, prefix wanted, int size)  # the rest is zero
+    void store_prefix(void* p, chunk bytes, prefix wanted, int size)
+
+    # 2 * LANES int4 codes as two vectors, in whatever lane order and times whatever powers of two load fastest.
+    vec vload_mixed_u4(const void* p, int which)  # may read two bytes more
+    vec vmixed_scale(vec scale)  # divides each lane by its power of two
+    vec vunmix(vec first, vec second, int which)  # restores the order
+
+    # A float16 scale and bias as one vector, in a form that vadd and vmul keep.
+    vec vload_half_pair(const void* p)
+    vec vfirst(vec pair)
+    vec vsecond(vec pair)
+
+    # One or more 64-bit lanes, with C's operators.
+    ctypedef uint64_t words
     words wload(const void* ids, int64_t i, bint wide)
     words wmul32(words a, uint32_t b)  # the low half of each lane, times b
     words wzero()

@@ -1,23 +1,18 @@
 # What the drivers and the per-instruction-set kernels agree on.
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
+from .traits cimport FLOAT32
+
 
 cdef extern from "runtime/scalar.h" nogil:
     bint unlikely "ek_unlikely"(bint condition)
     uint16_t u16_at(const void* p)
     uint32_t u32_at(const void* p)
+    uint64_t u64_at(const void* p)
     float f32_at(const void* p)
     int64_t read_integer(const void* array, int64_t index, bint wide)
     void prefetch(uintptr_t address)
 
-
-cdef enum:  # in the order of formats.FORMATS
-    FLOAT32
-    FLOAT16
-    BFLOAT16
-    INT8
-    INT4
-    INT2
 
 cdef enum:  # in the order of checks.POOLINGS
     SUM
@@ -33,6 +28,7 @@ cdef enum:
     CACHE_LINE = 64
     AHEAD = 40  # the most ids between a row's prefetch and its use
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
+    STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
 
 
 cdef struct Rows:
@@ -41,7 +37,7 @@ cdef struct Rows:
     int64_t dim
     int64_t stride  # bytes from one row to the next
     int64_t row_bytes
-    int format
+    int format  # from traits.h
 
 
 cdef struct Bags:  # one key's bags, which hold ids[begin:end]
@@ -56,12 +52,16 @@ cdef struct Bags:  # one key's bags, which hold ids[begin:end]
     bint wide_offsets
 
 
-cdef struct Pooling:  # one feature's descriptor
-    Rows table
-    int64_t column  # its first column in the output
+cdef struct IdRule:  # which ids are left out
     int64_t padding_id
     bint padded
     bint skip_bad_ids
+
+
+cdef struct Pooling:  # one feature's descriptor
+    Rows table
+    int64_t column  # its first column in the output
+    IdRule rule
     int mode
 
 
@@ -71,14 +71,27 @@ cdef struct Unary:  # one table of scalar weights, for one task
     int64_t out_stride
 
 
-cdef struct Kernels:
-    # Bags first..last into the same rows of `out`. Returns the number of ids skipped.
-    int64_t (*pool)(const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out) noexcept nogil
+cdef struct Kernels:  # each returns a count, or a negative status
+    int lanes
+    # Bags first..last into the same rows of `out`. Counts the ids that it skipped.
+    int64_t (*pool)(
+        const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out, void* scratch
+    ) noexcept nogil
     int64_t (*pool_unary)(const Unary*, const Bags*, int64_t first, int64_t last) noexcept nogil
-    # Returns how many leading rows were packed: all of them, unless one cannot be.
-    int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize) noexcept nogil
-    # From any format to float32, or from float32 to a 16-bit float.
-    void (*convert)(const Rows* source, const Rows* target) noexcept nogil
+    # Counts the leading rows that were packed: all of them, unless one cannot be.
+    int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize, void* scratch) noexcept nogil
+    # From any format to float32, or from float32 to a 16-bit float. Counts the rows.
+    int64_t (*convert)(const Rows* source, const Rows* target) noexcept nogil
+
+
+cdef inline int64_t pool_scratch_bytes(int64_t dim, int out_format) noexcept nogil:
+    """A long bag's float64 totals, and then float32 rows that wait to be rounded."""
+    return 8 * dim + (0 if out_format == FLOAT32 else STAGED_BAGS * 4 * dim)
+
+
+cdef inline int64_t quantize_scratch_bytes(int64_t dim, bint optimize, int lanes) noexcept nogil:
+    """A transposed group of rows."""
+    return lanes * 4 * dim if optimize else 0
 
 
 cdef inline int64_t ids_ahead(int64_t row_bytes) noexcept nogil:

@@ -7,7 +7,8 @@ import numpy as np
 cimport numpy as cnp
 from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
-from .abi cimport BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, index_type, steps_within
+from .abi cimport CACHE_LINE, index_type, steps_within
+from .traits cimport BFLOAT16, FLOAT16, FLOAT32
 
 from ..._checks import coerce, faults
 

@@ -13,6 +13,7 @@
 
 EK_INLINE uint16_t u16_at(const void *p) { uint16_t x; memcpy(&x, p, 2); return x; }
 EK_INLINE uint32_t u32_at(const void *p) { uint32_t x; memcpy(&x, p, 4); return x; }
+EK_INLINE uint64_t u64_at(const void *p) { uint64_t x; memcpy(&x, p, 8); return x; }
 EK_INLINE float f32_at(const void *p) { float x; memcpy(&x, p, 4); return x; }
 
 /* Volatile, so that the value checked is the value used while another thread rewrites the array. */

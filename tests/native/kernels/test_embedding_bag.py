@@ -148,3 +148,12 @@ def test_nothing_grows_with_the_data_when_out_is_given(rng):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30_000
+
+
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(("dim", "count"), [(4, 10_000_000), (300, 300_000)])
+def test_a_very_long_bag_does_not_drift(format, dim, count):
+    table, ids = ek.Table("t", np.full((1, dim), 0.7)).astype(format), np.zeros((1, count), np.int32)
+    row = ek.embedding(table, [0])
+    np.testing.assert_allclose(ek.embedding_bag(table, ids, None, pooling="mean"), row, rtol=2e-5)
+    np.testing.assert_allclose(ek.embedding_bag(table, ids, None), row * count, rtol=2e-5)

@@ -46,3 +46,12 @@ def test_strided_out():
 def test_bad_input(table_offsets, ids, offsets, error, message):
     with pytest.raises(error, match=message):
         ek.unary_embedding_bag(WEIGHTS, table_offsets, ids, offsets)
+
+
+def test_a_very_long_bag_does_not_drift():
+    ids = np.zeros(10_000_000, np.int32)
+    total = ek.unary_embedding_bag(np.float32([[0.7]]), [0, 1], ids, [0, len(ids)])
+    np.testing.assert_allclose(total, 7e6, rtol=2e-5)
+    ids[-1] = 1
+    with pytest.raises(IndexError, match="id 1 is outside"):
+        ek.unary_embedding_bag(np.float32([[0.7]]), [0, 1], ids, [0, len(ids)])

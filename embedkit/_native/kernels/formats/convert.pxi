@@ -1,63 +1,52 @@
 # Unpacking rows to float32, and rounding float32 rows to 16 bits.
+#
+#     for each row:  target[row, :] = source[row, :] * scale + bias,  a vector at a time
 
-cdef inline void convert_vector(
-    const char* source, char* target, vec scale, vec bias, int source_format, int target_format
-) noexcept nogil:
-    cdef vec values = load(source, source_format)
-    if source_format >= INT8:
-        values = vfma_once(values, scale, bias)
-    store(target, values, target_format)
+cdef inline vec unpacked(vec loaded, Factors factors, int format) noexcept nogil:
+    """Floats are not multiplied by their scale of 1, which would change the bits of a signalling NaN."""
+    return decode(loaded, factors, format) if is_quantized(format) else loaded
 
 
-cdef inline void convert_rows(
+cdef inline int64_t convert_rows(
     const Rows* source, const Rows* target, int source_format, int target_format
 ) noexcept nogil:
-    cdef int64_t dim = source.dim, column, _row
-    cdef int64_t last = dim - LANES
-    cdef const char* read = source.data
-    cdef char* write = target.data
-    cdef char narrow[VECTOR_BYTES]
-    cdef vec scale = vsplat(1), bias = vsplat(0)
-    memset(narrow, 0, VECTOR_BYTES)
-    for _row in range(source.count):
-        if _row:
-            read += source.stride
-            write += target.stride
-        if source_format >= INT8:
-            scale = load_scale(read + bytes_of(dim, source_format), source_format)
-            bias = load_bias(read + bytes_of(dim, source_format), source_format)
-        if last < 0:
-            memcpy(narrow, read, bytes_of(dim, source_format))
-            convert_vector(narrow, narrow, scale, bias, source_format, target_format)
-            memcpy(write, narrow, bytes_of(dim, target_format))
-            continue
-        for column in range((dim - 1) // LANES):
-            prefetch(<uintptr_t>read + column * bits_of(source_format) + STREAM_AHEAD)
-            convert_vector(
-                read + column * bits_of(source_format), write + column * bits_of(target_format),
-                scale, bias, source_format, target_format,
-            )
-        # The last vector overlaps the one before it instead of passing the end of the row.
-        convert_vector(
-            read + bytes_of(last, source_format), write + bytes_of(last, target_format),
-            scale, bias, source_format, target_format,
-        )
+    cdef int64_t dim = source.dim, count = source.count, row, k
+    cdef int source_step = vector_bytes(source_format), target_step = vector_bytes(target_format)
+    cdef bint partial = MASKED_TAILS or dim < LANES
+    cdef RowEnd source_end = row_end(dim, source_format, partial), target_end = row_end(dim, target_format, partial)
+    cdef const char* read
+    cdef char* write
+    cdef Factors factors
+    cdef vec values
+    for row in range(count):
+        read, write = source.data + row * source.stride, target.data + row * target.stride
+        factors = load_factors(read, bytes_of(dim, source_format), source_format)
+        for k in range(vectors_in(dim) - 1):
+            prefetch(<uintptr_t>read + k * source_step + STREAM_AHEAD)
+            values = unpacked(load(read + k * source_step, source_format), factors, source_format)
+            store(write + k * target_step, values, target_format)
+        values = unpacked(load_end(read, source_end, source_format), factors, source_format)
+        store_end(write, target_end, values, target_format)
+    return count
 
 
-cdef void convert(const Rows* source, const Rows* target) noexcept nogil:
-    if target.format == FLOAT16:
-        convert_rows(source, target, FLOAT32, FLOAT16)
-    elif target.format == BFLOAT16:
-        convert_rows(source, target, FLOAT32, BFLOAT16)
+cdef int64_t convert(const Rows* source, const Rows* target) noexcept nogil:
+    if target.format == FLOAT32:
+        if source.format == FLOAT32:
+            return convert_rows(source, target, FLOAT32, FLOAT32)
+        if source.format == FLOAT16:
+            return convert_rows(source, target, FLOAT16, FLOAT32)
+        if source.format == BFLOAT16:
+            return convert_rows(source, target, BFLOAT16, FLOAT32)
+        if source.format == INT8:
+            return convert_rows(source, target, INT8, FLOAT32)
+        if source.format == INT4:
+            return convert_rows(source, target, INT4, FLOAT32)
+        if source.format == INT2:
+            return convert_rows(source, target, INT2, FLOAT32)
     elif source.format == FLOAT32:
-        convert_rows(source, target, FLOAT32, FLOAT32)
-    elif source.format == FLOAT16:
-        convert_rows(source, target, FLOAT16, FLOAT32)
-    elif source.format == BFLOAT16:
-        convert_rows(source, target, BFLOAT16, FLOAT32)
-    elif source.format == INT8:
-        convert_rows(source, target, INT8, FLOAT32)
-    elif source.format == INT4:
-        convert_rows(source, target, INT4, FLOAT32)
-    else:
-        convert_rows(source, target, INT2, FLOAT32)
+        if target.format == FLOAT16:
+            return convert_rows(source, target, FLOAT32, FLOAT16)
+        if target.format == BFLOAT16:
+            return convert_rows(source, target, FLOAT32, BFLOAT16)
+    return NO_KERNEL

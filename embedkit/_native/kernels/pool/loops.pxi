@@ -1,37 +1,7 @@
-# Choosing the loop for a run. Each format and kind of loop is a function of its own, because in one large
-# function GCC keeps the totals in memory between a bag's steps. Fused types make the copies, and a tag's
-# size carries its format into them as a constant.
-
-cdef struct Float32:
-    char size[FLOAT32 + 1]
-
-cdef struct Float16:
-    char size[FLOAT16 + 1]
-
-cdef struct BFloat16:
-    char size[BFLOAT16 + 1]
-
-cdef struct Int8:
-    char size[INT8 + 1]
-
-cdef struct Int4:
-    char size[INT4 + 1]
-
-cdef struct Int2:
-    char size[INT2 + 1]
-
-ctypedef fused Tag:
-    Float32
-    Float16
-    BFloat16
-    Int8
-    Int4
-    Int2
-
-
-cdef inline int format_of(Tag* _tag) noexcept nogil:
-    return sizeof(Tag) - 1
-
+# Choosing the loop for a run: tiles if a row fits in registers, and sweeps if not.
+#
+# Each format and kind of loop is a function of its own, because in one large function GCC keeps the totals in
+# memory between a bag's steps.
 
 cdef void sum_tiles(const Run* run, Tag* tag) noexcept nogil:
     pool_tiles(run, format_of(tag), maximum=False, weighted=False)
@@ -71,7 +41,7 @@ cdef inline void pool_format(const Run* run, bint maximum, Tag* tag) noexcept no
         sum_tiles(run, tag)
 
 
-cdef void pool_run(const Run* run, int format, bint maximum) noexcept nogil:
+cdef int pool_run(const Run* run, int format, bint maximum) noexcept nogil:
     if format == FLOAT32:
         pool_format(run, maximum, <Float32*>NULL)
     elif format == FLOAT16:
@@ -82,16 +52,19 @@ cdef void pool_run(const Run* run, int format, bint maximum) noexcept nogil:
         pool_format(run, maximum, <Int8*>NULL)
     elif format == INT4:
         pool_format(run, maximum, <Int4*>NULL)
-    else:
+    elif format == INT2:
         pool_format(run, maximum, <Int2*>NULL)
+    else:
+        return NO_KERNEL
+    return 0
 
 
 cdef inline int64_t last_byte(const Rows* table, bint maximum) noexcept nogil:
     """A row's last byte, if in some row it lies beyond the lines that its loop prefetches anyway."""
     cdef uint64_t bits = table.stride | CACHE_LINE
-    cdef uint64_t alignment = bits & (~bits + 1)
+    cdef uint64_t alignment = bits & (~bits + 1)  # the largest power of two, up to a line, that divides the stride
     cdef int64_t worst_start = CACHE_LINE - alignment + (<uintptr_t>table.data & (alignment - 1))
     cdef int64_t lines = bytes_of(table.dim, table.format) // CACHE_LINE
     if fits_in_tile(table.dim, table.format, maximum):
-        lines = lines_of((table.dim + LANES - 1) // LANES, table.format)
+        lines = lines_of(vectors_in(table.dim), table.format)
     return table.row_bytes - 1 if worst_start + table.row_bytes > lines * CACHE_LINE else 0

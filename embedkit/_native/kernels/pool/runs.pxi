@@ -1,22 +1,21 @@
 # What the pooling loops are given: a run of bags whose ids have been checked and turned into addresses.
+#
+#     rows    a b c | d | | e f        four bags, the third empty
+#     stops        3   4 4     6       bag b is rows[stops[b - 1]:stops[b]], and fills row b of `out`
 
-cdef struct Run:  # consecutive bags, or a piece of one long bag
+cdef struct Run:
     const uintptr_t* rows
-    const uintptr_t* upcoming  # the rows to prefetch meanwhile
+    const uintptr_t* upcoming  # upcoming[i] is the row to prefetch while rows[i] is read
     const float* weights  # ones, unless `weighted`
-    const int32_t* stops  # bag b is rows[stops[b - 1]:stops[b]]
+    const int32_t* stops
     int64_t bag_count
-    int64_t pooled_before  # ids in the earlier pieces, whose result is in `out`
-    char* out
+    char* out  # float32
     int64_t out_stride
     int64_t dim
-    # In bytes, from a row's start:
-    int64_t last  # the last vector, which overlaps the one before it in a ragged row
-    int64_t out_last  # the same in the output
-    int64_t codes_end
-    int64_t last_byte  # or 0, if the loops' usual prefetches reach it in every row
+    int64_t codes_end  # bytes in a row before its trailer
+    int64_t last_byte  # of a row; or 0, if the loops' usual prefetches reach it in every row
     bint weighted
-    bint divide
+    bint divide  # each total by its bag's length, for a mean
     bint singles  # every bag has one id
 
 
@@ -25,18 +24,14 @@ cdef inline float identity(bint maximum) noexcept nogil:
     return -INFINITY if maximum else -0.0
 
 
-cdef inline vec decode(const char* p, vec scale, vec bias, int format) noexcept nogil:
-    """One vector of a row, rounded as `unpack` rounds it."""
-    return vfma_once(load(p, format), scale, bias) if format >= INT8 else vmul(load(p, format), scale)
-
-
-cdef inline void load_factors(
-    vec* scale, vec* bias, const Run* run, int64_t i, int format, bint weighted
-) noexcept nogil:
-    cdef const char* codes_end = <const char*>run.rows[i] + run.codes_end
+cdef inline Factors weighted_factors(const Run* run, int64_t i, int format, bint weighted) noexcept nogil:
+    """The factors that give row i times its weight."""
+    cdef Factors factors = load_factors(<const char*>run.rows[i], run.codes_end, format)
+    cdef vec weight
     # Floats are always multiplied, so that a signalling NaN comes out of every loop alike.
-    scale[0] = vsplat_f32(run.weights + i) if weighted or format < INT8 else vsplat(1)
-    bias[0] = vsplat(0)
-    if format >= INT8:
-        bias[0] = vmul(scale[0], load_bias(codes_end, format))
-        scale[0] = vmul(scale[0], load_scale(codes_end, format))
+    if not is_quantized(format):
+        factors.scale = vsplat_f32(run.weights + i)
+    elif weighted:
+        weight = vsplat_f32(run.weights + i)
+        factors.scale, factors.bias = vmul(weight, factors.scale), vmul(weight, factors.bias)
+    return factors

@@ -1,15 +1,20 @@
-# Pooling rows that do not fit in registers: a few at a time are read from end to end, and folded into
-# the output row. Passing over a bag once for each tile of columns is slower, as it fetches rows in pieces.
+# Pooling rows that do not fit in registers. The totals live in the output row, and a sweep passes over it:
+#
+#     for each group of up to four rows of a bag:
+#         for each few vectors, from the row's start to its end:
+#             load the totals;  add those vectors of every row in the group;  store the totals
+#
+# Passing over a bag once for each tile of columns is slower, as it fetches every row in pieces.
 
 cdef enum:
     GROUP_ROWS = 4
+    SWEEP_STEP = 4  # the most vectors in one step
 
 
 cdef struct RowGroup:
     const char* rows[GROUP_ROWS]
     uintptr_t upcoming[GROUP_ROWS]
-    vec scales[GROUP_ROWS]
-    vec biases[GROUP_ROWS]  # in a sum, the first holds them all
+    Factors factors[GROUP_ROWS]  # in a sum, the first bias is that of all the rows together
 
 
 cdef struct Sweep:  # constants, each set of which gets its own loop
@@ -22,99 +27,100 @@ cdef inline void load_group(RowGroup* group, const Run* run, int64_t i, Sweep sw
     cdef int g
     for g in range(sweep.rows):
         group.rows[g], group.upcoming[g] = <const char*>run.rows[i + g], run.upcoming[i + g]
-        load_factors(&group.scales[g], &group.biases[g], run, i + g, sweep.format, True)
+        group.factors[g] = weighted_factors(run, i + g, sweep.format, True)
         if g and not sweep.maximum:
-            group.biases[0] = vadd(group.biases[0], group.biases[g])
+            group.factors[0].bias = vadd(group.factors[0].bias, group.factors[g].bias)
 
 
-cdef inline void prefetch_group(const RowGroup* group, int64_t at, Sweep sweep) noexcept nogil:
-    cdef int g
+cdef inline void prefetch_group(const RowGroup* group, int64_t at, int size, Sweep sweep) noexcept nogil:
+    """`size` bytes from byte `at` on, in each of the group's later rows."""
+    cdef int g, line
     for g in range(sweep.rows):
-        prefetch(group.upcoming[g] + at)
+        for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(group.upcoming[g] + at + line * CACHE_LINE)
 
 
-cdef inline void fold(vec* totals, int vectors, const RowGroup* group, int64_t at, Sweep sweep) noexcept nogil:
-    """Fold some vectors of each row into `totals`."""
-    cdef const char* p
+cdef inline void accumulate(vec* totals, int vectors, const RowGroup* group, int64_t at, Sweep sweep) noexcept nogil:
+    """Pool some vectors of each row, from its byte `at` on, into `totals`."""
+    cdef vec loaded
     cdef int g, k
     for g in range(sweep.rows):
         for k in range(vectors):
-            p = group.rows[g] + at + k * bits_of(sweep.format)
+            loaded = load(group.rows[g] + at + k * vector_bytes(sweep.format), sweep.format)
             if sweep.maximum:
-                totals[k] = vmax_nan(totals[k], decode(p, group.scales[g], group.biases[g], sweep.format))
-            elif sweep.format >= INT8 and sweep.rows == 1:
-                totals[k] = vadd(totals[k], decode(p, group.scales[0], group.biases[0], sweep.format))
+                totals[k] = vmax_nan(totals[k], decode(loaded, group.factors[g], sweep.format))
+            elif has_bias(sweep.format) and sweep.rows == 1:  # one id must give the bits of `unpack`
+                totals[k] = vadd(totals[k], decode(loaded, group.factors[0], sweep.format))
             else:
-                if sweep.format >= INT8 and g == 0:
-                    totals[k] = vadd(totals[k], group.biases[0])
-                totals[k] = vfma(load(p, sweep.format), group.scales[g], totals[k])
+                if has_bias(sweep.format) and g == 0:
+                    totals[k] = vadd(totals[k], group.factors[0].bias)
+                totals[k] = vfma(loaded, group.factors[g].scale, totals[k])
 
 
-cdef inline void fold_into(
-    char* out, int vectors, bint fresh, const RowGroup* group, int64_t at, Sweep sweep
+cdef inline void accumulate_in_output(
+    char* out, int vectors, bint first_group, const RowGroup* group, int64_t at, Sweep sweep
 ) noexcept nogil:
-    cdef vec totals[4]
+    cdef vec totals[SWEEP_STEP]
     cdef int k
-    if unlikely(fresh):
+    if unlikely(first_group):
         for k in range(vectors):
             totals[k] = vsplat(identity(sweep.maximum))
     else:
         for k in range(vectors):
             totals[k] = vload_f32(out + k * VECTOR_BYTES)
-    fold(totals, vectors, group, at, sweep)
+    accumulate(totals, vectors, group, at, sweep)
     for k in range(vectors):
         vstore_f32(out + k * VECTOR_BYTES, totals[k])
 
 
-cdef inline void fold_group(
-    char* out, vec* ragged_end, bint fresh, const Run* run, int64_t i, Sweep sweep, int rows
+cdef inline void sweep_group(
+    char* out, vec* ragged_end, bint first_group, const Run* run, int64_t i, Sweep sweep, int rows
 ) noexcept nogil:
-    cdef int size = bits_of(sweep.format), step = 2 if sweep.format == FLOAT32 else 4
+    cdef int size = vector_bytes(sweep.format), step = max(2, min(<int>SWEEP_STEP, CACHE_LINE // size))
     cdef RowGroup group
     cdef int64_t at = 0
     sweep.rows = rows
     load_group(&group, run, i, sweep)
     while at <= run.codes_end - step * size:
-        prefetch_group(&group, at, sweep)
-        fold_into(out, step, fresh, &group, at, sweep)
+        prefetch_group(&group, at, step * size, sweep)
+        accumulate_in_output(out, step, first_group, &group, at, sweep)
         at += step * size
         out += step * VECTOR_BYTES
     if run.last_byte:
-        prefetch_group(&group, run.last_byte, sweep)
+        prefetch_group(&group, run.last_byte, 1, sweep)
     if at == run.codes_end:
         return
-    prefetch_group(&group, at, sweep)
+    prefetch_group(&group, at, 1, sweep)
     while at + size <= run.codes_end:
-        fold_into(out, 1, fresh, &group, at, sweep)
+        accumulate_in_output(out, 1, first_group, &group, at, sweep)
         at += size
         out += VECTOR_BYTES
     if at < run.codes_end:
-        fold(ragged_end, 1, &group, run.last, sweep)
+        accumulate(ragged_end, 1, &group, run.codes_end - size, sweep)
 
 
 cdef inline void sweep_bag(const Run* run, int64_t start, int64_t stop, char* out, Sweep sweep) noexcept nogil:
-    cdef int64_t at, count = run.pooled_before + stop - start
-    cdef bint fresh = not run.pooled_before
-    # It overlaps the vector before it, so it stays out of the output until the end.
-    cdef vec ragged_end = vsplat(identity(sweep.maximum)) if fresh else vload_f32(out + run.out_last)
+    cdef int64_t k, i = start, count = stop - start
+    # The last vector of a ragged row overlaps the one before it, so it stays out of the output until the end.
+    cdef vec ragged_end = vsplat(identity(sweep.maximum))
     if unlikely(count == 0):
         memset(out, 0, 4 * run.dim)
         return
-    while stop - start >= GROUP_ROWS:
-        fold_group(out, &ragged_end, fresh, run, start, sweep, GROUP_ROWS)
-        start, fresh = start + GROUP_ROWS, False
-    if stop - start >= 2 and not sweep.maximum:
-        fold_group(out, &ragged_end, fresh, run, start, sweep, 2)
-        start, fresh = start + 2, False
-    while start < stop:
-        fold_group(out, &ragged_end, fresh, run, start, sweep, 1)
-        start, fresh = start + 1, False
+    while stop - i >= GROUP_ROWS:
+        sweep_group(out, &ragged_end, i == start, run, i, sweep, GROUP_ROWS)
+        i += GROUP_ROWS
+    if stop - i >= 2 and not sweep.maximum:
+        sweep_group(out, &ragged_end, i == start, run, i, sweep, 2)
+        i += 2
+    while i < stop:
+        sweep_group(out, &ragged_end, i == start, run, i, sweep, 1)
+        i += 1
     if not sweep.maximum and run.divide and count > 1:
-        for at in range(run.dim // LANES):
-            vstore_f32(out + at * VECTOR_BYTES, vdiv(vload_f32(out + at * VECTOR_BYTES), vsplat(<float>count)))
+        for k in range(run.dim // LANES):
+            vstore_f32(out + k * VECTOR_BYTES, vdiv(vload_f32(out + k * VECTOR_BYTES), vsplat(<float>count)))
         ragged_end = vdiv(ragged_end, vsplat(<float>count))
     if run.dim % LANES:
-        vstore_f32(out + run.out_last, ragged_end)
+        vstore_f32(out + 4 * (run.dim - LANES), ragged_end)
 
 
 cdef inline void pool_sweeps(const Run* shared_run, int format, bint maximum) noexcept nogil:

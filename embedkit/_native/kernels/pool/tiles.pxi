@@ -1,27 +1,41 @@
-# Pooling rows that fit in registers: the totals stay there for a whole bag.
+# Pooling rows that fit in registers. A tile is the totals of a whole row, and stays in registers for a whole bag:
+#
+#     for each bag:
+#         for each of its rows:  prefetch a later row;  totals[k] += vector k of the row * scale * weight
+#         store the totals
+#
+# A bias is the same in every column of its row, so biases are summed apart, once for each row, and join the
+# totals afterwards. int4 codes are summed in whatever order they load fastest ("mixed"), which is undone then too.
+#
+# Every function here is inlined with a constant `Tile`, so that the loops over k unroll into registers.
 
 cdef enum:
-    # Codes and biases are summed apart and largely cancel. Joining them this often keeps the
-    # two sums, and so their rounding errors, from growing with the bag.
+    # Codes and biases largely cancel. Joining them every so many rows keeps the two sums, and so their
+    # rounding errors, from growing with the bag.
     BIAS_SPAN = 64
-    WIDEST_TILE = 13
+    WIDEST_TILE = 16
 
 
-cdef struct Tile:  # constants, each set of which gets its own loop
+cdef struct Tile:
+    # Constants, each set of which gets its own loop.
     int vectors
     int format
     bint maximum
     bint weighted
+    # The last vector, in a row and in the output.
+    RowEnd end
+    RowEnd out_end
 
 
 cdef inline int most_vectors(int format, bint maximum) noexcept nogil:
-    if maximum or format > INT8:
+    if maximum or TRAITS[format].bits < 8:  # these need more registers to decode a vector
         return TILE_VECTORS
-    return max(TILE_VECTORS, SUM_TILE_VECTORS - (format == INT8))  # the biases take a register
+    return max(<int>TILE_VECTORS, SUM_TILE_VECTORS - has_bias(format))
 
 
 cdef inline int lines_of(int vectors, int format) noexcept nogil:
-    return (vectors * bits_of(format) + (4 if format >= INT8 else 0) + CACHE_LINE - 1) // CACHE_LINE
+    """The cache lines that are prefetched from a row's start: enough for its codes and the start of a trailer."""
+    return (vectors * vector_bytes(format) + (4 if has_bias(format) else 0) + CACHE_LINE - 1) // CACHE_LINE
 
 
 cdef inline const char* next_row(const Run* run, int64_t i, Tile tile) noexcept nogil:
@@ -30,132 +44,151 @@ cdef inline const char* next_row(const Run* run, int64_t i, Tile tile) noexcept 
     cdef int line
     for line in range(lines_of(tile.vectors, tile.format)):
         prefetch(later + line * CACHE_LINE)
-    if tile.format > INT8 or unlikely(run.last_byte):  # int4 and int2 rows are seldom aligned
+    if TRAITS[tile.format].bits < 8 or unlikely(run.last_byte):  # int4 and int2 rows are seldom aligned
         prefetch(later + run.last_byte)
     return <const char*>run.rows[i]
 
 
-cdef inline int mixed_vectors(Tile tile) noexcept nogil:
-    """How many vectors are summed out of order, in pairs. Two alone may be too narrow to be one."""
-    return tile.vectors // 2 * 2 if tile.format == INT4 and tile.vectors > 2 else 0
+cdef inline int mixed_vectors(int vectors, int format) noexcept nogil:
+    """How many of a tile's vectors are mixed. They load in whole pairs, which a row of two vectors may not fill."""
+    return vectors // 2 * 2 if format == INT4 and vectors > 2 else 0
 
 
-cdef inline int64_t place(int k, int64_t size, int64_t last, Tile tile) noexcept nogil:
-    """Where vector k of `size` bytes starts. The last one, or the last pair, ends with the row."""
-    if k and k >= tile.vectors - (2 if mixed_vectors(tile) == tile.vectors else 1):
-        return last - (tile.vectors - 1 - k) * size
-    return k * size
+cdef inline int64_t offset_of(int k, RowEnd end, int format, Tile tile) noexcept nogil:
+    """Where vector k starts in a row. If the last two are a mixed pair, they overlap the others together."""
+    cdef int at_end = 2 if mixed_vectors(tile.vectors, tile.format) == tile.vectors else 1
+    if k and k >= tile.vectors - at_end:
+        return end.offset - (tile.vectors - 1 - k) * vector_bytes(format)
+    return k * vector_bytes(format)
 
 
-cdef inline const char* in_row(const char* row, int k, const Run* run, Tile tile) noexcept nogil:
-    return row + place(k, bits_of(tile.format), run.last, tile)
+cdef inline vec load_vector(const char* row, int k, Tile tile) noexcept nogil:
+    if k == tile.vectors - 1:
+        return load_end(row, tile.end, tile.format)
+    return load(row + offset_of(k, tile.end, tile.format, tile), tile.format)
+
+
+cdef inline void store_tile(char* out, const vec* totals, Tile tile) noexcept nogil:
+    cdef int k
+    for k in range(tile.vectors - 1):
+        vstore_f32(out + offset_of(k, tile.out_end, FLOAT32, tile), totals[k])
+    store_end(out, tile.out_end, totals[tile.vectors - 1], FLOAT32)
 
 
 cdef inline void take_row(vec* totals, const Run* run, int64_t i, Tile tile, bint keep_larger) noexcept nogil:
     """Set `totals` to the weighted row, or to the larger of the two."""
     cdef const char* row = next_row(run, i, tile)
-    cdef vec scale, bias, values
+    cdef Factors factors = weighted_factors(run, i, tile.format, tile.weighted)
+    cdef vec values
     cdef int k
-    load_factors(&scale, &bias, run, i, tile.format, tile.weighted)
     for k in range(tile.vectors):
-        values = decode(in_row(row, k, run, tile), scale, bias, tile.format)
+        values = decode(load_vector(row, k, tile), factors, tile.format)
         totals[k] = vmax_nan(totals[k], values) if keep_larger else values
 
 
+cdef inline vec scale_and_gather_bias(vec* biases, const Run* run, int64_t i, Tile tile) noexcept nogil:
+    """Returns row i's scale and adds its bias to `biases`, both times its weight."""
+    cdef const char* row = <const char*>run.rows[i]
+    cdef vec pair, weight = vsplat_f32(run.weights + i) if tile.weighted else vsplat(1)
+    cdef Factors factors
+    if TRAITS[tile.format].scaling == FLOAT16_TRAILER:  # one multiplication and one addition serve both halves
+        pair = vmul(weight, vload_half_pair(row + run.codes_end))
+        biases[0] = vadd(biases[0], pair)
+        return vfirst(pair)
+    factors = load_factors(row, run.codes_end, tile.format)
+    if has_bias(tile.format):
+        biases[0] = vfma(weight, factors.bias, biases[0]) if tile.weighted else vadd(factors.bias, biases[0])
+    return vmul(weight, factors.scale)
+
+
 cdef inline void add_rows(vec* totals, const Run* run, int64_t start, int64_t stop, Tile tile) noexcept nogil:
-    cdef int k, mixed = mixed_vectors(tile)
+    cdef int k, mixed = mixed_vectors(tile.vectors, tile.format)
     cdef const char* row
-    cdef vec sums[WIDEST_TILE]
-    cdef vec scale, values, biases = vsplat(0)
+    cdef vec mixed_sums[WIDEST_TILE]
+    cdef vec scale, codes, biases = vsplat(0)
     cdef int64_t i
     for k in range(mixed):
-        sums[k] = vsplat(0)
+        mixed_sums[k] = vsplat(0)
     for i in range(start, stop):
         row = next_row(run, i, tile)
-        scale = vsplat_f32(run.weights + i) if tile.weighted else vsplat(1)
-        if tile.format == INT8:
-            values = load_bias(row + run.codes_end, INT8)
-            biases = vfma(scale, values, biases) if tile.weighted else vadd(values, biases)
-            scale = vmul(scale, load_scale(row + run.codes_end, INT8))
-        elif tile.format > INT8:
-            values = vmul(scale, vload_half_pair(row + run.codes_end))
-            biases = vadd(biases, values)
-            scale = vfirst(values)
+        scale = scale_and_gather_bias(&biases, run, i, tile)
         for k in range(tile.vectors):
             if k < mixed:
                 # Mixed codes are too large by powers of two. Only a weight could make their sum overflow.
-                values = vload_mixed_u4(in_row(row, k & ~1, run, tile), k % 2)
-                sums[k] = vfma(values, vmixed_scale(scale) if tile.weighted else scale, sums[k])
+                codes = vload_mixed_u4(row + offset_of(k & ~1, tile.end, tile.format, tile), k % 2)
+                mixed_sums[k] = vfma(codes, vmixed_scale(scale) if tile.weighted else scale, mixed_sums[k])
+            elif tile.weighted or is_quantized(tile.format):
+                totals[k] = vfma(load_vector(row, k, tile), scale, totals[k])
             else:
-                totals[k] = vfma(load(in_row(row, k, run, tile), tile.format), scale, totals[k])
-    if tile.format >= INT8:
-        scale = vsplat(1) if tile.weighted else vmixed_scale(vsplat(1))
-        for k in range(tile.vectors):
-            totals[k] = vadd(totals[k], biases if tile.format == INT8 else vsecond(biases))
-            if k < mixed:
-                totals[k] = vfma(vunmix(sums[k & ~1], sums[k | 1], k % 2), vunmix(scale, scale, k % 2), totals[k])
+                totals[k] = vadd(totals[k], load_vector(row, k, tile))
+    if not has_bias(tile.format):
+        return
+    if TRAITS[tile.format].scaling == FLOAT16_TRAILER:
+        biases = vsecond(biases)
+    scale = vsplat(1) if tile.weighted else vmixed_scale(vsplat(1))
+    for k in range(tile.vectors):
+        totals[k] = vadd(totals[k], biases)
+        if k < mixed:
+            codes = vunmix(mixed_sums[k & ~1], mixed_sums[k | 1], k % 2)
+            totals[k] = vfma(codes, vunmix(scale, scale, k % 2), totals[k])
 
 
 cdef inline void prefetch_out(const char* out, int64_t stride, int vectors) noexcept nogil:
     cdef int line
-    if stride > 8 * VECTOR_BYTES:
-        for line in range((vectors + 1) // 2):
+    if stride > 4 * CACHE_LINE:
+        for line in range((vectors * VECTOR_BYTES + CACHE_LINE - 1) // CACHE_LINE):
             prefetch(<uintptr_t>out + OUT_AHEAD * stride + line * CACHE_LINE)
 
 
-cdef inline void store_tile(char* out, const vec* totals, const Run* run, Tile tile) noexcept nogil:
-    cdef int k
-    for k in range(tile.vectors):
-        vstore_f32(out + place(k, VECTOR_BYTES, run.out_last, tile), totals[k])
-
-
 cdef inline void copy_rows(const Run* run, Tile tile) noexcept nogil:
+    """Bags of one id each, which need neither stops nor totals."""
     cdef vec totals[WIDEST_TILE]
     cdef char* out = run.out
     cdef int64_t bag
     for bag in range(run.bag_count):
         prefetch_out(out, run.out_stride, tile.vectors)
         take_row(totals, run, bag, tile, False)
-        store_tile(out, totals, run, tile)
+        store_tile(out, totals, tile)
         out += run.out_stride
 
 
 cdef inline void pool_bag(const Run* run, int64_t start, int64_t stop, char* out, Tile tile) noexcept nogil:
     cdef vec totals[WIDEST_TILE]
-    cdef int64_t i, count = run.pooled_before + stop - start
+    cdef int64_t i, count = stop - start
     cdef int k
     for k in range(tile.vectors):
         totals[k] = vsplat(identity(tile.maximum))
-    if unlikely(run.pooled_before):
-        for k in range(tile.vectors):
-            totals[k] = vload_f32(out + place(k, VECTOR_BYTES, run.out_last, tile))
-    elif unlikely(start == stop):
+    if unlikely(count == 0):
         for k in range(tile.vectors):
             totals[k] = vsplat(0)
-    elif tile.maximum or (tile.format >= INT8 and count == 1):  # one id gives the bits of copy_rows
+    elif tile.maximum or (has_bias(tile.format) and count == 1):  # one id must give the bits of copy_rows
         take_row(totals, run, start, tile, False)
         start += 1
     if tile.maximum:
         for i in range(start, stop):
             take_row(totals, run, i, tile, True)
-    elif tile.format < INT8:
-        add_rows(totals, run, start, stop, tile)
-    else:
+    elif has_bias(tile.format):
         while start < stop:
             add_rows(totals, run, start, min(stop, start + BIAS_SPAN), tile)
             start += BIAS_SPAN
+    else:
+        add_rows(totals, run, start, stop, tile)
     if not tile.maximum and run.divide and count > 1:
         for k in range(tile.vectors):
             totals[k] = vdiv(totals[k], vsplat(<float>count))
-    store_tile(out, totals, run, tile)
+    store_tile(out, totals, tile)
 
 
-cdef inline void pool_tile(const Run* shared_run, Tile tile, int vectors) noexcept nogil:
+cdef inline void pool_tile(const Run* shared_run, Tile tile, int vectors, bint narrow) noexcept nogil:
     # A local copy, which stores to the output cannot alias.
     cdef Run run = shared_run[0]
     cdef char* out = run.out
     cdef int64_t bag, start, stop = 0
+    cdef bint partial = narrow or (MASKED_TAILS and not mixed_vectors(vectors, tile.format))
     tile.vectors = vectors
+    tile.end, tile.out_end = row_end(run.dim, tile.format, partial), row_end(run.dim, FLOAT32, partial)
+    if partial or vectors == 1:  # the same values, but as constants, which saves two registers
+        tile.end.offset, tile.out_end.offset = (vectors - 1) * vector_bytes(tile.format), (vectors - 1) * VECTOR_BYTES
     if not tile.maximum and run.singles:
         copy_rows(&run, tile)
         return
@@ -166,33 +199,31 @@ cdef inline void pool_tile(const Run* shared_run, Tile tile, int vectors) noexce
         out += run.out_stride
 
 
+cdef inline void pool_if_width(const Run* run, Tile tile, int vectors) noexcept nogil:
+    """The first test is on constants, so the compiler leaves out tiles that are never used."""
+    if vectors <= most_vectors(tile.format, tile.maximum) and vectors == vectors_in(run.dim):
+        pool_tile(run, tile, vectors, narrow=False)
+
+
+cdef inline void pool_four_widths(const Run* run, Tile tile, int first) noexcept nogil:
+    pool_if_width(run, tile, first)
+    pool_if_width(run, tile, first + 1)
+    pool_if_width(run, tile, first + 2)
+    pool_if_width(run, tile, first + 3)
+
+
 cdef inline void pool_tiles(const Run* run, int format, bint maximum, bint weighted) noexcept nogil:
-    """The tests against `most` are for the compiler, which then leaves out tiles that are never used."""
-    cdef Tile tile = Tile(vectors=0, format=format, maximum=maximum, weighted=weighted)
-    cdef int64_t vectors = (run.dim + LANES - 1) // LANES, most = most_vectors(format, maximum)
-    if vectors == 1:
-        pool_tile(run, tile, 1)
-    elif vectors == 2:
-        pool_tile(run, tile, 2)
-    elif vectors == 3:
-        pool_tile(run, tile, 3)
-    elif vectors == 4:
-        pool_tile(run, tile, 4)
-    elif vectors == 5 and most >= 5:
-        pool_tile(run, tile, 5)
-    elif vectors == 6 and most >= 6:
-        pool_tile(run, tile, 6)
-    elif vectors == 7 and most >= 7:
-        pool_tile(run, tile, 7)
-    elif vectors == 8 and most >= 8:
-        pool_tile(run, tile, 8)
-    elif vectors == 9 and most >= 9:
-        pool_tile(run, tile, 9)
-    elif vectors == 10 and most >= 10:
-        pool_tile(run, tile, 10)
-    elif vectors == 11 and most >= 11:
-        pool_tile(run, tile, 11)
-    elif vectors == 12 and most >= 12:
-        pool_tile(run, tile, 12)
-    elif vectors == 13 and most >= 13:
-        pool_tile(run, tile, 13)
+    cdef Tile tile
+    memset(&tile, 0, sizeof(tile))
+    tile.format, tile.maximum, tile.weighted = format, maximum, weighted
+    if run.dim < LANES and not MASKED_TAILS:
+        pool_tile(run, tile, 1, narrow=True)
+    # Written out up to WIDEST_TILE: a compiler would not unroll a loop whose body is this large.
+    elif run.dim <= 4 * LANES:
+        pool_four_widths(run, tile, 1)
+    elif run.dim <= 8 * LANES:
+        pool_four_widths(run, tile, 5)
+    elif run.dim <= 12 * LANES:
+        pool_four_widths(run, tile, 9)
+    else:
+        pool_four_widths(run, tile, 13)

@@ -1,65 +1,28 @@
-# Choosing scales and biases for eight rows at once, one row in each lane.
-# No fused multiply-add here: every instruction set must choose the same ones.
+# Searching for the grid with the least L2 error, for a group of rows at once, one row in each lane:
+#
+#     start with the grid that spans the row's range
+#     walk inwards: narrow the range by a step at whichever end costs less, many times
+#     refit: with the best grid's codes, fit a scale and a bias by least squares, a few times
+#
+# Every grid that is tried becomes the best of the rows that it improves.
 
 cdef enum:
     RANGE_BINS = 200  # PyTorch's step, so that the walk below passes every range that it tries
     REFITS = 3
 
 
-cdef struct Grid:  # value = code * scale + bias
-    vec scale
-    vec bias
-
-
 cdef struct Search:
-    const float* columns  # the eight rows, transposed
+    const float* columns  # the group, transposed
     int64_t dim
     int format
-    Grid best
+    Factors best
     vec best_error
 
 
-cdef inline float top_code(int format) noexcept nogil:
-    return (1 << bits_of(format)) - 1
-
-
-cdef inline vec as_stored(vec values, int format) noexcept nogil:
-    cdef uint16_t halves[LANES]
-    if format == INT8:
-        return values
-    vstore_f16(halves, values)
-    return vload_f16(halves)
-
-
-cdef inline vec one_if_zero(vec values) noexcept nogil:
-    return vselect(vequal(values, vsplat(0)), vsplat(1), values)
-
-
-cdef inline vec inverse_scale(Grid grid) noexcept nogil:
-    return vdiv(vsplat(1), one_if_zero(grid.scale))
-
-
-cdef inline Grid grid_between(vec low, vec high, int format) noexcept nogil:
-    cdef Grid grid
-    grid.bias = as_stored(low, format)
-    grid.scale = as_stored(vdiv(vsub(high, grid.bias), vsplat(top_code(format))), format)
-    if format != INT8:
-        grid.scale = one_if_zero(grid.scale)
-    return grid
-
-
-cdef inline vec unrounded_codes(vec values, vec bias, vec inverse, int format) noexcept nogil:
-    """Negative ones are left for vpack_codes, which clamps them for free."""
-    return vmin(vmul(vsub(values, bias), inverse), vsplat(top_code(format)))
-
-
-cdef inline vec whole_codes(vec values, vec bias, vec inverse, int format) noexcept nogil:
-    return vrint(vmax(unrounded_codes(values, bias, inverse, format), vsplat(0)))
-
-
-cdef vec try_grid(Search* search, const Grid* grid) noexcept nogil:
+cdef vec try_grid(Search* search, const Factors* grid) noexcept nogil:
     """Each row's L2 error on `grid`, which becomes the best of the rows that it improves."""
-    cdef vec inverse = inverse_scale(grid[0]), error = vsplat(0), values, miss, better
+    cdef vec inverse = inverse_scale(grid[0]), error = vsplat(0), values, miss
+    cdef mask better
     cdef int64_t column
     for column in range(search.dim):
         values = vload_f32(search.columns + column * LANES)
@@ -76,21 +39,22 @@ cdef vec try_grid(Search* search, const Grid* grid) noexcept nogil:
 
 cdef void walk_inwards(Search* search, vec low, vec high) noexcept nogil:
     """Trim whichever end of the range costs less, a step at a time. Fewer bits want more trimming."""
-    cdef int steps = 2 if search.format == INT8 else 34 if search.format == INT4 else 100, _step
-    cdef vec step = vdiv(vsub(high, low), vsplat(RANGE_BINS)), raise_low
-    cdef Grid raised, lowered
+    cdef int bits = TRAITS[search.format].bits, steps = 2 if bits >= 8 else 34 if bits >= 4 else 100, _step
+    cdef vec step = vdiv(vsub(high, low), vsplat(RANGE_BINS)), raised_error
+    cdef mask raise_low
+    cdef Factors raised, lowered
     for _step in range(steps):
         raised = grid_between(vadd(low, step), high, search.format)
         lowered = grid_between(low, vsub(high, step), search.format)
-        raise_low = try_grid(search, &raised)
-        raise_low = vless(raise_low, try_grid(search, &lowered))
+        raised_error = try_grid(search, &raised)
+        raise_low = vless(raised_error, try_grid(search, &lowered))
         low = vselect(raise_low, vadd(low, step), low)
         high = vselect(raise_low, high, vsub(high, step))
 
 
 cdef void refit(Search* search) noexcept nogil:
     """Hold the codes still and fit the scale and bias to them by least squares."""
-    cdef Grid grid = search.best
+    cdef Factors grid = search.best
     cdef vec inverse = inverse_scale(grid), count = vsplat(<float>search.dim), values, codes, slope
     cdef vec code_sum = vsplat(0), square_sum = vsplat(0), value_sum = vsplat(0), product_sum = vsplat(0)
     cdef int64_t column
@@ -113,8 +77,8 @@ cdef void refit(Search* search) noexcept nogil:
     try_grid(search, &grid)
 
 
-cdef Grid search_grid(const float* columns, int64_t dim, vec low, vec high, int format) noexcept nogil:
-    cdef Grid whole = grid_between(low, high, format)
+cdef Factors search_grid(const float* columns, int64_t dim, vec low, vec high, int format) noexcept nogil:
+    cdef Factors whole = grid_between(low, high, format)
     cdef Search search
     cdef int _round
     search.columns = columns

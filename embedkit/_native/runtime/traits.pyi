@@ -1,0 +1,3 @@
+from typing import Any
+
+def format_traits() -> list[dict[str, Any]]: ...
