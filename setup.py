@@ -22,8 +22,10 @@ if not QUICK:
 LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
 # Vectors are passed only to inlined functions, so notes on their calling convention do not apply.
 LOOP_FLAGS.append("-Wno-psabi")
-ISA_FLAGS = {"portable": [], "avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": []}
-VECTOR_UNITS = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+ISA_FLAGS = {"avx512": AVX512_FLAGS, "avx2": AVX2_FLAGS, "neon": [], "portable": []}
+VECTOR_UNITS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
 
 
@@ -77,7 +79,7 @@ class BuildKernels(build_ext):
 
 
 machine = sysconfig.get_platform().rsplit("-", 1)[-1]
-isas = ["portable", *([VECTOR_UNITS[machine]] if machine in VECTOR_UNITS else [])]
+isas = [*VECTOR_UNITS.get(machine, []), "portable"]  # the slowest to compile comes first
 others = sorted(set(Path("embedkit").rglob("*.pyx")) - set(map(isa_source, ISA_FLAGS)))
 setup(
     cmdclass={"build_ext": BuildKernels},

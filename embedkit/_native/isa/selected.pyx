@@ -8,6 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 
 
 cdef extern from "isa/detect.h":
+    bint cpu_has_avx512()
     bint cpu_has_avx2()
     bint cpu_has_neon()
 
@@ -19,10 +20,8 @@ def _choose(usable):
     return wanted
 
 
-available = tuple([
-    name for name, runs in [("avx2", cpu_has_avx2()), ("neon", cpu_has_neon()), ("portable", True)]
-    if runs and find_spec(f"embedkit._native.isa.{name}")
-])
+_best_first = {"avx512": cpu_has_avx512(), "avx2": cpu_has_avx2(), "neon": cpu_has_neon(), "portable": True}
+available = tuple([name for name, runs in _best_first.items() if runs and find_spec(f"embedkit._native.isa.{name}")])
 active = _choose(available)
 kernels = <const Kernels*>PyCapsule_GetPointer(
     import_module(f"embedkit._native.isa.{active}").kernels, "embedkit.kernels"

@@ -14,6 +14,7 @@ RESULTS = """
     from embedkit._native.isa import selected as isa
     values = np.random.default_rng(0).integers(-999, 999, (40, 36)).astype(np.float32) / 64
     digest = hashlib.sha256(ek.embedding_bag(values, np.arange(40), [0, 9, 40]))
+    values[::3] = np.where(values[::3] < 0, np.copysign(0, values[::3] + 7), values[::3])  # zeros of both signs
     for format in ("int8", "int4", "int2"):
         for optimize in (False, True):
             digest.update(ek.prepack(values, format, optimize=optimize))
@@ -41,6 +42,7 @@ def test_a_set_that_cannot_run_is_refused(python):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
-def test_an_old_cpu_gets_the_portable_kernels(python):
-    old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", "Nehalem"], EMBEDKIT_ISA="", OPENBLAS_CORETYPE="Nehalem")
-    assert old.split() == ["portable", python(RESULTS).split()[1]]
+@pytest.mark.parametrize(("cpu", "name"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+def test_an_older_cpu_gets_kernels_that_it_can_run(python, cpu, name):
+    old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", cpu], EMBEDKIT_ISA="", OPENBLAS_CORETYPE="Nehalem")
+    assert old.split() == [name, python(RESULTS).split()[1]]
