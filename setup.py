@@ -26,7 +26,7 @@ AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 ISA_FLAGS = {"avx512": AVX512_FLAGS, "avx2": AVX2_FLAGS, "neon": [], "portable": []}
 VECTOR_UNITS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
-OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
+OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
 
 
 def extension(source, flags=(), macros=()):
@@ -66,7 +66,7 @@ class BuildKernels(build_ext):
                 objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
                 self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=["-fopenmp"])
             except (CompileError, LinkError):
-                self.warn("this compiler has no OpenMP 5; embedkit will run on one thread")
+                self.warn("this compiler has no OpenMP; embedkit will run on one thread")
                 return False
         return True
 

@@ -20,6 +20,19 @@ def _quota_in(directory: str) -> float:
     return math.inf
 
 
+def _mounts(root: str, controllers: str) -> list[str]:
+    """Where a line of /proc/self/cgroup may have a CPU quota. Version 2 names no controllers."""
+    if not controllers:
+        return [root]
+    if "cpu" not in controllers.split(","):
+        return []
+    # The folder need not list the controllers in the order that /proc does.
+    try:
+        return [os.path.join(root, name) for name in os.listdir(root) if "cpu" in name.split(",")]
+    except OSError:
+        return []
+
+
 def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
     """The tightest quota on our cgroup (v1 or v2) and its ancestors, rounded up to whole CPUs."""
     try:
@@ -28,8 +41,8 @@ def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup
         entries = []
     directories = {root}
     for _, controllers, path in entries:
-        if not controllers or "cpu" in controllers.split(","):
-            steps = [step for step in path.split("/") if step]
-            directories.update(os.path.join(root, controllers, *steps[:depth]) for depth in range(len(steps) + 1))
+        steps = [step for step in path.split("/") if step]
+        for mount in _mounts(root, controllers):
+            directories.update(os.path.join(mount, *steps[:depth]) for depth in range(len(steps) + 1))
     tightest = min(map(_quota_in, directories))
     return None if math.isinf(tightest) else math.ceil(tightest)

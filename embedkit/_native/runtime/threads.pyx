@@ -1,7 +1,6 @@
 """The thread policy, and the only parallel loop. Without OpenMP everything runs serially."""
 
 import operator
-import os
 
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport uintptr_t
@@ -12,27 +11,23 @@ from .abi cimport CACHE_LINE, NO_KERNEL, NO_MEMORY
 from .quota import cpu_quota
 
 
-cdef extern from * nogil:
-    """
-    #ifdef _OPENMP
-    #include <omp.h>
-    #define EK_OPENMP 1
-    #define release_threads() omp_pause_resource_all(omp_pause_soft)
-    #else
-    #define EK_OPENMP 0
-    #define omp_get_max_threads() 1
-    #define omp_get_num_procs() 1
-    #define release_threads() 0
-    #endif
-    """
+cdef extern from "runtime/openmp.h" nogil:
     const bint EK_OPENMP
+    const int EK_PAUSE_SOFT
+    ctypedef int (*PauseFunction)(int kind) noexcept nogil
+    PauseFunction find_pause_function()
     int omp_get_max_threads()
     int omp_get_num_procs()
-    int release_threads()
+    void omp_set_num_threads(int count)
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef void (*ForkHandler)() noexcept nogil
+    int pthread_atfork(ForkHandler before, ForkHandler in_parent, ForkHandler in_child)
 
 
 cdef enum:
-    MOST_THREADS = 1024  # libgomp ends the process when it cannot start one
+    MOST_THREADS = 1024  # a larger request counts as this many, which bounds the number of parts
     PARTS_PER_THREAD = 4  # costs are estimates, so threads that finish early take more
     NANOSECONDS_PER_THREAD = 20_000  # less work than this does not repay waking a thread
 
@@ -40,9 +35,60 @@ cdef int quota = min(cpu_quota() or MOST_THREADS, MOST_THREADS)
 openmp = EK_OPENMP
 
 
+# A child inherits the forking thread's OpenMP pool without the threads in it, and would wait for them for ever.
+# So the pool is ended before each fork. Where the runtime cannot do that, the child stays on one thread.
+cdef PauseFunction pause = find_pause_function()
+cdef bint pool_is_lost = False
+cdef int64_t forks_behind_us = 0
+
+
+cdef extern from *:
+    """
+    static _Thread_local int pool_was_ended;  /* two threads may fork at once, each with a pool of its own */
+    """
+    bint pool_was_ended
+
+
+cdef void before_fork() noexcept nogil:
+    global pool_was_ended
+    # Ending a lost pool would wait for its threads too.
+    pool_was_ended = not pool_is_lost and pause != NULL and pause(EK_PAUSE_SOFT) == 0
+
+
+cdef void in_forked_child() noexcept nogil:
+    global pool_is_lost, forks_behind_us
+    pool_is_lost = not pool_was_ended
+    forks_behind_us += 1
+
+
+# Not os.register_at_fork, whose hooks do not run when a server such as uWSGI calls libc's fork.
+if pthread_atfork(before_fork, NULL, in_forked_child) != 0:
+    raise MemoryError
+
+
+def fork_depth():
+    """How many forks lie between the process that imported embedkit and this one. Unlike a pid, it never recurs."""
+    return forks_behind_us
+
+
+def thread_limit():
+    """OpenMP's setting for the calling thread. threadpoolctl changes it, and a new thread does not inherit it."""
+    return omp_get_max_threads()
+
+
+def set_thread_limit(int limit):
+    """Give the calling thread another's `thread_limit`. Only for threads that embedkit started."""
+    omp_set_num_threads(limit)
+
+
+cdef int usable_cpus() noexcept:
+    """More threads than this gain nothing, and libgomp ends the process when it cannot start one."""
+    return 1 if pool_is_lost else min(omp_get_num_procs(), quota)
+
+
 cpdef int default_threads() noexcept:
     """The least of OpenMP's setting (OMP_NUM_THREADS, threadpoolctl), CPU affinity and the quota."""
-    return min(omp_get_max_threads(), omp_get_num_procs(), quota)
+    return min(omp_get_max_threads(), usable_cpus())
 
 
 cpdef int check_threads(threads) except -1:
@@ -57,12 +103,16 @@ cpdef int check_threads(threads) except -1:
 
 
 cdef Team team_for(int requested, double nanoseconds) noexcept:
-    """As many threads as work of about this length repays, up to the result of `check_threads`."""
+    """As many threads as work of about this length repays, up to the result of `check_threads` and the CPUs.
+
+    The parts follow the request even where the CPUs are fewer, so a request splits the work alike on any machine.
+    """
     cdef double useful = nanoseconds / <double>NANOSECONDS_PER_THREAD
-    cdef int threads = 1
-    if useful >= 2 and requested != 1 and EK_OPENMP:
-        threads = <int>min(useful, <double>(requested or default_threads()))
-    return Team(threads=threads, parts=1 if threads == 1 else threads * PARTS_PER_THREAD)
+    if not useful >= 2 or requested == 1 or not EK_OPENMP:
+        return Team(threads=1, parts=1)
+    cdef int wanted = <int>min(useful, <double>(requested or default_threads()))
+    cdef int threads = min(wanted, usable_cpus()) if requested else wanted
+    return Team(threads=threads, parts=1 if wanted == 1 else wanted * PARTS_PER_THREAD)
 
 
 cdef int64_t run_parts(PartFunction function, const void* context, Team team, int64_t scratch_bytes) noexcept nogil:
@@ -98,12 +148,3 @@ cdef int raise_for_status(int64_t status) except -1:
     if status == NO_KERNEL:
         raise NotImplementedError("embedkit has no kernel for this operation on this format")
     return 0
-
-
-def _before_fork():
-    # A child would wait forever for pool threads that it did not inherit.
-    release_threads()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)

@@ -1,5 +1,7 @@
 import os
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,8 @@ needs_threads = pytest.mark.skipif(
         ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "400000 100000"}, 1),
         ("0::/not/mounted", {"cpu.max": "300000 100000"}, 3),
         ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "250000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3),
+        ("3:cpuacct,cpu:/x", {"cpu,cpuacct/x/cpu.cfs_quota_us": "9", "cpu,cpuacct/x/cpu.cfs_period_us": "10"}, 1),
+        ("3:cpuset:/", {"cpuset/cpu.max": "1 1"}, None),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
         ("nonsense", {"cpu.max": ""}, None),
     ],
@@ -87,3 +91,53 @@ def test_a_forked_child_repeats_a_threaded_lookup(python, torch):
     print(os.wait()[1], (ek.embedding_bag(table, ids, None, threads=2) == expected).all())
     """
     assert python(code) == "0 True"
+
+
+@needs_threads
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
+def test_no_more_threads_start_than_there_are_cpus(python):
+    code = f"""{SET_UP}
+    import resource
+    ids = np.tile(ids, (10, 1))  # enough work for hundreds of threads
+    expected = ek.embedding_bag(table, ids, None, threads=1)
+    in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30 + os.cpu_count() * 2**27,) * 2)
+    before = len(os.listdir("/proc/self/task"))
+    same = (ek.embedding_bag(table, ids, None, threads=1000) == expected).all()
+    print(same, 0 < len(os.listdir("/proc/self/task")) - before < len(os.sched_getaffinity(0)))
+    """
+    assert python(code) == "True True"
+
+
+@pytest.fixture
+def old_libgomp(tmp_path):
+    """A copy of the libgomp in use that has lost what OpenMP 5 added, as in PyTorch 2.6's."""
+    maps = Path("/proc/self/maps")
+    found = re.search(r"/\S*/libgomp\S*", maps.read_text()) if maps.exists() else None
+    if not found:
+        pytest.skip("needs GNU OpenMP")
+    library = Path(found[0]).read_bytes().replace(b"OMP_5.", b"OMP_X.").replace(b"omp_pause_", b"omp_XXXXX_")
+    (tmp_path / "old_libgomp.so").write_bytes(library)
+    return tmp_path / "old_libgomp.so"
+
+
+@needs_threads
+@pytest.mark.parametrize("runtime", ["current", "old"])
+def test_children_and_grandchildren_of_any_fork_repeat_a_threaded_lookup(python, request, runtime):
+    old = request.getfixturevalue("old_libgomp") if runtime == "old" else None
+    code = f"""
+    import ctypes, signal
+    {f"ctypes.CDLL({str(old)!r}, ctypes.RTLD_GLOBAL)" if old else ""}
+    {SET_UP}
+    expected = ek.embedding_bag(table, ids, None, threads=2)
+
+    def works(fork, generations):
+        if generations and fork() == 0:
+            signal.alarm(60)
+            same = (ek.embedding_bag(table, ids, None, threads=2) == expected).all()
+            os._exit(0 if same and (default_threads() > 1) == {not old} and works(fork, generations - 1) else 1)
+        return not generations or os.wait()[1] == 0
+
+    print(works(os.fork, 2), works(ctypes.PyDLL(None).fork, 2), default_threads())
+    """
+    assert python(code, OMP_NUM_THREADS="2") == "True True 2"
