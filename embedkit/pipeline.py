@@ -5,17 +5,20 @@ for source, pooled in Pipeline(records, Call(engine.lookup, batch)):
     ...
 """
 
-from collections import deque
+import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._checks import require
 from ._checks.errors import blaming
+from ._read_ahead import ReadAhead
 from .protocols import label
 
 __all__ = ["Call", "Constant", "Pipeline", "Step", "record"]
+
+LONGEST_LABEL = 200  # a label holds those of the step's inputs, so without a limit it doubles with each reuse
 
 
 def _identity(value: object) -> Hashable:
@@ -31,8 +34,10 @@ class Step:
     """A way to derive a value from a record. Start from `record`, `Call` or `Constant`."""
 
     def __init__(self, key: Hashable, text: str, compute: Callable[..., Any], *inputs: "Step") -> None:
-        self._key: Hashable = (key, *(step._key for step in inputs))  # equal steps run once for each record
-        self._text, self._compute, self._inputs = text, compute, inputs
+        if len(text) > LONGEST_LABEL:
+            text = f"{text[: LONGEST_LABEL // 2]} ... {text[-LONGEST_LABEL // 2 :]}"
+        # Steps with equal keys and equal inputs are equal, and run once for each record.
+        self._key, self._text, self._compute, self._inputs = key, text, compute, inputs
 
     def attribute(self, name: str) -> "Step":
         """The value's attribute `name`."""
@@ -47,13 +52,6 @@ class Step:
     def apply(self, function: Callable[[Any], Any]) -> "Step":
         """`function(value)`."""
         return Call(function, self)
-
-    def _evaluate(self, known: dict[Hashable, Any], number: int) -> Any:
-        if self._key not in known:
-            arguments = [step._evaluate(known, number) for step in self._inputs]
-            with blaming(f"record {number}, at {self}"):
-                known[self._key] = self._compute(*arguments)
-        return known[self._key]
 
     def __repr__(self) -> str:
         return self._text
@@ -84,44 +82,92 @@ class Call(Step):
 
 
 def _step(value: Any) -> Step:
+    return _step_within(value, {}) or Constant(value)
+
+
+def _step_within(value: Any, seen: dict[int, Step | None]) -> Step | None:
+    """The step that `value` is or holds, if any. `seen` has the containers met so far, which may be met again."""
     if isinstance(value, Step):
         return value
-    if isinstance(value, list | tuple | dict):
-        items = [_step(item) for item in (value.values() if isinstance(value, dict) else value)]
-        if not all(isinstance(item, Constant) for item in items):
-            if isinstance(value, dict):
-                keys = tuple(value)
-                return Step((dict, keys), repr(value), lambda *values: dict(zip(keys, values, strict=True)), *items)
-            build = getattr(value, "_make", type(value))
-            return Step(type(value), repr(value), lambda *values: build(values), *items)
-    return Constant(value)
+    if not isinstance(value, list | tuple | dict):
+        return None
+    if id(value) not in seen:
+        seen[id(value)] = None
+        items = list(value.values() if isinstance(value, dict) else value)
+        found = list(map(_step_within, items, repeat(seen)))
+        if any(step is not None and not isinstance(step, Constant) for step in found):
+            steps = [step or Constant(item) for step, item in zip(found, items, strict=True)]
+            seen[id(value)] = _container_step(value, steps)
+    return seen[id(value)]
+
+
+def _container_step(container: list[Any] | tuple[Any, ...] | dict[Any, Any], items: list[Step]) -> Step:
+    if isinstance(container, dict):
+        keys = tuple(container)
+        shown = ", ".join(f"{key!r}: {item}" for key, item in zip(keys, items, strict=True))
+        identity = dict, keys, tuple(map(type, keys))  # 1, 1.0 and True are equal keys
+        return Step(identity, f"{{{shown}}}", lambda *values: dict(zip(keys, values, strict=True)), *items)
+    build = getattr(container, "_make", type(container))
+    text = repr(items if isinstance(container, list) else tuple(items))
+    return Step(type(container), text, lambda *values: build(values), *items)
 
 
 record = Step("record", "record", lambda: None)  # its value is known before any step runs
+
+
+class _Instruction(NamedTuple):
+    step: Step
+    inputs: tuple[int, ...]  # places in the list of values, which has the record and then each instruction's result
+
+
+def _instructions(outputs: Step) -> list[_Instruction]:
+    """The distinct steps behind `outputs`, each after its inputs. It keeps a stack, since a chain may be long."""
+    instructions: list[_Instruction] = []
+    place_of_step = {record: 0}
+    place_of_equal: dict[Hashable, int] = {}
+    stack = [(outputs, False)]
+    while stack:
+        step, inputs_placed = stack.pop()
+        if step in place_of_step:
+            continue
+        if not inputs_placed:
+            stack.append((step, True))
+            stack.extend((source, False) for source in reversed(step._inputs))
+            continue
+        inputs = tuple(place_of_step[source] for source in step._inputs)
+        if (step._key, inputs) not in place_of_equal:
+            instructions.append(_Instruction(step, inputs))
+            place_of_equal[step._key, inputs] = len(instructions)
+        place_of_step[step] = place_of_equal[step._key, inputs]
+    return instructions
 
 
 class Pipeline:
     """Iterates over `(record, outputs)` in order, with at most `depth` records prepared ahead.
 
     `outputs` is a step, or a list, tuple or dict of steps. An error is raised when the caller reaches
-    its record. The thread ends with the loop, also when that is left early.
+    its record. The loop can be left at any time, even while `records` blocks.
     """
 
     def __init__(self, records: Iterable[Any], outputs: Any, *, depth: int = 2) -> None:
-        self._records, self._outputs = records, _step(outputs)
+        self._records, self._instructions = records, _instructions(_step(outputs))
         self._depth = require.whole_number(depth, "depth", 1)
 
-    def _prepare(self) -> Generator[tuple[Any, Any], None, None]:
-        for number, value in enumerate(self._records):
-            yield value, self._outputs._evaluate({record._key: value}, number)
+    def _evaluate(self, value: Any, number: int) -> Any:
+        values = [value]
+        for step, inputs in self._instructions:
+            with blaming(f"record {number}, at {step}"):
+                values.append(step._compute(*[values[place] for place in inputs]))
+        return values[-1]
 
     def __iter__(self) -> Generator[tuple[Any, Any], None, None]:
-        prepared = self._prepare()
-        thread = ThreadPoolExecutor(1, "embedkit-pipeline")
+        ahead = ReadAhead(self._records, self._evaluate)
+        stop = weakref.finalize(self, ahead.stop)  # runs once: below, or at exit if the loop is still open then
         try:
-            ahead = deque(thread.submit(next, prepared, None) for _ in range(self._depth))
-            while (result := ahead.popleft().result()) is not None:
-                ahead.append(thread.submit(next, prepared, None))
+            for _ in range(self._depth):
+                ahead.ask()
+            while (result := ahead.take()) is not None:
+                ahead.ask()
                 yield result
         finally:
-            thread.shutdown(cancel_futures=True)
+            stop()
