@@ -6,12 +6,12 @@ import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ._checks.coerce import Array
+from ._native.runtime.forks import cached_property
 
 StrPath = str | os.PathLike[str]
 
@@ -58,6 +58,15 @@ def _reopen(path: str, size: int, signature: bytes) -> OpenFile:
     return file
 
 
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    """Give a new file the mode of the one it replaces, and its group and owner as far as the system allows."""
+    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))  # first, while the file is still ours
+    # One at a time, because a member of the group may set that, while only root may give a file away.
+    for owner, group in [(-1, old.st_gid), (old.st_uid, -1)]:
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` only once it is whole and on disk."""
@@ -69,7 +78,7 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
     try:
         with open(temporary, "x+b") as file:
             with suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(target).st_mode))
+                _copy_access(os.stat(target), file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())

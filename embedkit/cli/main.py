@@ -4,7 +4,8 @@ import argparse
 import json
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from .. import __version__
@@ -43,19 +44,36 @@ def _one_line(error: BaseException) -> str:
     return " ".join(text.split())
 
 
+@contextmanager
+def _kills_as_interrupts() -> Iterator[None]:
+    """As an exception, a kill or a closed terminal still removes the partial output."""
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        # A closed terminal sends SIGHUP twice, and the second must not cut the cleaning up short.
+        for kill in kills:
+            signal.signal(kill, lambda number, frame: None)
+        raise KeyboardInterrupt
+
+    # A signal that is ignored stays so: that is how nohup lets a command outlive its terminal.
+    kills = [kill for kill in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(kill) != signal.SIG_IGN]
+    previous = {kill: signal.signal(kill, interrupt) for kill in kills}
+    try:
+        yield
+    finally:
+        for kill, handler in previous.items():
+            signal.signal(kill, handler)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    # As an exception, a kill still removes the partial output.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = arguments.run(arguments)
+        with _kills_as_interrupts():
+            report = arguments.run(arguments)
     except KeyboardInterrupt:
         print("embedkit: interrupted", file=sys.stderr)
         return 130
     except Exception as error:
         print(f"embedkit: {_one_line(error)}", file=sys.stderr)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     print(json.dumps(report.data, indent=2) if arguments.json else report.text)
     return 0

@@ -123,10 +123,29 @@ def test_an_error_is_one_line_and_leaves_nothing(run, line, message):
     assert sorted(os.listdir()) == before
 
 
-def test_a_kill_leaves_nothing(run, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGTERM))
+@pytest.fixture
+def hangup():
+    """Sets what SIGHUP does, whatever the test run inherited."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.parametrize("kill", [signal.SIGTERM, signal.SIGHUP])
+def test_a_kill_leaves_nothing_even_if_it_comes_twice(run, monkeypatch, hangup, kill):
+    unlink = os.unlink
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(kill))
+    monkeypatch.setattr(os, "unlink", lambda path: signal.raise_signal(kill) or unlink(path))
     before = sorted(os.listdir())
     assert run("convert m n") == (130, "embedkit: interrupted\n") and sorted(os.listdir()) == before
+    assert signal.getsignal(kill) == signal.SIG_DFL
+
+
+def test_under_nohup_a_hangup_is_ignored(run, monkeypatch, hangup):
+    hangup(signal.SIG_IGN)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGHUP))
+    run("convert m n")
+    assert ek.load("n").width == 12
 
 
 def test_a_terminal_gets_a_progress_bar(run):

@@ -1,0 +1,33 @@
+import os
+import stat
+
+import pytest
+
+from embedkit.files import replacing
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a file of another owner")
+
+
+def replaced(path):
+    path.write_bytes(b"old")
+    os.chown(path, 1234, 5678)
+    path.chmod(0o640)
+    with replacing(path) as file:
+        file.write(b"new")
+    status = path.stat()
+    return path.read_bytes(), status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
+
+
+def test_a_replaced_file_keeps_its_owner_group_and_mode(tmp_path):
+    assert replaced(tmp_path / "model") == (b"new", 1234, 5678, 0o640)
+
+
+def test_the_group_is_kept_where_the_owner_cannot_be(tmp_path, monkeypatch):
+    def as_a_member_of_the_group(descriptor, owner, group):
+        if owner != -1:
+            raise PermissionError
+        fchown(descriptor, owner, group)
+
+    fchown = os.fchown
+    monkeypatch.setattr(os, "fchown", as_a_member_of_the_group)
+    assert replaced(tmp_path / "model") == (b"new", 0, 5678, 0o640)
