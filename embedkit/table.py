@@ -1,6 +1,5 @@
 """Embedding tables, and their shapes without the data."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,18 @@ from ._checks.coerce import Array
 from ._checks.errors import blaming
 from ._native.runtime.arrays import RowBlock, aligned_empty
 from .files import OpenFile
+
+MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
+
+
+def _ids_per_sample(value: Any) -> float:
+    try:
+        count = float(value)
+    except OverflowError:  # an integer beyond the largest float
+        count = float("inf")
+    if not 0 <= count <= MOST_IDS_PER_SAMPLE:
+        raise ValueError(f"ids_per_sample must be from 0 to {MOST_IDS_PER_SAMPLE:g}, not {count}")
+    return count
 
 
 @dataclass(frozen=True)
@@ -30,10 +41,8 @@ class TableSpec:
         with blaming(f"table {self.name!r}"):
             object.__setattr__(self, "rows", require.whole_number(self.rows, "rows"))
             object.__setattr__(self, "dim", require.whole_number(self.dim, "dim", 1))
-            object.__setattr__(self, "ids_per_sample", float(self.ids_per_sample))
             formats.layout_of(self.format).row_bytes(self.dim)
-            if not 0 <= self.ids_per_sample < math.inf:
-                raise ValueError(f"ids_per_sample must be finite and not negative, not {self.ids_per_sample}")
+            object.__setattr__(self, "ids_per_sample", _ids_per_sample(self.ids_per_sample))
 
     @property
     def row_bytes(self) -> int:

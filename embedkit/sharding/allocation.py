@@ -1,8 +1,8 @@
 """One greedy attempt to place tables, and the workers' books while it runs."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from .._checks.errors import blaming
@@ -10,19 +10,9 @@ from ..protocols import Block, Strategy, Worker
 from ..table import TableSpec
 from . import sizes
 from .cover import check_cover
+from .demand import LEAST_CACHE_SHARE, Demand, Piece
 from .placement import Shard
-
-LEAST_CACHE_SHARE = 1000  # a cache holds at least one row in this many
-
-
-@dataclass
-class Piece:
-    spec: TableSpec
-    block: Block
-    memory: int  # with buffers
-    disk: int
-    traffic: float  # bytes read for each sample
-    worker: str = ""
+from .strategies import BUILT_IN, column_blocks, column_widths, column_wise, table_wise
 
 
 class Allocation:
@@ -43,36 +33,35 @@ class Allocation:
     def _fits(self, piece: Piece, worker: str) -> bool:
         return piece.memory <= self.memory[worker] and piece.disk <= self.disk[worker]
 
-    def _piece(self, spec: TableSpec, block: Block, cached: bool, replicas: int) -> Piece:
-        rows, columns, _ = block
-        size = sizes.shard_bytes(spec, rows, columns)
-        resident = min(size, sizes.cache_bytes(spec, columns, -(-len(rows) // LEAST_CACHE_SHARE))) if cached else size
-        return Piece(
-            spec,
-            block,
-            memory=resident + sizes.buffer_bytes(spec, rows, columns, self.batch_size, resident < size),
-            disk=size if resident < size else 0,
-            traffic=spec.ids_per_sample * size / max(spec.rows, 1) / replicas,
-        )
+    def _worker_for(self, piece: Piece) -> str | None:
+        if piece.block.worker is not None:
+            return piece.block.worker if self._fits(piece, piece.block.worker) else None
+        # The planner spends most of its time here, hence no call for each worker.
+        memory, disk, traffic = self.memory, self.disk, self.traffic
+        roomy = [name for name, free in memory.items() if piece.memory <= free and piece.disk <= disk[name]]
+        if not roomy:
+            return None
+        if self.tight:
+            return min(roomy, key=memory.__getitem__)
+        least = min(map(traffic.__getitem__, roomy))
+        return max([name for name in roomy if traffic[name] == least], key=memory.__getitem__)
 
-    def _try(self, spec: TableSpec, blocks: Sequence[Block], cached: bool) -> list[Piece] | None:
+    def _try(self, demand: Demand, blocks: Sequence[Block], cached: bool) -> list[Piece] | None:
         """The blocks with workers for them, if all fit. The books are left as they were."""
         copies = Counter(block[:2] for block in blocks)
-        pieces = [self._piece(spec, block, cached, copies[block[:2]]) for block in blocks]
-        saved_traffic, placed = dict(self.traffic), []
+        pieces = [demand.piece(block, cached, copies[block[:2]]) for block in blocks]
+        saved_traffic: dict[str, float] = {}  # adding and then subtracting a float may not give it back
+        placed = []
         for piece in sorted(pieces, key=lambda piece: (piece.block.worker is None, -piece.memory)):
-            names = self.memory if piece.block.worker is None else [piece.block.worker]
-            if not (roomy := [name for name in names if self._fits(piece, name)]):
+            if (worker := self._worker_for(piece)) is None:
                 break
-            if self.tight:
-                piece.worker = min(roomy, key=self.memory.__getitem__)
-            else:
-                piece.worker = min(roomy, key=lambda name: (self.traffic[name], -self.memory[name]))
+            piece.worker = worker
+            saved_traffic.setdefault(worker, self.traffic[worker])
             self._book(piece, 1)
             placed.append(piece)
         for piece in placed:
             self._book(piece, -1)
-        self.traffic = saved_traffic
+        self.traffic.update(saved_traffic)
         return pieces if len(placed) == len(pieces) else None
 
     def room(self, spec: TableSpec, cached: bool = False) -> list[Worker]:
@@ -86,50 +75,104 @@ class Allocation:
             }
         return [Worker(worker.name, free[worker.name], host=worker.host) for worker in self.workers]
 
-    def _splits(
-        self, spec: TableSpec, name: str, strategy: Strategy, room: Sequence[Worker]
-    ) -> Iterator[Sequence[Block]]:
+    def _may_hold_columns(self, demand: Demand, width: int, cached: bool) -> bool:
+        """False if blocks of this width cannot all fit. It is quick for any number, since it does not make them."""
+        count, rest = divmod(demand.spec.dim, width)
+        full, last = (demand.piece(Block(demand.whole.rows, range(n)), cached) for n in (width, rest or width))
+        places = sum(
+            min(memory // full.memory, self.disk[name] // full.disk if full.disk else count)
+            for name, memory in self.memory.items()
+        )
+        return places >= count and count * full.memory + (last.memory if rest else 0) <= sum(self.memory.values())
+
+    def _splits(self, spec: TableSpec, name: str, strategy: Strategy, room: list[Worker]) -> Iterator[Sequence[Block]]:
         with blaming(f"strategy {name} on table {spec.name!r}"):
             for blocks in strategy(spec, room):
-                check_cover(spec, blocks, self.memory)
+                if strategy not in BUILT_IN:  # ours are checked once, in the finished plan
+                    check_cover(spec, blocks, self.memory)
                 yield blocks
 
-    def place(self, spec: TableSpec, strategies: Mapping[str, Strategy], cached: bool, exhaustive: bool) -> bool:
-        """Take the fewest shards among each strategy's first split that fits, or among all that do."""
+    def _best_split(
+        self, demand: Demand, strategies: Mapping[str, Strategy], cached: bool, exhaustive: bool
+    ) -> list[Piece] | None:
+        """The fewest shards among each strategy's first split that fits, or with `exhaustive` among all that do."""
         best: list[Piece] | None = None
-        room = self.room(spec, cached)
+
+        def too_many(count: int) -> bool:
+            return exhaustive and best is not None and count >= len(best)
+
+        spec, room = demand.spec, None
+        splits: Iterator[Sequence[Block]]
         for name, strategy in strategies.items():
-            for blocks in self._splits(spec, name, strategy, room):
-                fewer = best is None or len(blocks) < len(best)
-                if (fewer or not exhaustive) and (pieces := self._try(spec, blocks, cached)):
-                    best = pieces if fewer else best
+            if strategy is table_wise:  # most tables end here, so it takes the short way
+                piece = demand.piece(demand.whole, cached)
+                if (worker := self._worker_for(piece)) is None:
+                    continue
+                piece.worker = worker
+                return [piece]
+            if strategy is column_wise:
+                # A very wide table has thousands of splits of thousands of blocks. Only those worth trying are made.
+                splits = (
+                    column_blocks(spec, width)
+                    for width in column_widths(spec.dim)
+                    if not too_many(-(-spec.dim // width)) and self._may_hold_columns(demand, width, cached)
+                )
+            else:
+                room = room or self.room(spec, cached)
+                splits = self._splits(spec, name, strategy, room)
+            for blocks in splits:
+                if not too_many(len(blocks)) and (pieces := self._try(demand, blocks, cached)):
+                    if best is None or len(pieces) < len(best):
+                        best = pieces
                     if not exhaustive:
                         break
             if best and len(best) == 1:
                 break
-        for piece in best or []:
+        return best
+
+    def place(self, demand: Demand, strategies: Mapping[str, Strategy], cached: bool, exhaustive: bool) -> bool:
+        """Book the table's best split, if any fits."""
+        pieces = self._best_split(demand, strategies, cached, exhaustive)
+        for piece in pieces or []:
             self._book(piece, 1)
             self.pieces.append(piece)
-        return best is not None
+        return pieces is not None
+
+    def _relief(self, pieces: Sequence[Piece], ranks: Sequence[int], order: Sequence[str]) -> tuple[int, str] | None:
+        """The busiest of the ranked pieces that can leave the last worker in `order`, and where it can go."""
+        peak = self.traffic[order[-1]] * (1 - 1e-9)
+        idlest = self.traffic[order[0]]
+        first = bisect_left(ranks, True, key=lambda rank: idlest + pieces[rank].traffic < peak)
+        most_room = max((self.memory[name] for name in order[:-1]), default=0)
+        for rank in ranks[first:]:
+            piece = pieces[rank]
+            if piece.memory > most_room:
+                continue
+            for name in order:
+                if self.traffic[name] + piece.traffic >= peak:
+                    break
+                if self._fits(piece, name):
+                    return rank, name
+        return None
 
     def rebalance(self) -> None:
         """Move pieces that a strategy left free off the busiest worker, while that relieves it."""
         movable = sorted((p for p in self.pieces if p.block.worker is None), key=lambda piece: -piece.traffic)
+        ranks: dict[str, list[int]] = {name: [] for name in self.traffic}  # each worker's places in `movable`
+        for rank, piece in enumerate(movable):
+            if piece.traffic:
+                ranks[piece.worker].append(rank)
         for _ in range(4 * len(movable)):
             order = sorted(self.traffic, key=self.traffic.__getitem__)
-            peak = self.traffic[order[-1]] * (1 - 1e-9)
-            moves = (
-                (piece, name)
-                for piece in movable
-                if piece.worker == order[-1] and piece.traffic
-                for name in order
-                if self.traffic[name] + piece.traffic < peak and self._fits(piece, name)
-            )
-            if (move := next(moves, None)) is None:
+            if (move := self._relief(movable, ranks[order[-1]], order)) is None:
                 return
-            self._book(move[0], -1)
-            move[0].worker = move[1]
-            self._book(move[0], 1)
+            rank, worker = move
+            piece = movable[rank]
+            ranks[piece.worker].remove(rank)
+            self._book(piece, -1)
+            piece.worker = worker
+            self._book(piece, 1)
+            insort(ranks[worker], rank)
 
     def shards(self) -> list[Shard]:
         """The pieces as shards. Cached ones share the memory that their worker has left."""

@@ -4,18 +4,21 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
+from .._checks.errors import suggestion
+from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..table import Table, TableSpec
 from . import routing
+from .cover import column_bands
 from .messages import PartialResult, Reply, Task
 from .placement import Plan
 from .stores import Serve, ShardSource, open_shards
@@ -41,20 +44,18 @@ class _Band(NamedTuple):
     holders: list[list[_Holder]]  # for each block of rows, its replicas
 
 
-def _bands(plan: Plan, indexes: Sequence[int], rows: int) -> list[_Band]:
-    shards = {index: plan.shards[index] for index in indexes}
-    edges = sorted({edge for shard in shards.values() for edge in (shard.columns.start, shard.columns.stop)})
+def _bands(plan: Plan, indexes: Sequence[int], table: Table) -> list[_Band]:
     bands: list[_Band] = []
-    for left, right in pairwise(edges):
+    for columns, over in column_bands([plan.shards[index].columns for index in indexes], table.dim):
         blocks = defaultdict(list)
-        for index, shard in shards.items():
-            if left in shard.columns:
-                within = slice(left - shard.columns.start, right - shard.columns.start)
-                whole = len(shard.rows) == rows and len(shard.columns) == right - left
-                blocks[shard.rows.start].append(_Holder(index, shard.worker, within, whole))
+        for index in (indexes[place] for place in over):
+            shard = plan.shards[index]
+            within = slice(columns.start - shard.columns.start, columns.stop - shard.columns.start)
+            whole = len(shard.rows) == table.rows and shard.columns == columns
+            blocks[shard.rows.start].append(_Holder(index, shard.worker, within, whole))
         starts = np.array(sorted(blocks), np.int64)
         routed_before = bool(bands) and np.array_equal(starts, bands[-1].starts)
-        bands.append(_Band(range(left, right), starts, routed_before, [blocks[start] for start in sorted(blocks)]))
+        bands.append(_Band(columns, starts, routed_before, [blocks[start] for start in sorted(blocks)]))
     return bands
 
 
@@ -91,7 +92,7 @@ class _Awaited(NamedTuple):
 def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
     planned = specs.get(table.name)
     if planned is None:
-        raise ValueError(f"the plan has no table {table.name!r}; it has {list(specs)}")
+        raise ValueError(f"the plan has no table {table.name!r}{suggestion(table.name, specs)}")
     if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
         raise ValueError(f"the plan is for {planned}, not for {table}")
 
@@ -110,7 +111,7 @@ class _ShardedLookup:
             if shard.table in tables:
                 indexes[shard.table].append(index)
                 sources[shard.worker][index] = ShardSource(tables[shard.table], shard)
-        bands = {name: _bands(plan, indexes[name], table.rows) for name, table in tables.items()}
+        bands = {name: _bands(plan, indexes[name], table) for name, table in tables.items()}
         self.feature_bands = list(_feature_bands(features, bands))
         self.calls = count()
         self.exchange = backend.connect({name: partial(open_shards, own, threads) for name, own in sources.items()})
@@ -169,7 +170,7 @@ class ShardedBackend:
             raise TypeError(f"expected a Plan from sharding.plan, not {type(plan).__name__}")
         self.plan = plan
         self._cache_counts: dict[str, tuple[int, int]] = {}
-        self._lock = threading.Lock()
+        self._lock = PerProcess(threading.Lock)
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         """Load the shards and return the lookup function. `Engine` calls this."""
@@ -185,14 +186,14 @@ class ShardedBackend:
         return lambda requests: {worker: servers[worker](request) for worker, request in requests.items()}
 
     def _count(self, table: str, hits: int, misses: int) -> None:
-        with self._lock:
+        with self._lock.get():
             before = self._cache_counts.get(table, (0, 0))
             self._cache_counts[table] = before[0] + hits, before[1] + misses
 
     @property
     def hit_rates(self) -> dict[str, float]:
         """For each cached table used so far, the share of each batch's distinct rows that were in the cache."""
-        with self._lock:
+        with self._lock.get():
             return {table: hits / (hits + misses) for table, (hits, misses) in self._cache_counts.items()}
 
     def __repr__(self) -> str:

@@ -1,11 +1,23 @@
 """The check that blocks hold each value of a table exactly once, not counting replicas."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
 from .. import formats
 from ..protocols import Block
 from ..table import TableSpec
+
+
+def column_bands(spans: Sequence[range], dim: int) -> Iterator[tuple[range, list[int]]]:
+    """Each run of columns that no span's edge divides, from left to right, with the indexes of the spans over it."""
+    starting = defaultdict(list)
+    for index, span in enumerate(spans):
+        starting[span.start].append(index)
+    over: list[int] = []
+    for left, right in pairwise(sorted({0, dim, *starting, *(span.stop for span in spans)})):
+        over = [index for index in over if spans[index].stop > left] + starting[left]
+        yield range(left, right), over
 
 
 def _check_block(spec: TableSpec, block: Block, workers: Collection[str]) -> None:
@@ -34,12 +46,12 @@ def check_cover(spec: TableSpec, blocks: Sequence[Block], workers: Collection[st
     for (rows, columns), names in holders.items():
         if len(names) > 1 and (None in names or len(set(names)) < len(names)):
             raise ValueError(f"rows {rows!r}, columns {columns!r} appear twice; replicas must name different workers")
-    edges = sorted({0, spec.dim, *(edge for _, columns in holders for edge in (columns.start, columns.stop))})
-    for left, right in pairwise(edges):
-        spans = sorted((rows.start, rows.stop) for rows, columns in holders if left in columns)
+    rectangles = list(holders)
+    for band, over in column_bands([columns for _, columns in rectangles], spec.dim):
+        spans = sorted((rectangles[index][0].start, rectangles[index][0].stop) for index in over)
         reached = 0
         for start, stop in [*spans, (spec.rows, spec.rows)]:
             if start != reached or not spans:
                 fault = "more than one block" if start < reached else "no block"
-                raise ValueError(f"row {min(start, reached)}, columns {left} to {right - 1} are in {fault}")
+                raise ValueError(f"row {min(start, reached)}, columns {band[0]} to {band[-1]} are in {fault}")
             reached = stop

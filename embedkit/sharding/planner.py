@@ -10,6 +10,7 @@ from ..table import TableSpec
 from ..text import show_bytes
 from . import sizes
 from .allocation import Allocation
+from .demand import Demand
 from .placement import Plan
 
 DEFAULT_STRATEGIES = ("table_wise", "table_row_wise", "row_wise", "column_wise")
@@ -37,6 +38,7 @@ class _Planner:
         self.defaults = _resolve(DEFAULT_STRATEGIES)
         self.by_size = sorted(specs, key=lambda spec: (-spec.nbytes, spec.name))
         self.by_traffic = sorted(self.by_size, key=lambda spec: -spec.ids_per_sample * spec.row_bytes)
+        self.demands = {spec.name: Demand(spec, batch_size) for spec in specs}
         self.shortfall = ""
 
     def attempt(self, order: Sequence[TableSpec], tight: bool, cached: Collection[str]) -> Allocation | None:
@@ -46,18 +48,30 @@ class _Planner:
         for index, spec in enumerate(order):
             strategies, exhaustive = self.named.get(spec.name, self.defaults), spec.name not in self.named
             modes = (True, False) if spec.name in cached else (False,)
-            if not any(allocation.place(spec, strategies, mode, exhaustive) for mode in modes):
+            if not any(allocation.place(self.demands[spec.name], strategies, mode, exhaustive) for mode in modes):
                 self.shortfall = _shortfall(spec, allocation, strategies, order[index + 1 :], spec.name in cached)
                 return None
-        allocation.rebalance()
         return allocation
 
     def allocations(self, cached: Collection[str]) -> Iterator[Allocation]:
         orders = [(self.by_traffic, False), (self.by_size, False), (self.by_size, True)]
+        if self.by_traffic == self.by_size:
+            del orders[0]
         return (allocation for order, tight in orders if (allocation := self.attempt(order, tight, cached)))
 
+    def may_fit(self, cached: Collection[str]) -> bool:
+        """False if no attempt can succeed, which is far quicker to tell than by making one."""
+        least = sum(demand.least_memory[name in cached] for name, demand in self.demands.items())
+        return least <= sum(worker.memory for worker in self.workers)
+
     def best(self, cached: Collection[str]) -> Allocation | None:
-        return min(self.allocations(cached), key=lambda one: (len(one.pieces), max(one.traffic.values())), default=None)
+        """The attempt with the fewest shards, and among those the one whose busiest worker is least busy."""
+        allocations = list(self.allocations(cached))
+        fewest = min((len(allocation.pieces) for allocation in allocations), default=0)
+        finalists = [allocation for allocation in allocations if len(allocation.pieces) == fewest]
+        for allocation in finalists:
+            allocation.rebalance()
+        return min(finalists, key=lambda allocation: max(allocation.traffic.values()), default=None)
 
     def best_with_caches(self) -> Allocation | None:
         """Cache as few tables as will do: those that fit no memory, then those read least for their size."""
@@ -67,8 +81,9 @@ class _Planner:
         )
 
         def enough(count: int) -> bool:
-            resident = sum(spec.nbytes for spec in coldest[count:])
-            return resident <= memory and any(self.allocations({spec.name for spec in coldest[:count]}))
+            cached = {spec.name for spec in coldest[:count]}
+            # With every table cached the attempt is made even if it is hopeless, since it words the shortfall.
+            return (count >= len(coldest) or self.may_fit(cached)) and any(self.allocations(cached))
 
         # More caches can fail where fewer fit, once the disks are full; so grow the count before bisecting.
         low, high = 0, 1
@@ -121,8 +136,9 @@ def plan(
     for name in strategies:
         require.choice(name, tables, "a table in strategies")
     planner = _Planner(list(tables.values()), list(named_workers.values()), batch_size, strategies)
-    allocation = planner.best(())
-    if allocation is None and any(worker.disk for worker in planner.workers):
+    can_cache = any(worker.disk for worker in planner.workers)
+    allocation = planner.best(()) if not can_cache or planner.may_fit(()) else None
+    if allocation is None and can_cache:
         allocation = planner.best_with_caches()
     if allocation is None:
         raise ValueError(planner.shortfall)

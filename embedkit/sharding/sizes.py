@@ -62,7 +62,12 @@ def resident_bytes(spec: TableSpec, rows: range, columns: range, memory: int) ->
     return shard_bytes(spec, rows, columns)
 
 
+def fetch_bytes(spec: TableSpec) -> int:
+    """What a cached shard needs for each id that it is sent."""
+    return 2 * spec.row_bytes + FETCH_INDEX_BYTES
+
+
 def buffer_bytes(spec: TableSpec, rows: range, columns: range, batch_size: int, cached: bool = False) -> int:
     """What a shard needs for a batch: input, output and, if it is cached, room to fetch a row for every id."""
-    fetching = _ids(spec, rows, batch_size) * (2 * spec.row_bytes + FETCH_INDEX_BYTES) if cached else 0
+    fetching = _ids(spec, rows, batch_size) * fetch_bytes(spec) if cached else 0
     return input_bytes(spec, rows, batch_size) + output_bytes(columns, batch_size) + fetching

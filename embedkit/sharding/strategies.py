@@ -9,6 +9,7 @@ from ..table import TableSpec
 Splits = Iterator[list[Block]]
 WIDE_COLUMNS = 128  # narrower column shards repeat every id, scale and bias for little data
 COLUMN_STEP = 4  # fills whole bytes in every format
+MOST_COLUMN_BLOCKS = 16_384  # for one table; each block is sent every id
 
 
 def table_wise(spec: TableSpec, workers: Sequence[Worker]) -> Splits:
@@ -50,16 +51,26 @@ def table_row_wise(spec: TableSpec, workers: Sequence[Worker]) -> Splits:
         yield from row_wise(spec, members)
 
 
+def column_widths(dim: int) -> list[int]:
+    """The widths of block that `column_wise` offers, the preferred one first."""
+    counts = range(2, min(dim // WIDE_COLUMNS, MOST_COLUMN_BLOCKS) + 1)
+    first = min((dim // count for count in counts if dim % (count * COLUMN_STEP) == 0), default=dim)
+    steps = -(-dim // COLUMN_STEP)
+    narrower = {-(-steps // count) * COLUMN_STEP for count in range(2, min(steps, MOST_COLUMN_BLOCKS) + 1)}
+    return [first, *sorted(narrower - {first}, reverse=True)]
+
+
+def column_blocks(spec: TableSpec, width: int) -> list[Block]:
+    return [Block(range(spec.rows), range(start, min(start + width, spec.dim))) for start in range(0, spec.dim, width)]
+
+
 def column_wise(spec: TableSpec, workers: Sequence[Worker]) -> Splits:
     """TorchRec's equal blocks of at least 128 columns; else ever narrower ones."""
-    widths = [width for width in range(WIDE_COLUMNS, spec.dim, COLUMN_STEP) if spec.dim % width == 0]
-    first = min(widths, default=spec.dim)
-    steps = -(-spec.dim // COLUMN_STEP)
-    narrower = {-(-steps // count) * COLUMN_STEP for count in range(2, steps + 1)}
-    for width in [first, *sorted(narrower - {first}, reverse=True)]:
-        yield [
-            Block(range(spec.rows), range(start, min(start + width, spec.dim))) for start in range(0, spec.dim, width)
-        ]
+    for width in column_widths(spec.dim):
+        yield column_blocks(spec, width)
+
+
+BUILT_IN = (table_wise, row_wise, column_wise, table_row_wise, replicated)
 
 
 @hookimpl
@@ -67,4 +78,4 @@ def embedkit_sharding_strategies() -> dict[str, Callable[[], Strategy]]:
     def factory(strategy: Strategy) -> Callable[[], Strategy]:
         return lambda: strategy
 
-    return {s.__name__: factory(s) for s in (table_wise, row_wise, column_wise, table_row_wise, replicated)}
+    return {s.__name__: factory(s) for s in BUILT_IN}
