@@ -7,7 +7,6 @@ scale and a bias: float32 for int8, float16 for int4 and int2. This is PyTorch's
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +17,7 @@ from ._checks.coerce import Array
 from ._checks.errors import RowError
 from ._native.drivers.rowwise import transform
 from ._native.runtime.arrays import RowBlock, aligned_empty
+from ._native.runtime.forks import cached_property
 from ._native.runtime.traits import format_traits
 
 ALIGNMENT = 64

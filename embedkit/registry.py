@@ -4,12 +4,15 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import pluggy
 
 from ._checks.errors import blaming
+from ._native.runtime.forks import PerProcess
+from ._native.runtime.threads import fork_depth
 from .protocols import Hooks, Processor
 
 BUILT_IN = {
@@ -23,6 +26,7 @@ KINDS = {
     "backend": "embedkit_backends",
 }
 OFF_SWITCH = "EMBEDKIT_DISABLE_PLUGINS"
+FORK_WAIT_SECONDS = 5  # bounded, since the plugin may itself be waiting for the thread that forks
 
 Factories = Mapping[str, Callable[..., Any]]
 
@@ -54,30 +58,52 @@ def _offers(plugin: object) -> dict[str, Factories]:
     return offers
 
 
+def _warn_not_loaded(label: str, cause: str) -> None:
+    warnings.warn(f"embedkit plugin {label} was not loaded: {cause}", RuntimeWarning, stacklevel=2)
+
+
 class Registry:
     """What each plugin offers, as {plugin: {kind: {name: factory}}}."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a plugin may use embedkit while it is being imported
+        self._lock = PerProcess(threading.RLock)  # a plugin may use embedkit while it is being imported
         self._built_in: dict[str, dict[str, Factories]] = {}
         self._plugins: dict[str, dict[str, Factories]] = {}
         self._pending: list[tuple[str, Callable[[], object]]] | None = None
+        self._loading: dict[str, int] = {}  # the plugins being imported, each with the fork depth at which it began
 
     def plugins(self, kinds: Iterable[str] = BUILT_IN) -> dict[str, dict[str, Factories]]:
         """Only the built-ins of these `kinds` are loaded, so that a server need not import the planner."""
-        with self._lock:
+        with self._lock.get():
             for module in (BUILT_IN[kind] for kind in kinds):
                 if module not in self._built_in:
                     self._built_in[module] = _offers(import_module(module))
             if self._pending is None:
                 self._pending = list(_installed())
+            # Trying these again would hang on the import lock of a thread that this process does not have.
+            for label in [label for label, depth in self._loading.items() if depth != fork_depth()]:
+                del self._loading[label]
+                _warn_not_loaded(label, "the process forked while it was being imported")
             while self._pending:
-                label, load = self._pending.pop(0)
-                try:
-                    self._plugins[label] = _offers(load())
-                except (Exception, SystemExit) as error:
-                    warnings.warn(f"embedkit plugin {label} was not loaded: {error!r}", RuntimeWarning, stacklevel=2)
+                self._load(*self._pending.pop(0))
             return self._built_in | self._plugins
+
+    def _load(self, label: str, load: Callable[[], object]) -> None:
+        self._loading[label] = fork_depth()
+        try:
+            self._plugins[label] = _offers(load())
+        except (Exception, SystemExit) as error:
+            _warn_not_loaded(label, repr(error))
+        finally:
+            self._loading.pop(label, None)
+
+    def hold_for_fork(self) -> None:
+        """Let another thread finish loading plugins first: a child cannot complete an import that it had begun."""
+        self._lock.get().acquire(timeout=FORK_WAIT_SECONDS)
+
+    def release_after_fork(self) -> None:
+        with suppress(RuntimeError):  # the wait ran out, so the lock is not ours
+            self._lock.get().release()
 
     def factory(self, kind: str, name: str) -> Callable[..., Any]:
         offered = {plugin: offers.get(kind, {}) for plugin, offers in self.plugins([kind]).items()}
@@ -91,6 +117,7 @@ class Registry:
 
 
 registry = Registry()
+os.register_at_fork(before=registry.hold_for_fork, after_in_parent=registry.release_after_fork)
 
 
 def make_processor(name: str, /, **options: Any) -> Processor:

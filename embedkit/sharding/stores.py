@@ -11,6 +11,7 @@ from .._checks.coerce import Array
 from .._native.drivers import lookup
 from .._native.drivers.descriptors import PooledFeature
 from .._native.runtime.arrays import aligned_empty, check_out
+from .._native.runtime.forks import PerProcess
 from ..batch import id_map
 from ..files import OpenFile
 from ..table import Table, TableSpec, storage_of
@@ -78,25 +79,39 @@ class ResidentShard:
         return Fetched(self.table, ids)
 
 
+class LockedCache(NamedTuple):
+    lock: "threading.Lock"  # a function, not a class, before Python 3.13
+    cache: row_cache.RowCache
+
+
 class CachedShard:
     """Each batch gets its own copy of the rows it uses, so it may use more than the cache holds."""
 
     def __init__(self, source: ShardSource) -> None:
         spec, columns = source.spec, source.shard.columns
         capacity = source.shard.nbytes // sizes.cache_bytes(spec, columns, 1)
-        self.source, self.lock = source, threading.Lock()
-        self.cache = row_cache.RowCache(capacity, sizes.tensor_bytes(1, len(columns), spec.format))
+        row_bytes = sizes.tensor_bytes(1, len(columns), spec.format)
+
+        def empty() -> LockedCache:
+            return LockedCache(threading.Lock(), row_cache.RowCache(capacity, row_bytes))
+
+        def inherit(parent: LockedCache) -> LockedCache:
+            # A cache that was in use at the fork may hold one id's row under another id.
+            return empty() if parent.lock.locked() else LockedCache(threading.Lock(), parent.cache)
+
+        self.source, self.locked_cache = source, PerProcess(empty, inherit)
 
     def rows_for(self, ids: Array) -> Fetched:
         distinct, places = id_map.distinct(ids)
         rows = self.source.empty_rows(len(distinct), len(self.source.shard.columns))
-        with self.lock:
-            missing = np.flatnonzero(~self.cache.get(distinct, rows))
+        lock, cache = self.locked_cache.get()
+        with lock:
+            missing = np.flatnonzero(~cache.get(distinct, rows))
         if len(missing):
             missing = missing[np.argsort(distinct[missing])]  # in file order
             rows[missing] = self.source.read_some(distinct[missing])
-            with self.lock:
-                self.cache.put(distinct, rows, missing)
+            with lock:
+                cache.put(distinct, rows, missing)
         table = Table(self.source.spec.name, rows, self.source.spec.format)
         return Fetched(table, places, hits=len(distinct) - len(missing), misses=len(missing))
 

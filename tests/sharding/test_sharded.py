@@ -104,7 +104,7 @@ def test_estimates_equal_what_is_allocated(rng, format):
         shard = Shard("t", *place[1:3], "w", sizes.resident_bytes(*place), sizes.is_cached(*place))
         store = kind(ShardSource(table, shard))
         assert shard.cached == (kind is CachedShard)
-        assert shard.nbytes == (store.cache.nbytes if shard.cached else store.table.data.nbytes)
+        assert shard.nbytes == (store.locked_cache.get().cache.nbytes if shard.cached else store.table.data.nbytes)
 
 
 def test_buffer_estimates_equal_what_is_sent_and_returned():
