@@ -4,8 +4,8 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2 };  // layout.FORMATS
-enum { SUM, MEAN, MAX };                                // layout.POOLINGS
+enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2 };  // layout.FORMATS
+enum { SUM, MEAN, MAX };  // layout.POOLINGS
 enum { COLUMNS = 4, IN_FLIGHT = 4 };
 
 struct Feature {  // layout.DESCRIPTOR
@@ -36,26 +36,75 @@ __device__ inline T load(const char* row, i64 index) {
     return __ldg(reinterpret_cast<const T*>(row) + index);
 }
 
-template <int format>
-__device__ inline float4 load_columns(const char* row, i64 group, i64 trailer) {
-    if (format == FLOAT32) return load<float4>(row, group);
-    if (format == FLOAT16 || format == BFLOAT16) {
-        uint2 v = load<uint2>(row, group);
-        if (format == FLOAT16) return make_float4(from_half(v.x), from_half(v.x >> 16), from_half(v.y), from_half(v.y >> 16));
-        return make_float4(__uint_as_float(v.x << 16), __uint_as_float(v.x & 0xFFFF0000u),
-                           __uint_as_float(v.y << 16), __uint_as_float(v.y & 0xFFFF0000u));
-    }
-    const int bits = format == INT8 ? 8 : format == INT4 ? 4 : 2;
+template <int bits>
+__device__ inline float4 dequantize(unsigned codes, float scale, float bias) {
     const unsigned top = (1u << bits) - 1;
-    unsigned codes = format == INT8   ? load<unsigned>(row, group)
-                     : format == INT4 ? load<unsigned short>(row, group)
-                                      : load<unsigned char>(row, group);
-    unsigned first = load<unsigned>(row + trailer, 0);
-    float scale = format == INT8 ? __uint_as_float(first) : from_half(first);
-    float bias = format == INT8 ? load<float>(row + trailer, 1) : from_half(first >> 16);
     return make_float4(fmaf(codes & top, scale, bias), fmaf(codes >> bits & top, scale, bias),
                        fmaf(codes >> 2 * bits & top, scale, bias), fmaf(codes >> 3 * bits & top, scale, bias));
 }
+
+// What one thread needs of one row, as it is stored. `fetch` only loads and `decode` only computes: a thread
+// stalls at the first use of a loaded word, so any arithmetic in `fetch` would hold up the next row's loads.
+// There is no general case, so a format without its own does not compile.
+template <Format format>
+struct Words;
+
+template <>
+struct Words<FLOAT32> {
+    float4 values;
+    __device__ void fetch(const char* row, i64 group, i64) { values = load<float4>(row, group); }
+    __device__ float4 decode() const { return values; }
+};
+
+template <>
+struct Words<FLOAT16> {
+    uint2 pairs;
+    __device__ void fetch(const char* row, i64 group, i64) { pairs = load<uint2>(row, group); }
+    __device__ float4 decode() const {
+        return make_float4(from_half(pairs.x), from_half(pairs.x >> 16), from_half(pairs.y), from_half(pairs.y >> 16));
+    }
+};
+
+template <>
+struct Words<BFLOAT16> {
+    uint2 pairs;
+    __device__ void fetch(const char* row, i64 group, i64) { pairs = load<uint2>(row, group); }
+    __device__ float4 decode() const {
+        return make_float4(__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xFFFF0000u),
+                           __uint_as_float(pairs.y << 16), __uint_as_float(pairs.y & 0xFFFF0000u));
+    }
+};
+
+template <>
+struct Words<INT8> {
+    unsigned codes;
+    float scale, bias;
+    __device__ void fetch(const char* row, i64 group, i64 trailer) {
+        codes = load<unsigned>(row, group);
+        scale = load<float>(row + trailer, 0);
+        bias = load<float>(row + trailer, 1);
+    }
+    __device__ float4 decode() const { return dequantize<8>(codes, scale, bias); }
+};
+
+// `Codes` is the integer that four codes fill. The scale and the bias are float16, and share a word.
+template <typename Codes, int bits>
+struct SubByteWords {
+    unsigned codes, scale_and_bias;
+    __device__ void fetch(const char* row, i64 group, i64 trailer) {
+        codes = load<Codes>(row, group);
+        scale_and_bias = load<unsigned>(row + trailer, 0);
+    }
+    __device__ float4 decode() const {
+        return dequantize<bits>(codes, from_half(scale_and_bias), from_half(scale_and_bias >> 16));
+    }
+};
+
+template <>
+struct Words<INT4> : SubByteWords<unsigned short, 4> {};
+
+template <>
+struct Words<INT2> : SubByteWords<unsigned char, 2> {};
 
 __device__ inline float pool_value(float total, float value, float weight, bool maximum, bool first) {
     if (!maximum) return fmaf(value, weight, total);
@@ -63,32 +112,35 @@ __device__ inline float pool_value(float total, float value, float weight, bool 
     return first || value > total || value != value ? value : total;
 }
 
-template <int format>
+template <Format format>
 __device__ inline float4 pool_bag(const Feature& feature, i64 group, const i64* ids, const float* weights, i64 start,
                                   i64 stop, u64& bad) {
     const bool maximum = feature.pooling == MAX;
     float4 total = make_float4(0, 0, 0, 0);
     i64 count = 0;
     for (i64 i = start; i < stop; i += IN_FLIGHT) {
-        // Several rows are requested before any is used, to hide the latency of memory.
-        float4 rows[IN_FLIGHT] = {};
+        // Several ids are requested, then all their rows, and only then is one decoded. That hides memory's latency.
+        i64 id[IN_FLIGHT];
         bool used[IN_FLIGHT];
+        Words<format> words[IN_FLIGHT] = {};
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; k++) id[k] = i + k < stop ? __ldg(ids + i + k) : 0;
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
-            i64 id = i + k < stop ? __ldg(ids + i + k) : 0;
-            bool wanted = i + k < stop && !(feature.padded && id == feature.padding_id);
-            used[k] = wanted && (u64)id < (u64)feature.rows;
+            bool wanted = i + k < stop && !(feature.padded && id[k] == feature.padding_id);
+            used[k] = wanted && (u64)id[k] < (u64)feature.rows;
             bad += wanted && !used[k];
-            if (used[k]) rows[k] = load_columns<format>((const char*)feature.table + id * feature.pitch, group, feature.trailer);
+            if (used[k]) words[k].fetch((const char*)feature.table + id[k] * feature.pitch, group, feature.trailer);
         }
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
             if (!used[k]) continue;
+            const float4 row = words[k].decode();
             float weight = weights ? __ldg(weights + i + k) : 1.0f;
-            total = make_float4(pool_value(total.x, rows[k].x, weight, maximum, !count),
-                                pool_value(total.y, rows[k].y, weight, maximum, !count),
-                                pool_value(total.z, rows[k].z, weight, maximum, !count),
-                                pool_value(total.w, rows[k].w, weight, maximum, !count));
+            total = make_float4(pool_value(total.x, row.x, weight, maximum, !count),
+                                pool_value(total.y, row.y, weight, maximum, !count),
+                                pool_value(total.z, row.z, weight, maximum, !count),
+                                pool_value(total.w, row.w, weight, maximum, !count));
             count++;
         }
     }
@@ -123,14 +175,14 @@ extern "C" __global__ void lookup(const Feature* features, const int* owners, i6
     const i64 sample = place / own_groups, group = place - sample * own_groups;
     const i64 start = __ldg(offsets + key * size + sample), stop = __ldg(offsets + key * size + sample + 1);
     u64 bad = 0;
-    float4 total;
-    switch (feature.format) {
+    float4 total = {};
+    switch ((Format)feature.format) {
         case FLOAT32: total = pool_bag<FLOAT32>(feature, group, ids, weights, start, stop, bad); break;
         case FLOAT16: total = pool_bag<FLOAT16>(feature, group, ids, weights, start, stop, bad); break;
         case BFLOAT16: total = pool_bag<BFLOAT16>(feature, group, ids, weights, start, stop, bad); break;
         case INT8: total = pool_bag<INT8>(feature, group, ids, weights, start, stop, bad); break;
         case INT4: total = pool_bag<INT4>(feature, group, ids, weights, start, stop, bad); break;
-        default: total = pool_bag<INT2>(feature, group, ids, weights, start, stop, bad);
+        case INT2: total = pool_bag<INT2>(feature, group, ids, weights, start, stop, bad); break;
     }
     if (bad && group == 0) atomicAdd(bad_ids, bad);
     store_columns(out + sample * out_stride, feature.column + group * COLUMNS, feature.dim - group * COLUMNS, out_format, total);

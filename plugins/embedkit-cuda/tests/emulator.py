@@ -71,6 +71,7 @@ class DeviceArray:
 def build_shim(source, folder):
     Path(folder, "kernel.cu").write_text(source)
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", f'-DKERNEL_SOURCE="{folder}/kernel.cu"']
+    flags.append("-Werror=switch")  # a format that the kernel's switch leaves out
     traps = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
     subprocess.run(["c++", *flags, *traps, Path(__file__).with_name("shim.cpp"), "-o", f"{folder}/shim.so"], check=True)
     return ctypes.CDLL(f"{folder}/shim.so")

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from embedkit_cuda import layout, runtime
+from embedkit_cuda import layout
 
 import embedkit as ek
 from embedkit.testing import check_backend
@@ -50,6 +50,17 @@ def test_nan_an_empty_table_and_an_upload_in_chunks(cupy, monkeypatch):
     result = engine.lookup(ek.Batch.from_lists({"a": [[0, 1, 2], [3]]}))
     np.testing.assert_array_equal(result, [[np.nan, 3, 0, 0], [-4, 4, 0, 0]])
     assert engine.skipped_ids == 4
+
+
+@pytest.mark.parametrize("format", layout.FORMATS)
+@pytest.mark.parametrize("dim", [1028, 4100])
+def test_a_row_may_be_wider_than_a_block_of_threads(cupy, format, dim):
+    rng = np.random.default_rng(0)
+    wide = ek.Table("wide", rng.normal(size=(9, dim))).astype(format)
+    features = [FEATURES[0], *(ek.Feature(pooling, wide, key="w", pooling=pooling) for pooling in layout.POOLINGS)]
+    batch = ek.Batch.from_lists({"a": [[0], [1], []], "w": [[8, 0, 3, 3, 5, 1], [], [2]]})
+    expected = ek.Engine(features).lookup(batch)
+    np.testing.assert_allclose(ek.Engine(features, backend="cuda").lookup(batch), expected, atol=1e-5)
 
 
 def test_addresses_pass_four_gigabytes(gpu):
@@ -120,23 +131,3 @@ def test_cupy_is_imported_only_for_its_backend():
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "True False\n" and 'backend="cuda"' in result.stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize("architecture", [75, 90])
-def test_nvrtc_compiles_vector_loads_and_nothing_that_the_shim_cannot_run(architecture):
-    from cupy_backends.cuda.libs import nvrtc
-
-    def compiled(target, result):
-        program = nvrtc.createProgram(runtime.SOURCE, "lookup.cu", (), ())
-        try:
-            nvrtc.compileProgram(
-                program, [*runtime.OPTIONS, "-ftz=true", f"-arch={target}_{architecture}"]
-            )  # CuPy adds -ftz
-        finally:
-            assert not nvrtc.getProgramLog(program)
-        return result(program)
-
-    ptx = compiled("compute", nvrtc.getPTX).decode()
-    assert compiled("sm", nvrtc.getCUBIN).startswith(b"\x7fELF")
-    assert ".entry lookup" in ptx and "ld.global.nc.v4.f32" in ptx
-    assert not [word for word in ("bar.sync", "barrier", "shfl", ".shared", ".local") if word in ptx]

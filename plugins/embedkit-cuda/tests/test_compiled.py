@@ -1,0 +1,49 @@
+"""What NVRTC makes of the kernel. Compiling needs no GPU."""
+
+import re
+from collections import Counter
+from functools import cache
+
+import pytest
+from embedkit_cuda import layout, runtime
+
+
+@cache
+def compiled(target):
+    from cupy_backends.cuda.libs import nvrtc
+
+    program = nvrtc.createProgram(runtime.SOURCE, "lookup.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [*runtime.OPTIONS, "-ftz=true", f"-arch={target}"])  # CuPy adds -ftz
+    finally:
+        assert not nvrtc.getProgramLog(program)
+    return nvrtc.getCUBIN(program) if target.startswith("sm") else nvrtc.getPTX(program).decode()
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_nvrtc_compiles_vector_loads_and_nothing_that_the_shim_cannot_run(architecture):
+    ptx = compiled(f"compute_{architecture}")
+    assert compiled(f"sm_{architecture}").startswith(b"\x7fELF")
+    assert ".entry lookup" in ptx and re.search(r"ld\.global\.nc\.v4\.[fb]32", ptx)
+    assert not [word for word in ("bar.sync", "barrier", "shfl", ".shared", ".local") if word in ptx]
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_four_rows_are_loaded_before_any_is_decoded(architecture):
+    # Decoding converts to float32 or multiplies, so between two such instructions lie loads that are in flight together.
+    stretches = re.split(r"\b(?:cvt|fma|mul)\.\S*f32", compiled(f"compute_{architecture}"))
+    loads = [re.findall(r"ld\.global\.nc\.(?:v(\d)\.)?[a-z](\d+)", stretch) for stretch in stretches]
+    together = [Counter(f"{lanes or 1}x{bits}" for lanes, bits in stretch) for stretch in loads]
+    words_of_a_row = {
+        "float32": ["4x32"],
+        "float16": ["2x32"],
+        "bfloat16": ["2x32"],
+        "int8": ["1x32"] * 3,
+        "int4": ["1x16", "1x32"],
+        "int2": ["1x8", "1x32"],
+    }
+    for format in layout.FORMATS:
+        four_rows = Counter(words_of_a_row[format] * 4)
+        matches = [stretch for stretch in together if stretch >= four_rows]
+        assert matches, format
+        together.remove(matches[0])
