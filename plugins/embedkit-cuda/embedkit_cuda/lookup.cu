@@ -7,6 +7,7 @@ typedef unsigned long long u64;
 enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2 };  // layout.FORMATS
 enum { SUM, MEAN, MAX };  // layout.POOLINGS
 enum { COLUMNS = 4, IN_FLIGHT = 4 };
+enum { SUM_BLOCK = 256 };  // the most ids that are added in float32; a multiple of IN_FLIGHT
 
 struct Feature {  // layout.DESCRIPTOR
     i64 table, rows, pitch, trailer, dim, column, first_group, padding_id, padded, format, pooling;
@@ -117,8 +118,14 @@ __device__ inline float4 pool_bag(const Feature& feature, i64 group, const i64* 
                                   i64 stop, u64& bad) {
     const bool maximum = feature.pooling == MAX;
     float4 total = make_float4(0, 0, 0, 0);
+    double earlier[COLUMNS] = {};
     i64 count = 0;
     for (i64 i = start; i < stop; i += IN_FLIGHT) {
+        // A float32 total drifts as it outgrows its terms, so a long sum moves to float64 a block at a time.
+        if (!maximum && i > start && (i - start) % SUM_BLOCK == 0) {
+            earlier[0] += total.x, earlier[1] += total.y, earlier[2] += total.z, earlier[3] += total.w;
+            total = make_float4(0, 0, 0, 0);
+        }
         // Several ids are requested, then all their rows, and only then is one decoded. That hides memory's latency.
         i64 id[IN_FLIGHT];
         bool used[IN_FLIGHT];
@@ -144,6 +151,8 @@ __device__ inline float4 pool_bag(const Feature& feature, i64 group, const i64* 
             count++;
         }
     }
+    if (!maximum && stop - start > SUM_BLOCK)
+        total = make_float4(earlier[0] + total.x, earlier[1] + total.y, earlier[2] + total.z, earlier[3] + total.w);
     if (feature.pooling != MEAN || count < 2) return total;
     return make_float4(total.x / count, total.y / count, total.z / count, total.w / count);
 }

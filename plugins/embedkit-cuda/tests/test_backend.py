@@ -63,6 +63,15 @@ def test_a_row_may_be_wider_than_a_block_of_threads(cupy, format, dim):
     np.testing.assert_allclose(ek.Engine(features, backend="cuda").lookup(batch), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [256, 257, 513, 2_000_000])
+def test_a_long_bag_does_not_drift(cupy, length):
+    row = np.float32([0.7, -0.3, 0.1, 5])
+    table = ek.Table("t", [row])
+    features = [ek.Feature(pooling, table, key="a", pooling=pooling) for pooling in layout.POOLINGS]
+    result = ek.Engine(features, backend="cuda").lookup(ek.Batch(["a"], np.zeros(length, np.int64), [0, length]))
+    np.testing.assert_allclose(result[0], np.concatenate([row * length, row, row]), rtol=1e-5)
+
+
 def test_addresses_pass_four_gigabytes(gpu):
     rows = np.zeros((2**20 + 8, 1024), np.float32)
     rows[-1] = 7
