@@ -16,7 +16,8 @@ def working_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise ImportError(
-            'backend="cuda" needs CuPy: install the build for your CUDA version, such as `pip install cupy-cuda12x`'
+            'backend="cuda" needs CuPy: install the build for your CUDA version, such as '
+            '`pip install "cupy-cuda12x[ctk]"`'
         ) from error
     try:
         if cupy.cuda.runtime.getDeviceCount():

@@ -125,7 +125,7 @@ def test_no_driver_or_no_gpu(emulator, status, message):
 
 def test_no_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match="pip install cupy-cuda12x"):
+    with pytest.raises(ImportError, match=r'pip install "cupy-cuda12x\[ctk\]"'):
         ek.Engine(FEATURES, backend="cuda")
 
 
