@@ -42,7 +42,16 @@ class ShardSource:
             self.file, self.offset = place.file, place.offset + shard.rows.start * table.spec.row_bytes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if self.file is None else vars(self) | {"rows": None}
+        if self.file is not None:
+            return vars(self) | {"rows": None}
+        # Only the shard's own columns travel, as contiguous bytes: pickle can hand those out of band, so
+        # that a backend may send them in pieces. It would copy bfloat16 or strided rows into the stream.
+        return vars(self) | {"rows": np.ascontiguousarray(self.read_all()).view(np.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.rows is not None:
+            self.rows = self.rows.view(formats.LAYOUTS[self.spec.format].dtype)
 
     def empty_rows(self, count: int, dim: int) -> Array:
         layout = formats.LAYOUTS[self.spec.format]

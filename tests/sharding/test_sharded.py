@@ -107,6 +107,19 @@ def test_estimates_equal_what_is_allocated(rng, format):
         assert shard.nbytes == (store.locked_cache.get().cache.nbytes if shard.cached else store.table.data.nbytes)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("columns", [range(32), range(8, 24)])
+def test_a_shard_in_memory_pickles_only_its_own_bytes_and_out_of_band(rng, format, columns):
+    table, rows, buffers = reference.table(rng, 1000, 32, format), range(100, 700), []
+    shard = Shard("t", rows, columns, "w", sizes.shard_bytes(table.spec, rows, columns))
+    source = ShardSource(table, shard)
+    pickled = pickle.dumps(source, 5, buffer_callback=buffers.append)
+    assert len(pickled) < 1000 and [len(buffer.raw()) for buffer in buffers] == [shard.nbytes]
+    for copy in (pickle.loads(pickled, buffers=buffers), pickle.loads(pickle.dumps(source))):
+        np.testing.assert_array_equal(copy.read_all(), source.read_all(), strict=True)
+        np.testing.assert_array_equal(copy.read_some(np.array([5, 0])), source.read_all()[[5, 0]], strict=True)
+
+
 def test_buffer_estimates_equal_what_is_sent_and_returned():
     class Spy(Remote):
         def connect(self, loaders):
