@@ -15,15 +15,16 @@ class _ClusterShards(ShardedBackend):
         self.client, self.timeout = client, timeout
 
     def connect(self, loaders: Mapping[str, Any]) -> Connection:
-        return Connection(self.client, loaders, self.plan.memory_used, self.timeout)
+        return Connection(self.client, loaders, self.plan, self.timeout)
 
 
 class DaskBackend:
     """Keeps an engine's tables on the workers of a `distributed.Client`.
 
     With no `plan`, it plans from the workers' memory limits. Workers read a loaded model's shards
-    from its file, which they must see at the same path; other tables are sent to them. A lookup
-    waits `timeout` seconds for lost workers to return and reload, and then raises `TimeoutError`.
+    from its file, which they must see at the same path; other tables are sent to them. Shards that
+    would make Dask pause a worker raise `MemoryError`. A lookup waits `timeout` seconds for lost workers
+    to return and reload, and then raises `TimeoutError`.
     """
 
     def __init__(self, client: Any, plan: Plan | None = None, *, timeout: float = 60.0) -> None:

@@ -1,16 +1,22 @@
 import gc
+import importlib
 import inspect
 import os
+import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from distributed import Client, LocalCluster
-from embedkit_dask import DaskBackend, lookup_partitions, worker
+from distributed import Client, Event, LocalCluster
+from embedkit_dask import DaskBackend, cluster, lookup_partitions, memory, models, parcel, worker
 
 import embedkit as ek
 from embedkit.sharding import Worker, plan
@@ -21,20 +27,81 @@ BATCH, MEANS = ek.Batch.from_lists({"f": [[0, 999, 1], [], [600]]}), [1003 / 3, 
 BY_ROWS = plan([TABLE.spec], [Worker("x", "1MB"), Worker("y", "1MB")], strategies=["row_wise"])
 
 
-@pytest.fixture(scope="module")
-def client():
+MIB = 2**20
+LIMIT = 640 * MIB
+
+
+@contextmanager
+def local_client(**options):
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **loopback) as cluster,
-        Client(cluster) as client,
+        LocalCluster(threads_per_worker=1, **loopback, **options) as local,
+        Client(local, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_client(n_workers=2, memory_limit=LIMIT) as client:
+        yield client
+
+
+@pytest.fixture
+def idle(client):
+    """The client, once the engines of earlier tests have left its workers."""
+    wait_until_released(client)
+    return client
+
+
+@pytest.fixture
+def submitted(client, monkeypatch):
+    """The function and arguments of each task."""
+    calls, submit = [], client.submit
+    monkeypatch.setattr(client, "submit", lambda *args, **kwargs: calls.append(args) or submit(*args, **kwargs))
+    return calls
 
 
 @pytest.fixture
 def path(tmp_path):
     ek.save(ek.Engine([ek.Feature("f", TABLE, pooling="mean")]), tmp_path / "model")
     return tmp_path / "model"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def held(client):
+    return list(client.run(lambda: len(worker._held)).values())
+
+
+def wait_until_released(client):
+    def released():
+        gc.collect()  # an error's traceback may hold an engine in a cycle
+        return not any(held(client))
+
+    wait_until(released)
+
+
+def pids(client):
+    return client.run(os.getpid)
+
+
+def bytes_sent(submitted):
+    return [sum(len(argument) for argument in call if isinstance(argument, bytes)) for call in submitted]
+
+
+def table_of(nbytes):
+    """Row r holds r in each of its 256 columns."""
+    return ek.Table("t", np.repeat(np.arange(nbytes // 1024, dtype=np.float32)[:, None], 256, axis=1))
+
+
+def frame_of(ids):
+    return dd.from_dict({"f": ids}, npartitions=2)
 
 
 def assert_answers(engine):
@@ -53,12 +120,9 @@ def test_it_conforms(client, strategy):
     check_backend(Planned())
 
 
-def test_workers_read_their_own_shards_once_and_a_batch_is_one_task_each(client, path, monkeypatch):
-    submitted, submit = [], client.submit
-    monkeypatch.setattr(client, "submit", lambda *args, **kwargs: submitted.append(args) or submit(*args, **kwargs))
-    gc.collect()
+def test_workers_read_their_own_shards_once_and_a_batch_is_one_task_each(client, path, submitted):
     engine = ek.load(path, backend=DaskBackend(client, BY_ROWS))
-    assert max(len(args[-1] or b"") for args in submitted if args[0] is worker.serve) < TABLE.nbytes / 4
+    assert sum(bytes_sent(submitted)) < TABLE.nbytes / 2
     path.unlink()
     submitted.clear()
     assert_answers(engine)
@@ -68,7 +132,7 @@ def test_workers_read_their_own_shards_once_and_a_batch_is_one_task_each(client,
 def test_it_plans_from_the_memory_limits(client, path):
     backend = DaskBackend(client)
     assert_answers(ek.load(path, backend=backend))
-    assert [(w.name, 2**28 < w.memory < 0.7 * 2**30) for w in backend.plan.workers] == [("0", True), ("1", True)]
+    assert [(w.name, 0.2 * LIMIT < w.memory < 0.7 * LIMIT) for w in backend.plan.workers] == [("0", True), ("1", True)]
 
 
 def test_cached_shards_report_their_hit_rate(client, path):
@@ -79,14 +143,137 @@ def test_cached_shards_report_their_hit_rate(client, path):
     assert backend.hit_rates == {"t": 0.5}
 
 
-def test_shards_are_released_with_their_engine(client, path):
-    ek.load(path, backend=DaskBackend(client, BY_ROWS))
-    gc.collect()
-    for _ in range(100):
-        if not any((held := client.run(lambda: len(worker._servers))).values()):
-            break
-        time.sleep(0.1)
-    assert list(held.values()) == [0, 0]
+def test_a_table_in_memory_may_fill_a_workers_budget(idle, submitted):
+    name, before = str(idle.run(lambda dask_worker: dask_worker.name).popitem()[1]), pids(idle)
+    budget = min(idle.run(memory.plannable_bytes).values())
+    table = table_of(int(0.95 * budget))
+    backend = DaskBackend(idle, plan([table.spec], [Worker(name, budget)], batch_size=8))
+    engine = ek.Engine([ek.Feature("f", table)], backend=backend)
+    assert max(bytes_sent(submitted)) < 1.01 * parcel.PIECE_BYTES
+    ids = np.arange(0, table.rows, 97)
+    assert (engine.lookup(ek.Batch(["f"], ids, np.arange(len(ids) + 1))) == ids[:, None]).all()
+    assert pids(idle) == before
+
+
+@pytest.mark.parametrize("strategy", ["row_wise", "column_wise"])
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "int4", "strided"])
+def test_every_kind_of_shard_is_sent_once_and_in_pieces(client, submitted, monkeypatch, format, strategy):
+    monkeypatch.setattr(parcel, "PIECE_BYTES", 20_001)
+    values = np.random.default_rng(0).random((400, 300), np.float32)[:, :256]
+    table = ek.Table("t", values) if format == "strided" else ek.Table("t", values).astype(format)
+    features, batch = [ek.Feature("f", table)], ek.Batch(["f"], np.arange(400), np.arange(401))
+    halves = plan([table.spec], BY_ROWS.workers, strategies=[strategy], batch_size=8)
+    engine = ek.Engine(features, backend=DaskBackend(client, halves))
+    assert max(bytes_sent(submitted)) < 21_000 and table.nbytes < sum(bytes_sent(submitted)) < 1.2 * table.nbytes
+    np.testing.assert_array_equal(engine.lookup(batch), ek.Engine(features).lookup(batch))
+
+
+def test_threads_reload_a_table_in_memory_together(client, monkeypatch):
+    monkeypatch.setattr(parcel, "PIECE_BYTES", 1000)
+    engine = ek.Engine([ek.Feature("f", TABLE, pooling="mean")], backend=DaskBackend(client, BY_ROWS))
+    client.run(lambda: worker._held.clear())
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(assert_answers, [engine] * 4))
+
+
+def test_a_transfer_that_makes_progress_may_outlast_the_timeout(client, submitted, monkeypatch):
+    monkeypatch.setattr(parcel, "PIECE_BYTES", 500)
+    monkeypatch.setattr(cluster, "time", SimpleNamespace(monotonic=lambda: 5.0 * len(submitted), sleep=time.sleep))
+    backend = DaskBackend(client, plan([TABLE.spec], [Worker("x", "1MB")]), timeout=30)
+    assert_answers(ek.Engine([ek.Feature("f", TABLE, pooling="mean")], backend=backend))
+    assert cluster.time.monotonic() > 5 * 30
+
+
+def test_small_tables_share_a_task(client, submitted):
+    features = [ek.Feature(f"f{i}", ek.Table(f"t{i}", [[float(i)]]), key="f") for i in range(50)]
+    engine = ek.Engine(features, backend=DaskBackend(client))
+    assert 0 < [call[0] for call in submitted].count(worker.receive) <= 2
+    assert engine.lookup(ek.Batch.from_lists({"f": [[0]]})).tolist() == [list(range(50))]
+
+
+@pytest.mark.parametrize(
+    ("share", "offer"),
+    [(0.75, Worker("x", LIMIT)), (1.5, Worker("x", 2 * LIMIT)), (0.75, Worker("x", "1MB", disk="1GB"))],
+    ids=["past the pause", "past the limit", "cached, with no file"],
+)
+def test_a_plan_that_would_pause_a_worker_is_refused_before_anything_is_sent(idle, submitted, share, offer):
+    table = ek.Table("t", np.zeros((int(share * LIMIT) // 1024, 256), np.float32))
+    backend = DaskBackend(idle, plan([table.spec], [offer], batch_size=8))
+    with pytest.raises(MemoryError, match=r"worker 'x' do not fit: Dask worker '.' has room for .* 80% of its 640"):
+        ek.Engine([ek.Feature("f", table)], backend=backend)
+    assert sum(bytes_sent(submitted)) < 1000 and held(idle) == [0, 0]
+
+
+@contextmanager
+def pausing_at(client, share, workers=None):
+    """Lowers the ceiling that the plugin sees, with Dask's own monitor off so that the worker goes on running."""
+
+    def configure(share, monitored, dask_worker):
+        monitor = dask_worker.periodic_callbacks["memory_monitor"]
+        monitor.start() if monitored else monitor.stop()
+        dask_worker.memory_manager.memory_pause_fraction = share
+
+    client.run(configure, share, False, workers=workers)
+    try:
+        yield
+    finally:
+        client.run(configure, 0.8, True, workers=workers)
+
+
+def test_a_reload_passes_over_a_worker_without_room(idle, path):
+    engine = ek.load(path, backend=DaskBackend(idle, plan([TABLE.spec], [Worker("x", "1MB")]), timeout=3))
+    holder = [address for address, count in idle.run(lambda: len(worker._held)).items() if count]
+    idle.run(lambda: worker._held.clear())
+    with pausing_at(idle, 0.01, holder):
+        assert_answers(engine)
+    idle.run(lambda: worker._held.clear())
+    with pausing_at(idle, 0.01), pytest.raises(TimeoutError, match=r"do not fit.* at 1% of"):
+        engine.lookup(BATCH)
+    assert_answers(engine)
+
+
+def test_an_adaptive_cluster_keeps_the_workers_that_hold_shards(path):
+    with local_client(n_workers=3, memory_limit="8GiB", processes=False, protocol="tcp") as client:
+        workers = client.cluster.scheduler.workers
+        engine = ek.load(path, backend=DaskBackend(client, BY_ROWS, timeout=10))
+        client.cluster.adapt(minimum=0, maximum=3, interval="20ms", wait_count=1)
+        wait_until(lambda: len(workers) < 3)
+        assert client.sync(client.scheduler.adaptive_target) == 2
+        assert_answers(engine)
+        del engine
+        wait_until(lambda: not workers)
+        with pytest.raises(ValueError, match=r"no workers.*adapts"):
+            ek.load(path, backend=DaskBackend(client))
+
+
+def test_shards_are_released_while_their_worker_is_busy(idle, path):
+    engine = ek.load(path, backend=DaskBackend(idle, BY_ROWS))
+    assert held(idle) == [1, 1]
+    started, stop = Event("started", idle), Event("stop", idle)
+    busy = idle.submit(lambda: (Event("started").set(), Event("stop").wait(60)), workers=[min(pids(idle))])
+    try:
+        assert started.wait(30)
+        del engine
+        wait_until(lambda: held(idle) == [0, 0])
+        assert not busy.done()
+    finally:
+        stop.set()
+
+
+def test_shards_are_released_with_their_client(idle, path):
+    with Client(idle.scheduler.address, set_as_default=False) as visitor:
+        engine = ek.load(path, backend=DaskBackend(visitor, BY_ROWS))
+        assert_answers(engine)
+        assert held(idle) == [1, 1]
+    wait_until(lambda: held(idle) == [0, 0])
+
+
+def test_a_load_that_outlives_its_engine_leaves_nothing():
+    package = parcel.Parcel(dict)
+    worker._held["engine", "x"] = worker._Shards(package.sizes)
+    worker.release("engine")
+    worker.finish("engine", "x", package.pickled)
+    assert worker.serve("engine", "x", b"") is None and ("engine", "x") not in worker._held
 
 
 def test_a_killed_worker_and_a_restarted_cluster_reload(client, path):
@@ -118,20 +305,85 @@ def test_too_few_workers_is_an_error(client, path):
 def test_a_replaced_model_is_never_mixed_in(client, path):
     engine = ek.load(path, backend=DaskBackend(client, BY_ROWS))
     ek.save(ek.Engine([ek.Feature("f", ek.Table("t", -TABLE.data), pooling="mean")]), path)
-    client.run(lambda: worker._servers.clear())
+    client.run(lambda: worker._held.clear())
     with pytest.raises(ValueError, match="no longer the file"):
         engine.lookup(BATCH)
+    del engine
+    wait_until_released(client)
 
 
 def test_a_data_frame_is_looked_up_by_partition(client, path):
     bags = pd.arrays.ArrowExtensionArray(pa.array([[0, 2], None, [4], [9]]))
     frame = dd.from_pandas(pd.DataFrame({"f": bags, "y": [1, 0, 1, 0]}, index=[3, 5, 7, 9]), npartitions=2)
-    result = lookup_partitions(frame, path, keep=["y"]).compute()
+    result = lookup_partitions(frame, path, keep=["y"]).compute(scheduler=client)
     assert list(result) == ["y", "f_embedding"] and result["y"].tolist() == [1, 0, 1, 0]
     assert np.stack(result["f_embedding"]).tolist() == [[value] * 4 for value in (2, 0, 5, 10)]
     assert result.index.tolist() == [3, 5, 7, 9]
     with pytest.raises(ValueError, match="no column 'f'"):
         lookup_partitions(frame[["y"]], path)
+
+
+def test_a_model_that_a_worker_cannot_map_whole_is_refused(client, path, tmp_path):
+    large, before = tmp_path / "large", pids(client)
+    ek.save(ek.Engine([ek.Feature("f", ek.Table("t", np.zeros((int(0.75 * LIMIT) // 1024, 256), np.float32)))]), large)
+    message = "large is too large for lookup_partitions.*has room for"
+    with client.as_current(), pytest.raises(MemoryError, match=message):
+        lookup_partitions(frame_of([1, 2]), large)
+    made_without_a_client = lookup_partitions(frame_of([1, 2]), large)
+    with pytest.raises(MemoryError, match=message):
+        made_without_a_client.compute(scheduler=client)
+    assert pids(client) == before
+    large.unlink()
+
+
+def test_a_mapped_model_is_counted_once_and_makes_way_for_the_next(idle, tmp_path):
+    idle.run(lambda: importlib.import_module("embedkit_dask.columns").__name__)  # pandas takes some of the room
+    table = table_of(int(0.8 * min(idle.run(memory.plannable_bytes).values())))
+    ids = np.arange(0, table.rows, 16)  # the system maps the pages around each one that is read
+    for pooling in ("sum", "mean"):
+        ek.save(ek.Engine([ek.Feature("f", table, pooling=pooling)]), tmp_path / "model")
+        for _ in range(2):
+            with idle.as_current():
+                lazy = lookup_partitions(frame_of(np.tile(ids, 2)), tmp_path / "model")
+            assert (np.stack(lazy.compute(scheduler=idle)["f_embedding"])[:, 0] == np.tile(ids, 2)).all()
+    idle.run(lambda: models._engines.clear())
+    (tmp_path / "model").unlink()
+
+
+def test_a_model_is_known_by_its_contents(client, path, tmp_path):
+    lazy = lookup_partitions(frame_of([1, 2]), path)
+    os.replace(shutil.copyfile(path, tmp_path / "copy"), path)
+    os.utime(path, (1, 1))
+    client.run(lambda: models._engines.clear())
+    assert np.stack(lazy.compute(scheduler=client)["f_embedding"])[:, 0].tolist() == [2, 3]
+
+    lazy = lookup_partitions(frame_of([3, 4]), path)
+    ek.save(ek.Engine([ek.Feature("f", ek.Table("t", -TABLE.data), pooling="mean")]), path)
+    os.utime(path, (1, 1))
+    client.run(lambda: models._engines.clear())
+    with pytest.raises(ValueError, match="not the model that lookup_partitions was called with"):
+        lazy.compute(scheduler=client)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda f: f, lambda f: f[f.y > 0], lambda f: f.repartition(npartitions=1), lambda f: f.shuffle("y")],
+    ids=["at once", "filtered", "joined", "shuffled"],
+)
+def test_the_result_reads_back_from_parquet(client, path, tmp_path, then):
+    columns = {"f": pa.array([[0, 2], [], [4], [9]]), "y": pa.array([1, 2, 3, 4])}
+    frame = dd.from_pandas(pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype), npartitions=2)
+    result = lookup_partitions(frame, path, keep=["y", "f"])
+    assert result.dtypes.tolist() == [
+        pd.ArrowDtype(t) for t in (pa.int64(), columns["f"].type, pa.list_(pa.float32(), 4))
+    ]
+    with dask.config.set(scheduler=client):
+        then(result).to_parquet(tmp_path / "out")
+        by_dask = dd.read_parquet(tmp_path / "out").compute()
+    for read in (pd.read_parquet(tmp_path / "out"), by_dask):
+        read = read.sort_values("y")
+        assert np.stack(read["f_embedding"]).tolist() == [[value] * 4 for value in (2, 0, 5, 10)]
+        assert [list(bag) for bag in read["f"]] == columns["f"].to_pylist()
 
 
 def test_the_public_signatures():
