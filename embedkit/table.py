@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from . import formats
 from ._checks import coerce, require
 from ._checks.coerce import Array
-from ._checks.errors import blaming
-from ._native.runtime.arrays import RowBlock, aligned_empty
+from ._checks.errors import blaming, warn
+from ._checks.loans import Loan
+from ._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
 from .files import OpenFile
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
@@ -64,6 +65,7 @@ def stored_rows(data: Any, format: str | None, what: str) -> tuple[Array, format
     """A user's table as a 2-D array, not copied, and its layout."""
     layout = None if format is None else formats.layout_of(format)
     rows = coerce.array(data, what)
+    loan_of(rows, what)  # refuses a view of memory that is gone
     if layout is not None and layout.quantized:
         if rows.dtype != layout.dtype:
             raise TypeError(
@@ -97,13 +99,15 @@ class Storage(NamedTuple):
 
     block: RowBlock
     mapped_from: FilePlace | None = None
+    loan: Loan | None = None  # if the rows are a PyTorch tensor's
 
 
 class Table:
     """A named matrix with one row for each id.
 
     `data` is a 2-D float array, or packed uint8 rows together with their `format`. It is wrapped
-    without a copy unless it is float64, column-major or byte-swapped.
+    without a copy unless it is float64, column-major or byte-swapped. If it is a tensor whose memory
+    PyTorch later moves, as `share_memory()` does, using the table raises `ValueError`.
     """
 
     __slots__ = ("_spec", "_storage")
@@ -114,8 +118,14 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
+        loan = loan_of(rows, f"table {name!r}")
+        if loan is None and lender_of(rows) is not None:
+            warn(
+                f"table {name!r} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass the "
+                "tensor itself, or a lookup after share_memory() would read freed memory"
+            )
         self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
-        self._storage = Storage(layout.block(rows, self.dim))
+        self._storage = Storage(layout.block(rows, self.dim), loan=loan)
 
     @property
     def spec(self) -> TableSpec:
@@ -150,7 +160,7 @@ class Table:
     @property
     def data(self) -> Array:
         """The stored rows: floats, or packed bytes."""
-        return self._storage.block.array
+        return storage_of(self).block.array
 
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
         """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
@@ -171,7 +181,10 @@ class Table:
 
 
 def storage_of(table: Table) -> Storage:
-    return table._storage
+    storage = table._storage
+    if storage.loan is not None:
+        storage.loan.check()
+    return storage
 
 
 def mapped_table(spec: TableSpec, rows: Array, place: FilePlace) -> Table:

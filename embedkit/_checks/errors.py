@@ -1,5 +1,7 @@
 """Errors that say where they arose."""
 
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -36,6 +38,14 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     from difflib import get_close_matches  # only errors need it
 
     return "".join(f" (did you mean {match!r}?)" for match in get_close_matches(str(word), known, 1))
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however many of embedkit's functions lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("embedkit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ class Batch(Jagged):
     """Bags of ids, in TorchRec's layout: bag `k * size + s` belongs to key `k` and sample `s`.
 
     `Batch(keys, ids, offsets, weights=None)` takes one more offset than there are bags. Contiguous
-    int32 and int64 arrays are used where they lie. `batch[key]` is a copy of that key alone.
+    int32 and int64 arrays are used where they lie, unless their memory is PyTorch's, which may move
+    it. `batch[key]` is a copy of that key alone.
     """
 
     __slots__ = ()
@@ -70,7 +71,7 @@ class Batch(Jagged):
 
     @classmethod
     def from_torchrec(cls, keyed_jagged_tensor: Any) -> Self:
-        """A batch that shares the memory of a TorchRec `KeyedJaggedTensor` on the CPU."""
+        """A batch with a copy of the bags of a TorchRec `KeyedJaggedTensor` on the CPU."""
         source = keyed_jagged_tensor
         if not hasattr(source, "variable_stride_per_key"):
             raise TypeError(f"expected a KeyedJaggedTensor, not {type(source).__name__}")

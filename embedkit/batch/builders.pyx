@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
 from .._native.runtime.abi cimport read_integer
-from .._native.runtime.arrays cimport as_integers, new_vector, weights_for
+from .._native.runtime.arrays cimport as_integers, new_vector, safe_to_keep, weights_for
 from .jagged cimport Jagged, as_keys, blank
 
 from .._checks import faults
@@ -16,7 +16,8 @@ cnp.import_array()
 
 def from_lengths(cls, keys, ids, lengths, weights):
     cdef tuple names = as_keys(keys)
-    cdef ndarray id_array = as_integers(ids, "ids"), length_array = as_integers(lengths, "lengths")
+    cdef ndarray id_array = safe_to_keep(as_integers(ids, "ids"), "ids")
+    cdef ndarray length_array = as_integers(lengths, "lengths")
     if id_array.ndim != 1:
         raise ValueError(f"ids must be 1-D, not of shape {(<object>id_array).shape}")
     if length_array.ndim != 1 and not (length_array.ndim == 2 and length_array.shape[0] == len(names)):
@@ -38,7 +39,7 @@ def from_lengths(cls, keys, ids, lengths, weights):
     if total != count:
         faults.reject_lengths(length_array, count)
     cdef Jagged batch = blank(cls)
-    batch.hold(names, id_array, offset_array, weights_for(weights, id_array))
+    batch.hold(names, id_array, offset_array, safe_to_keep(weights_for(weights, id_array), "weights"))
     return batch
 
 

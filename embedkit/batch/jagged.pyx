@@ -6,7 +6,9 @@ from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy
 
 from .._native.runtime.abi cimport bag_start, bag_stop, id_at, lengths_within
-from .._native.runtime.arrays cimport as_integers, as_offsets, bags_of, check_apart, new_vector, shortened, weights_for
+from .._native.runtime.arrays cimport (
+    as_integers, as_offsets, bags_of, check_apart, new_vector, safe_to_keep, shortened, weights_for,
+)
 
 import numpy as np
 
@@ -102,15 +104,15 @@ cdef class Jagged(KeyedBags):
         if self.keys is not None:
             raise TypeError("a batch cannot be rebuilt in place; use replace()")
         cdef tuple names = as_keys(keys)
-        cdef ndarray id_array = as_integers(ids, "ids")
-        cdef ndarray weight_array = weights_for(weights, id_array)
+        cdef ndarray id_array = safe_to_keep(as_integers(ids, "ids"), "ids")
+        cdef ndarray weight_array = safe_to_keep(weights_for(weights, id_array), "weights")
         if offsets is None and id_array.ndim == 2:
             offsets = np.arange(id_array.shape[0] + 1) * id_array.shape[1]
             id_array = id_array.reshape(-1)
             weight_array = None if weight_array is None else weight_array.reshape(-1)
         elif offsets is None or id_array.ndim != 1:
             faults.reject_layout(id_array, offsets)
-        cdef ndarray offset_array = as_offsets(offsets, id_array.shape[0], "offsets", "ids")
+        cdef ndarray offset_array = safe_to_keep(as_offsets(offsets, id_array.shape[0], "offsets", "ids"), "offsets")
         if (offset_array.shape[0] - 1) % len(names):
             faults.reject_bag_count(offset_array.shape[0] - 1, len(names), "keys")
         self.hold(names, id_array, offset_array, weight_array)

@@ -14,7 +14,7 @@ from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..protocols import Backend
 from ..registry import registry
-from ..table import Table
+from ..table import Table, storage_of
 from .chains import after_chains, plan_chains
 from .layout import OutputLayout
 from .request import Preparer, Runner
@@ -51,6 +51,7 @@ class Engine:
             chosen.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
             self.width,
             tuple(table.data for table in self._tables.values()),
+            tuple(loan for table in self._tables.values() if (loan := storage_of(table).loan)),
         )
 
     def lookup(self, batch: Batch, *, out: Array | None = None) -> Array:

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._checks.coerce import Array
+from .._checks.loans import Loan
 from ..batch import Batch
 from ..protocols import Processor
 
@@ -19,7 +20,9 @@ class Preparer:
     def prepare(self, request: Batch) -> Batch: ...
 
 class Runner:
-    def __init__(self, lookup: Callable[[Batch, Any], int], width: int, tables: tuple[Array, ...]) -> None: ...
+    def __init__(
+        self, lookup: Callable[[Batch, Any], int], width: int, tables: tuple[Array, ...], loans: tuple[Loan, ...]
+    ) -> None: ...
     @property
     def skipped(self) -> int: ...
     def run(self, prepared: Batch, out: object) -> Array: ...

@@ -112,17 +112,20 @@ cdef class Preparer:
 cdef class Runner:
     """Looks up prepared batches with a backend's function, and counts the ids that it skips."""
 
-    cdef tuple tables, foreign_outs
+    cdef tuple tables, loans, foreign_outs
     cdef object width, lookup
     cdef readonly int64_t skipped
 
-    def __init__(self, lookup, width, tables):
+    def __init__(self, lookup, width, tables, loans):
         self.lookup = lookup
         self.width = width
         self.tables = tables
+        self.loans = loans
         self.foreign_outs = tuple(getattr(lookup, "out_types", ()))
 
     cpdef run(self, Jagged prepared, out):
+        for loan in self.loans:  # here, because any backend may have kept a view of a table
+            loan.check()
         if out is None:
             out = check_out(None, (prepared.size, self.width), None)
         elif not (self.foreign_outs and isinstance(out, self.foreign_outs)):

@@ -22,6 +22,9 @@ cdef inline void* data_of(ndarray array) noexcept:
     return NULL if array is None else PyArray_DATA(array)
 
 
+cpdef lender_of(ndarray array)
+cpdef loan_of(ndarray array, str what)
+cdef ndarray safe_to_keep(ndarray array, str what)
 cpdef ndarray as_integers(value, str what)
 cpdef ndarray as_weights(value, str what)
 cdef ndarray weights_for(value, ndarray ids)

@@ -1,16 +1,20 @@
 """The fast half of input checking. Every array that a kernel sees has passed through here."""
 
 import math
+import sys
 
 import numpy as np
 
 cimport numpy as cnp
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_IsValid
 from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
 from .abi cimport CACHE_LINE, index_type, steps_within
 from .traits cimport BFLOAT16, FLOAT16, FLOAT32
 
 from ..._checks import coerce, faults
+from ..._checks.loans import Loan
 
 cnp.import_array()
 
@@ -18,6 +22,7 @@ cdef enum:
     ALIGN_FROM = 1 << 14  # values; a smaller result stays in cache, where its alignment matters less
 
 cdef object FLOAT32_DTYPE = np.dtype(np.float32)
+cdef object MODULES = sys.modules
 
 
 cdef class RowBlock:
@@ -55,6 +60,43 @@ cdef ndarray new_vector(int64_t length, int type_number):
 cdef ndarray shortened(ndarray vector, int64_t length):
     """A vector from new_vector, or None, cut to the part that was filled."""
     return vector if vector is None or vector.shape[0] == length else vector[:length]
+
+
+cpdef lender_of(ndarray array):
+    """The tensor whose memory `array` views, or the DLPack capsule that may hide one; otherwise None.
+
+    See `_checks/loans.py` for why it matters. An array in NumPy's own memory costs a pointer or two.
+    """
+    cdef PyObject* base = cnp.PyArray_BASE(array)
+    while base != NULL and cnp.PyArray_Check(<object>base):
+        base = cnp.PyArray_BASE(<ndarray>base)
+    if base == NULL or type(<object>base) is bytes:
+        return None
+    owner, torch = <object>base, MODULES.get("torch")
+    if torch is None:
+        return None
+    if PyCapsule_CheckExact(owner):
+        from_dlpack = PyCapsule_IsValid(owner, "numpy_dltensor") or PyCapsule_IsValid(owner, "numpy_dltensor_versioned")
+        return owner if from_dlpack else None
+    if isinstance(owner, torch.Tensor):
+        return owner
+    # np.frombuffer and np.lib.stride_tricks each put an object of their own between two arrays.
+    inner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
+    return lender_of(<ndarray>inner) if cnp.PyArray_Check(inner) else None
+
+
+cpdef loan_of(ndarray array, str what):
+    """A `Loan` if `array` views a tensor, otherwise None. It raises if the tensor's memory has already moved."""
+    lender = lender_of(array)
+    return None if lender is None or PyCapsule_CheckExact(lender) else Loan(array, lender, what)
+
+
+cdef ndarray safe_to_keep(ndarray array, str what):
+    """`array`, which may be None, or a copy if PyTorch could move its memory."""
+    if array is None or cnp.PyArray_BASE(array) == NULL or lender_of(array) is None:
+        return array
+    loan_of(array, what)
+    return array.copy()
 
 
 cdef inline bint is_clean(value) noexcept:
@@ -168,6 +210,7 @@ cpdef ndarray check_out(out, tuple shape, dtype):
     for axis in range(array.ndim):
         if array.shape[axis] != <Py_ssize_t>shape[axis]:
             raise ValueError(f"out must have shape {shape}, not {out.shape}")
+    loan_of(array, "out")
     if not cnp.PyArray_ISWRITEABLE(array):
         raise ValueError("out is read-only; it must be writable")
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
