@@ -12,6 +12,14 @@ def reject_weights(weights: Array, what: str) -> NoReturn:
     raise ValueError(f"{place} is {weights[index]} as float32; weights must be finite")
 
 
+def reject_product(feature: str, offsets: Array, place: int, weights: Array) -> NoReturn:
+    sample = np.searchsorted(offsets, place, side="right") - 1
+    raise ValueError(
+        f"feature {feature!r}, sample {sample}: the weight {weights[place]:g} times that of position "
+        f"{place - int(offsets[sample])} is too large for float32; weights must be finite"
+    )
+
+
 def reject_offsets(offsets: Array, count: int, what: str = "offsets", unit: str = "ids") -> NoReturn:
     if offsets.ndim != 1:
         raise ValueError(f"{what} must be 1-D, not of shape {offsets.shape}")

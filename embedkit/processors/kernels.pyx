@@ -5,6 +5,8 @@ A kernel holds options for every key, or one set for all keys.
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.float cimport FLT_MAX
+from libc.math cimport fabsf
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
@@ -13,6 +15,8 @@ from .._native.runtime.arrays cimport data_of, new_vector, shortened
 from ..batch.filtering cimport Clean, Filter, clean_of, compact
 from ..batch.id_map cimport IdMap, Slots, find_slot, scatter
 from ..batch.jagged cimport Cut, Jagged
+
+from .._checks import faults
 
 cnp.import_array()
 

@@ -43,6 +43,19 @@ cdef int64_t weigh_bags(float* weights, Bags bags, int64_t size, Positions posit
     return size
 
 
+cdef int64_t first_infinite(const float* weights, int64_t start, int64_t stop) noexcept nogil:
+    """The first place from `start` that holds an infinity, or `stop`."""
+    cdef int64_t i
+    cdef bint found = False
+    for i in range(start, stop):  # with no early exit, so that it vectorizes
+        found |= fabsf(weights[i]) > FLT_MAX
+    if not found:
+        return stop
+    while fabsf(weights[start]) <= FLT_MAX:
+        start += 1
+    return start
+
+
 cdef class PositionKernel(ProcessorKernel):
     def __cinit__(self, list options):
         cdef Positions* positions = <Positions*>self.allocate(options, sizeof(Positions))
@@ -55,7 +68,7 @@ cdef class PositionKernel(ProcessorKernel):
         cdef Positions positions
         cdef Bags bags
         cdef Py_ssize_t key
-        cdef int64_t bag
+        cdef int64_t bag, place
         for key in range(len(flat.keys)):
             flat.bags(key, &bags)
             positions = (<Positions*>self.options)[key * self.per_key]
@@ -68,4 +81,9 @@ cdef class PositionKernel(ProcessorKernel):
                     f"feature {flat.keys[key]!r}, sample {bag} has {length} ids, but "
                     f"there are only {positions.count} position weights; put Truncate({positions.count}) first"
                 )
+            if bags.weights != NULL and not positions.replace:
+                place = first_infinite(<float*>cnp.PyArray_DATA(weights), bags.begin, bags.end)
+                if place < bags.end:
+                    offsets = flat.offset_array[key * flat.size:(key + 1) * flat.size]
+                    faults.reject_product(flat.keys[key], offsets, place, flat.weight_array)
         return flat.derive(flat.id_array, flat.offset_array, weights)
