@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 from . import formats
 from ._checks import coerce, faults, require
 from ._checks.coerce import Array
-from ._checks.errors import RowError
+from ._checks.errors import RowError, warn
 from ._native.drivers import lookup, unary
 from ._native.drivers.descriptors import PooledFeature
 from ._native.drivers.rowwise import transform
 from ._native.runtime.arrays import RowBlock, aligned_empty, as_integers, check_apart, check_offsets, check_out
 from ._native.runtime.threads import check_threads
+from .format_guess import looks_like_int8
 from .formats import FLOAT32, Layout
 from .table import Table, storage_of, stored_rows
 
@@ -59,12 +60,26 @@ def prepack(
     return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
 
 
-def unpack(packed: ArrayLike, format: str = "int8", *, out: Array | None = None, threads: int | None = None) -> Array:
-    """The float32 values of rows that `prepack` or PyTorch packed in `format`."""
+class _Unstated(str):
+    """A default that can be told from the same text given by the caller."""
+
+
+_UNSTATED_INT8 = _Unstated("int8")
+
+
+def unpack(
+    packed: ArrayLike, format: str = _UNSTATED_INT8, *, out: Array | None = None, threads: int | None = None
+) -> Array:
+    """The float32 values of rows that `prepack` or PyTorch packed in `format`.
+
+    Packed bytes do not say their format. With none given, it warns if they may not be int8.
+    """
     source = formats.quantized_layout(format)
     rows = coerce.array(packed, "packed")
     if rows.dtype != source.dtype:
         raise TypeError(f"packed must be uint8 rows from prepack, not {rows.dtype}")
+    if format is _UNSTATED_INT8 and not looks_like_int8(rows):
+        warn("unpack was given no format and reads these bytes as 'int8', but they may be another's; pass format=")
     return _convert_rows(rows, source, FLOAT32, out, False, threads)
 
 
