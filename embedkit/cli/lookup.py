@@ -1,24 +1,17 @@
 """`embedkit lookup`."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
-
-import numpy as np
 
 from .._checks import require
-from .._checks.coerce import Array
 from .._checks.errors import Context, blaming, context_of
 from ..batch import Batch
 from ..batch.arrow import pyarrow, require_columns
-from ..engine import Engine
 from ..files import replacing
 from ..pipeline import Call, Pipeline, record
 from ..storage.model import load
 from .common import Report, assignments, progress, refuse_overwriting
+from .writers import group_rows, npy_writer, parquet_writer
 
-Write = Callable[[Any, Array], object]
 BATCH_VALUES = 1 << 22  # bounds the default batch's output, however wide the model
 
 
@@ -34,29 +27,6 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--bad-ids", choices=["raise", "skip"], default="raise")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--threads", type=int)
-
-
-@contextmanager
-def _npy_writer(file: BinaryIO, engine: Engine, rows: int) -> Iterator[Write]:
-    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, engine.width)}
-    np.lib.format.write_array_header_1_0(file, header)
-    yield lambda source, pooled: file.write(pooled.data)
-
-
-@contextmanager
-def _parquet_writer(file: BinaryIO, engine: Engine, kept: list[Any]) -> Iterator[Write]:
-    pa = pyarrow()
-    schema = pa.schema([*kept, *engine.to_arrow(np.empty((0, engine.width), np.float32)).schema])
-    require_columns(schema.names, schema.names)
-
-    def write(source: Any, pooled: Array) -> None:
-        vectors = engine.to_arrow(pooled).columns
-        writer.write_batch(pa.record_batch([*(source.column(field.name) for field in kept), *vectors], schema=schema))
-
-    # Dictionaries and statistics cost time on vectors, and gain nothing.
-    names = [field.name for field in kept]
-    with pyarrow(".parquet").ParquetWriter(file, schema, use_dictionary=names, write_statistics=names) as writer:
-        yield write
 
 
 def lookup(arguments: Namespace) -> Report:
@@ -77,13 +47,15 @@ def lookup(arguments: Namespace) -> Report:
     with blaming(arguments.input):
         # Without a buffer size, pyarrow reads each row group whole.
         source = pyarrow(".parquet").ParquetFile(arguments.input, buffer_size=1 << 18, pre_buffer=False)
-        require_columns(columns, source.schema_arrow.names)
+        schema = source.schema_arrow  # which is built anew on each access
+        require_columns(columns, schema.names)
     rows, done = source.metadata.num_rows, 0
-    kept = [source.schema_arrow.field(name) for name in dict.fromkeys(arguments.keep)]
+    kept = [schema.field(name) for name in dict.fromkeys(arguments.keep)]
+    group_size = max(min(size, rows), group_rows(engine, rows))
     pooled = Call(engine.lookup, Call(Batch.from_arrow, record, keys, weights))
     with (
         replacing(arguments.output) as file,
-        _npy_writer(file, engine, rows) if to_npy else _parquet_writer(file, engine, kept) as write,
+        npy_writer(file, engine, rows) if to_npy else parquet_writer(file, engine, kept, group_size) as write,
         progress(rows, " rows") as advance,
     ):
         try:
