@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ._checks import faults
+from ._checks.names import a_few
 from ._native.drivers.descriptors import PooledFeature
 from ._native.drivers.lookup import GroupedLookup
 from .batch import Batch
@@ -29,7 +30,8 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
     for feature in features:
         bags, table = batch[feature.name], feature.table  # the copy checks the offsets again
         if bad_ids == "raise":
-            chain = " and ".join(map(label, feature.processors))
+            labels, rest = a_few([label(processor) for processor in feature.processors])
+            chain = " and ".join(labels) + rest
             owner = f"feature {feature.name!r}{chain and ' after '}{chain}, "
             faults.check_ids(bags.ids, bags.offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
 

@@ -40,7 +40,7 @@ class Feature:
                 raise TypeError(f"table must be a Table, not {type(table).__name__}; wrap it with Table(name, data)")
             if isinstance(processors, str) or not isinstance(processors, Iterable):
                 raise TypeError(f"processors must be a list, such as [{processors!r}]")
-            processors = tuple(processors)
+            processors = tuple(require.ordered(processors, "processors"))
             for processor in processors:
                 if not callable(processor) or isinstance(processor, type):
                     raise TypeError(

@@ -1,7 +1,8 @@
 """Converts unusual input. `arrays.pyx` accepts clean arrays by itself and comes here for the rest."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,15 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return issubclass(dtype.type, np.floating) or dtype.type.__name__ == "bfloat16"
 
 
+def refuse_masked(items: Collection[Any], what: str) -> None:
+    """Raise if any of `items` is an array with masked entries. NumPy and pyarrow would both drop the mask."""
+    masked = sys.modules.get("numpy.ma")  # slow to import, and without it there are no such arrays
+    if masked is None or not any(issubclass(kind, masked.MaskedArray) for kind in set(map(type, items))):
+        return
+    if any(map(masked.is_masked, items)):
+        raise ValueError(f"{what} has masked entries; fill them or leave them out first")
+
+
 def array(value: Any, what: str) -> Array:
     """`value` as an array, without a copy where it already has a buffer."""
     if type(value) is np.ndarray:
@@ -32,12 +42,19 @@ def array(value: Any, what: str) -> Array:
         value = value.detach()
         if value.dtype == torch.bfloat16:
             value = value.view(torch.int16).numpy().view(bfloat16())
-    if hasattr(value, "filled") and np.ma.is_masked(value):
-        raise ValueError(f"{what} has masked entries; fill them or leave them out first")
+    if hasattr(value, "filled"):
+        refuse_masked([value], what)
     try:
-        return np.asarray(value)
+        values = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} is not a rectangular array: {error}") from None
+    if values.ndim > 1 and isinstance(value, Sequence) and not isinstance(value, memoryview):
+        rows = value
+        for _ in range(values.ndim - 2):
+            refuse_masked(rows, what)
+            rows = list(chain.from_iterable(row for row in rows if isinstance(row, list | tuple)))
+        refuse_masked(rows, what)
+    return values
 
 
 def first(flags: Array, what: str) -> tuple[str, tuple[int, ...]]:
@@ -51,6 +68,12 @@ def first_true(flags: Array) -> int | None:
     return int(np.argmax(flags)) if flags.any() else None
 
 
+def _type_for(low: int, high: int, what: str) -> type[np.int64] | type[np.uint64]:
+    if low < 0 and high >= 2**63:
+        raise ValueError(f"{what} holds both {low} and {high}, which no 64-bit integer type can")
+    return np.uint64 if high >= 2**63 else np.int64
+
+
 def _from_objects(values: Array, what: str) -> Array:
     def whole(item: object) -> bool:
         if isinstance(item, float | np.floating):
@@ -62,10 +85,7 @@ def _from_objects(values: Array, what: str) -> Array:
         place, index = first(bad, what)
         raise ValueError(f"{place} is {values[index]!r}; pass integers of at most 64 bits")
     numbers = [int(item) for item in values.flat]
-    unsigned = max(numbers) >= 2**63
-    if unsigned and min(numbers) < 0:
-        raise ValueError(f"{what} holds both {min(numbers)} and {max(numbers)}, which no 64-bit integer type can")
-    return np.array(numbers, np.uint64 if unsigned else np.int64).reshape(values.shape)
+    return np.array(numbers, _type_for(min(numbers), max(numbers), what)).reshape(values.shape)
 
 
 def _from_floats(values: Array, what: str) -> Array:
@@ -90,7 +110,11 @@ def integers(value: Any, what: str) -> Array:
         return np.empty(values.shape, np.int64)
     if kind == "O" or (values.dtype == np.float64 and isinstance(value, list | tuple)):
         # NumPy turns a list of small and very large integers into floats.
-        return _from_objects(np.array(value, object), what)
+        objects = np.array(value, object)
+        items = objects.ravel().tolist()
+        if set(map(type, items)) == {int} and min(items) >= 0 and 2**63 <= max(items) < 2**64:
+            return objects.astype(np.uint64)  # hashes, which need no look at each item in Python
+        return _from_objects(objects, what)
     if is_float(values.dtype):
         return _from_floats(values, what)
     raise TypeError(f"{what} must be integers, not {values.dtype if values.ndim else type(value).__name__}")
@@ -103,8 +127,9 @@ def join_integers(parts: Sequence[Array], what: str) -> Array:
         return np.empty(0, np.int64)
     if np.result_type(*{part.dtype for part in parts}).kind != "f":
         return np.concatenate(parts)
-    low, high = min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
-    return np.concatenate(parts, dtype=_from_objects(np.array([low, high], object), what).dtype, casting="unsafe")
+    low = np.concatenate([part for part in parts if part.dtype.kind == "i"]).min()
+    high = np.concatenate([part for part in parts if part.dtype.kind == "u"]).max()
+    return np.concatenate(parts, dtype=_type_for(int(low), int(high), what), casting="unsafe")
 
 
 def floats(value: Any, what: str) -> Array:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,12 +32,6 @@ def context_of(error: BaseException) -> Context:
     """Users catch plain built-in errors, so the context is an attribute and not a subclass."""
     context: Context = vars(error).get("embedkit_context") or Context((), str(error))
     return context
-
-
-def suggestion(word: object, known: Iterable[str]) -> str:
-    from difflib import get_close_matches  # only errors need it
-
-    return "".join(f" (did you mean {match!r}?)" for match in get_close_matches(str(word), known, 1))
 
 
 def warn(message: str) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .errors import suggestion
+from .names import suggestion
 
 POOLINGS = ("sum", "mean", "max")
 
 
 def choice(value: object, options: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r}")
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r:.80}")
     return value
 
 
@@ -42,7 +42,7 @@ def section(value: object, kinds: Mapping[str, Any], what: str, required: Iterab
 
 def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
+        raise TypeError(f"{what} must be an integer, not {value!r:.80}")
     if not low <= value <= high:
         raise ValueError(f"{what} must be from {low} to {high}, not {value}")
     return operator.index(value)
@@ -72,13 +72,21 @@ def by_name(items: Iterable[Any], kind: type[Any], what: str, advice: str = "") 
     return named
 
 
+def ordered(items: Any, what: str) -> Any:
+    """`items`, unless it is a set of several, whose order changes from one process to the next."""
+    if isinstance(items, set | frozenset) and len(items) > 1:
+        raise TypeError(f"{what} must be a list, not a set, which has no order")
+    return items
+
+
 def keys(value: Any) -> tuple[str, ...]:
     if isinstance(value, str | set | frozenset):
-        raise TypeError(f"keys must be a list of names, in the order of the bags, not {value!r}")
+        raise TypeError(f"keys must be a list of names, in the order of the bags, not {value!r:.80}")
     names = tuple(name(key, f"keys[{i}]") for i, key in enumerate(value))
     if not names:
         raise ValueError("a batch needs at least one key")
     if len(set(names)) < len(names):
-        i = next(i for i, key in enumerate(names) if key in names[:i])
+        first_places: dict[str, int] = {}
+        i = next(i for i, key in enumerate(names) if first_places.setdefault(key, i) != i)
         raise ValueError(f"keys[{i}] repeats {names[i]!r}, which is also keys[{names.index(names[i])}]")
     return names

@@ -1,14 +1,17 @@
 """Reads columns of anything that speaks Arrow as bags. pyarrow is imported on use."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
 import numpy as np
 
+from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+from .._checks.names import listing
 
 
 class _Stream(Protocol):
@@ -30,11 +33,19 @@ def pyarrow(module: str = "") -> Any:
 
 
 def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+    counts = Counter(present)
     for name in wanted:
-        if (count := list(present).count(name)) != 1:
-            raise ValueError(
-                f"there {f'are {count} columns' if count else 'is no column'} {name!r} among {list(present)}"
-            )
+        if (count := counts[name]) != 1:
+            fault = f"are {count} columns" if count else "is no column"
+            raise ValueError(f"there {fault} {name!r} among {listing(present, near=name)}")
+
+
+def _check_python_columns(source: Any, wanted: Sequence[str] | None) -> None:
+    """Refuse what pyarrow would convert to something else: a set of bags, and bags with masked entries."""
+    for name in wanted or source:
+        column = require.ordered(source.get(name), f"column {name!r}")
+        if isinstance(column, list | tuple) or getattr(column, "dtype", None) is np.dtype(object):
+            coerce.refuse_masked(column, f"column {name!r}")
 
 
 def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
@@ -42,6 +53,7 @@ def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
     pa, pandas = pyarrow(), sys.modules.get("pandas")
     if pandas is not None and isinstance(source, pandas.DataFrame):
         require_columns(wanted or (), source.columns)  # other columns may not convert
+        _check_python_columns(source, wanted)
         try:
             source = pa.Table.from_pandas(source, preserve_index=False, columns=wanted and list(dict.fromkeys(wanted)))
         except OverflowError as error:
@@ -51,6 +63,8 @@ def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
             isinstance(source, dict) or hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_array__")
         ):
             raise TypeError(f"expected an Arrow table or a data frame, not {type(source).__name__}")
+        if isinstance(source, dict):
+            _check_python_columns(source, wanted)
         source = pa.table(source)
     require_columns(wanted or source.column_names, source.column_names)
     return source

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
 from .._checks.coerce import Array
+from .._checks.names import listing
 from .._native.runtime.arrays import as_integers, as_weights, check_offsets
 from . import arrow, builders
 from .jagged import Jagged
@@ -63,7 +64,8 @@ class Batch(Jagged):
         names = None if keys is None else require.keys(keys)
         frame = arrow.as_table(table, names and [*names, *weights.values()])
         arrow.require_columns([*weights, *weights.values()], frame.column_names)
-        names = names or tuple(name for name in frame.column_names if name not in weights.values())
+        weight_columns = set(weights.values())
+        names = names or tuple(name for name in frame.column_names if name not in weight_columns)
         return cls._from_columns(
             {key: arrow.column_bags(frame, key, as_integers) for key in names},
             {key: arrow.column_bags(frame, column, as_weights, unless_null=key) for key, column in weights.items()},
@@ -89,7 +91,9 @@ class Batch(Jagged):
                 raise ValueError(f"key {key!r} has {len(lengths)} samples, but key {keys[0]!r} has {size}")
         for key, (_, lengths) in weights.items():
             if key not in ids:
-                raise ValueError(f"there are weights for {key!r}, which is not among the keys {list(keys)}")
+                raise ValueError(
+                    f"there are weights for {key!r}, which is not among the keys {listing(keys, near=key)}"
+                )
             if len(lengths) != size:
                 raise ValueError(f"key {key!r} has {size} samples, but weights for {len(lengths)}")
             if (sample := coerce.first_true(lengths != ids[key][1])) is not None:
@@ -139,14 +143,14 @@ class Batch(Jagged):
         return self.replace(ids=ids[kept], offsets=offsets, weights=None if weights is None else weights[kept])
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys
+        return self._place_of(key) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys)
 
     def __repr__(self) -> str:
         weighted = "" if self.weights is None else ", weighted"
-        return f"Batch(keys={list(self.keys)}, size={self.size}, {len(self.ids)} ids{weighted})"
+        return f"Batch(keys={listing(self.keys)}, size={self.size}, {len(self.ids)} ids{weighted})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.keys, self.ids, self.offsets, self.weights)
@@ -156,6 +160,7 @@ def _flatten(column: Any, what: str, clean: Any) -> tuple[Array, Array]:
     """The (values, lengths) of a sequence of bags."""
     if isinstance(column, str | Mapping) or not isinstance(column, Collection):
         raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
+    require.ordered(column, what)
     if getattr(column, "ndim", None) == 2:
         values = clean(column, what)
         return values.reshape(-1), np.full(len(values), values.shape[1])

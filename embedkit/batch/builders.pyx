@@ -1,7 +1,7 @@
 """Building a batch from lengths or from Python lists."""
 
 cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLong
 from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
@@ -63,6 +63,7 @@ def from_plain_lists(cls, bags_by_key):
     cdef int64_t* ids = <int64_t*>cnp.PyArray_DATA(id_array)
     cdef int64_t* offsets = <int64_t*>cnp.PyArray_DATA(offset_array)
     cdef int overflow
+    cdef int64_t huge_count = 0  # of ids from 2**63 up
     offsets[0] = 0
     # No Python code has run since the count, so the lists are as they were.
     for column in columns:
@@ -72,10 +73,18 @@ def from_plain_lists(cls, bags_by_key):
                     return None
                 ids[filled] = PyLong_AsLongLongAndOverflow(item, &overflow)
                 if overflow:
-                    return None
+                    try:
+                        ids[filled] = <int64_t>PyLong_AsUnsignedLongLong(item)
+                    except OverflowError:
+                        return None
+                    huge_count += 1
                 filled += 1
             bag_count += 1
             offsets[bag_count] = filled
+    if huge_count:
+        if (id_array < 0).sum() > huge_count:  # some ids really are negative, so no one type holds them all
+            return None
+        id_array = id_array.view("uint64")
     cdef Jagged batch = blank(cls)
     batch.hold(names, id_array, offset_array, None)
     return batch

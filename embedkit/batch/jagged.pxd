@@ -30,6 +30,7 @@ cdef class Jagged(KeyedBags):
     cdef tuple sources
     cdef Selection selection
     cdef Jagged flattened
+    cdef dict key_places  # made when a key is first asked for by name
 
     cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept
     cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights)
@@ -38,6 +39,7 @@ cdef class Jagged(KeyedBags):
     cdef bint has_weights(self) noexcept
     cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1
     cdef Jagged flat(self)
+    cpdef _place_of(self, key)
     cdef Jagged copy(self, const Cut* cuts, bint cut_per_key)
 
 

@@ -13,6 +13,7 @@ from .._native.runtime.arrays cimport (
 import numpy as np
 
 from .._checks import faults, require
+from .._checks.names import listing
 
 cnp.import_array()
 
@@ -233,7 +234,14 @@ cdef class Jagged(KeyedBags):
         """One float32 for each id, read-only; None in an unweighted batch."""
         return read_only(self.flat().weight_array)
 
+    cpdef _place_of(self, key):
+        """The index of `key` among the keys, or None."""
+        if self.key_places is None:
+            self.key_places = {name: place for place, name in enumerate(self.keys)}
+        return self.key_places.get(key) if isinstance(key, str) else None
+
     def __getitem__(self, key):
-        if key not in self.keys:
-            raise KeyError(f"the batch has no key {key!r}; it has {list(self.keys)}")
-        return view((self,), Selection((key,), [(0, self.keys.index(key))])).flat()
+        place = self._place_of(key)
+        if place is None:
+            raise KeyError(f"the batch has no key {key!r:.200}; it has {listing(self.keys, near=key)}")
+        return view((self,), Selection((key,), [(0, place)])).flat()

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from .._checks.errors import blaming
+from .._checks.errors import blaming, warn
+from .._checks.names import a_few, listing
 from ..batch import Batch
 from ..feature import Feature
+from ..processors.builtin import largest_id_after
 from ..processors.kernels import UnpadKernel
 from ..protocols import KernelPart, Mergeable, Processor, label
 from .request import Chain, Stage
 
 
 def _blame(name: str, given: Batch, error: Exception | None, result: object) -> None:
-    shown = ", ".join(map(repr, given.keys))
+    keys, rest = a_few(given.keys)
+    shown = ", ".join(map(repr, keys)) + rest
     place = f"processor {name} on feature{'s' if len(given.keys) > 1 else ''} {shown}"
     if error is not None:
         with blaming(place):
@@ -21,7 +24,7 @@ def _blame(name: str, given: Batch, error: Exception | None, result: object) -> 
     if not isinstance(result, Batch):
         raise ValueError(f"{place} returned {type(result).__name__}, not a Batch")
     if result.keys != given.keys:
-        raise ValueError(f"{place} returned the keys {result.keys}; it must keep the keys and their order")
+        raise ValueError(f"{place} returned the keys {listing(result.keys)}; it must keep the keys and their order")
     raise ValueError(f"{place} returned {result.size} samples for {given.size}")
 
 
@@ -43,6 +46,23 @@ def _merged(peers: Sequence[Processor]) -> Processor:
 def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
     """The features as a backend gets them: a chain has already removed its feature's padding."""
     return tuple(replace(feature, padding_id=None) if feature.processors else feature for feature in features)
+
+
+def warn_of_missing_rows(features: Sequence[Feature]) -> None:
+    """Warn of chains that can give an id outside their table, which might otherwise first show in production."""
+    faulty = [
+        (feature, largest)
+        for feature in features
+        if (largest := largest_id_after(feature.processors)) is not None and largest >= feature.table.rows
+    ]
+    if faulty:
+        (feature, largest), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
+        steps, rest = a_few([repr(processor) for processor in feature.processors])
+        warn(
+            f"feature {feature.name!r}: {' and '.join(steps)}{rest} can give row {largest}, "
+            f"but table {feature.table.name!r} has {feature.table.rows} rows, numbered from 0"
+            + (f"; the features {listing(others)} also reach past their tables" if others else "")
+        )
 
 
 def plan_chains(features: Sequence[Feature]) -> list[Chain]:

@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
 from .._checks.coerce import Array
+from .._checks.names import listing
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..protocols import Backend
 from ..registry import registry
 from ..table import Table, storage_of
-from .chains import after_chains, plan_chains
+from .chains import after_chains, plan_chains, warn_of_missing_rows
 from .layout import OutputLayout
 from .request import Preparer, Runner
 
@@ -36,7 +37,7 @@ class Engine:
         bad_ids: str = "raise",
         threads: int | None = None,
     ) -> None:
-        self._features = features = tuple(features)
+        self._features = features = tuple(require.ordered(features, "features"))
         self._tables = tables_of(features)
         require.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
@@ -46,6 +47,7 @@ class Engine:
         if isinstance(chosen, type) or not hasattr(chosen, "compile"):
             raise TypeError(f"backend must be a name, or an instance with a compile method, not {chosen!r}")
         names, keys = tuple(feature.name for feature in features), tuple(feature.key for feature in features)
+        warn_of_missing_rows(features)
         self._preparer = Preparer(names, keys, plan_chains(features))
         self._runner = Runner(
             chosen.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
@@ -111,5 +113,5 @@ def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, objec
         return dict.fromkeys(tables, format)
     for name in format:
         if name not in tables:
-            raise ValueError(f"there is no table {name!r}; the tables are {list(tables)}")
+            raise ValueError(f"there is no table {name!r}; the tables are {listing(tables, near=name)}")
     return format

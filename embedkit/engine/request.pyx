@@ -9,6 +9,8 @@ from libc.stdint cimport int64_t
 from .._native.runtime.arrays cimport check_apart, check_out
 from ..batch.jagged cimport Jagged, Selection, view
 
+from .._checks.names import listing
+
 cnp.import_array()
 
 
@@ -76,7 +78,9 @@ cdef class Preparer:
         places = {key: i for i, key in enumerate(keys)}
         for name, key in zip(self.names, self.keys):
             if key not in places:
-                raise ValueError(f"feature {name!r} reads key {key!r}, which the batch lacks; it has {list(keys)}")
+                raise ValueError(
+                    f"feature {name!r} reads key {key!r}, which the batch lacks; it has {listing(keys, near=key)}"
+                )
         origins = [(0, places[key]) for key in self.keys]
         match = Match()
         match.keys = keys

@@ -1,12 +1,14 @@
 """Engines from a safetensors state dict and a config, without PyTorch."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
 from .. import formats
 from .._checks import require
-from .._checks.errors import blaming, suggestion
+from .._checks.errors import blaming
+from .._checks.names import a_few, listing, suggestion
 from .._native.runtime.arrays import aligned_empty
 from ..engine import Engine
 from ..feature import Feature
@@ -40,13 +42,29 @@ class _Checkpoint:
     def __init__(self, container: Container, allocate: formats.Allocator) -> None:
         self.container = container
         self.allocate = allocate
+        # Backwards and sorted, names with the same ending lie together.
+        self.backward_names = sorted(f".{name}"[::-1] for name in container.tensors)
+        self.last_sought: str | None = None
+
+    def ending_with(self, ending: str) -> list[str]:
+        """The tensors whose dotted names are `ending`, or end with it."""
+        start = bisect_left(self.backward_names, ending[::-1] + ".")
+        stop = bisect_left(self.backward_names, ending[::-1] + "/")  # the character after the dot
+        return sorted(name[-2::-1] for name in self.backward_names[start:stop])
+
+    def contents(self) -> str:
+        """The tensors for an error message, or of many those nearest to the one last sought."""
+        tensors = self.container.tensors
+        # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
+        shown, rest = a_few([name for name in tensors if "tbes" not in name.split(".")], near=self.last_sought)
+        return ", ".join(f"{name:.200} {tensors[name]}" for name in shown) + rest
 
     def find(self, name: str) -> str:
         """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
-        tensors = self.container.tensors
-        matches = [name] if name in tensors else [full for full in tensors if full.endswith(f".{name}")]
+        tensors, self.last_sought = self.container.tensors, name
+        matches = [name] if name in tensors else self.ending_with(name)
         if len(matches) > 1:
-            raise ValueError(f"{name!r} could be any of {matches}; give the full name")
+            raise ValueError(f"{name!r} could be any of {listing(matches)}; give the full name")
         if not matches:
             raise ValueError(f"there is no tensor {name!r}{suggestion(name, tensors)}")
         return matches[0]
@@ -54,9 +72,12 @@ class _Checkpoint:
     def chain(self, key: str, position_weights: str | None, weighted: bool) -> list[Processor]:
         if position_weights:
             return [PositionWeighted(self.container.array(self.find(position_weights)), replace=True)]
-        for name in self.container.tensors if position_weights is None else ():
-            if f".{name}".endswith((f".position_weights.{key}", f".{key}.position_weight")):
-                raise ValueError(f'{name!r} looks like its position weights; set position_weights to that, or to ""')
+        if position_weights is None:
+            found = self.ending_with(f"position_weights.{key}") or self.ending_with(f"{key}.position_weight")
+            if found:
+                raise ValueError(
+                    f'{found[0]!r} looks like its position weights; set position_weights to that, or to ""'
+                )
         return [] if weighted else [Unweighted()]
 
     def table(self, name: str, entry: object) -> Table:
@@ -104,13 +125,11 @@ def checkpoint_features(path: StrPath, config: Config, allocate: formats.Allocat
     """`allocate` provides the memory for tables that have to be re-laid."""
     settings = _read_config(config)
     with blaming(os.fspath(path)):
-        container = Container(path)
+        checkpoint = _Checkpoint(Container(path), allocate)
         try:
-            return _Checkpoint(container, allocate).features(settings)
+            return checkpoint.features(settings)
         except (ValueError, TypeError) as error:
-            # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
-            found = [f"{name} {tensor}" for name, tensor in container.tensors.items() if "tbes" not in name.split(".")]
-            raise ValueError(f"{error}. The tensors are: {', '.join(found)}") from None
+            raise ValueError(f"{error}. The tensors are: {checkpoint.contents()}") from None
 
 
 def from_checkpoint(path: StrPath, config: Config, **engine_options: Any) -> Engine:

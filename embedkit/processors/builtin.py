@@ -1,11 +1,12 @@
 """What the built-in processors share."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from .._checks.coerce import Array
 from ..batch import Batch
-from ..protocols import KernelPart, Mergeable, ProcessorState
+from ..protocols import KernelPart, Mergeable, Processor, ProcessorState
 
 
 class BuiltIn(Mergeable):
@@ -16,6 +17,10 @@ class BuiltIn(Mergeable):
     def __kernel_part__(self) -> KernelPart | None:
         # A subclass with its own __call__ does something that the kernel does not.
         return self._part if type(self).__call__ is BuiltIn.__call__ else None
+
+    def _largest_id(self, given: int | None) -> int | None:
+        """The largest id that it can return, when given ids from 0 to `given`. None stands for any ids."""
+        return given
 
     def __call__(self, batch: Batch) -> Batch:
         """The processed batch."""
@@ -34,6 +39,17 @@ class BuiltIn(Mergeable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._state.options, **self._state.arrays), ()
+
+
+def largest_id_after(chain: Iterable[Processor]) -> int | None:
+    """The largest id that `chain` can return, or None if that depends on the batch or on someone else's code."""
+    largest = None
+    for processor in chain:
+        if isinstance(processor, BuiltIn) and processor.__kernel_part__() is not None:
+            largest = processor._largest_id(largest)
+        else:
+            largest = None
+    return largest
 
 
 def frozen_vector(values: Array, what: str) -> Array:

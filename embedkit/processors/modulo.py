@@ -12,3 +12,7 @@ class Modulo(BuiltIn):
     def __init__(self, buckets: int) -> None:
         buckets = require.whole_number(buckets, "buckets", 1)
         super().__init__(ProcessorState("modulo", {"buckets": buckets}), KernelPart(ModuloKernel, buckets))
+
+    def _largest_id(self, given: int | None) -> int:
+        last: int = self._state.options["buckets"] - 1
+        return last if given is None else min(given, last)

@@ -35,6 +35,10 @@ class Remap(BuiltIn):
             require.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
         else:
             unknown = require.whole_number(unknown, "unknown")
+        self._last_row = max(int(rows.max(initial=-1)), -1 if isinstance(unknown, str) else unknown)
         super().__init__(
             ProcessorState("remap", {"unknown": unknown}, arrays), KernelPart(RemapKernel, (table, unknown))
         )
+
+    def _largest_id(self, given: int | None) -> int:
+        return self._last_row

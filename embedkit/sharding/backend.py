@@ -11,7 +11,7 @@ import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
-from .._checks.errors import suggestion
+from .._checks.names import listing
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
@@ -92,7 +92,7 @@ class _Awaited(NamedTuple):
 def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
     planned = specs.get(table.name)
     if planned is None:
-        raise ValueError(f"the plan has no table {table.name!r}{suggestion(table.name, specs)}")
+        raise ValueError(f"the plan has no table {table.name!r}; it has {listing(specs, near=table.name)}")
     if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
         raise ValueError(f"the plan is for {planned}, not for {table}")
 
