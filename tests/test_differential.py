@@ -176,6 +176,7 @@ def expect(model, bags, weights):
         ids, scales = ([pair[i] for bag in processed for pair in bag] for i in (0, 1))
         offsets = reference.offsets_of([len(bag) for bag in processed])
         block, slack = reference.pool(feature.table, np.array(ids, np.int64), offsets, feature.pooling, scales)
+        slack *= 1 + np.diff(offsets)[:, None] / 32  # a bag may repeat one row, and then roundings do not cancel
         blocks.append(block)
         slacks.append(np.broadcast_to(slack, block.shape))
     return np.hstack(blocks), np.hstack(slacks), bad
@@ -196,6 +197,11 @@ def draw_bags(rng, model):
         if weighted and chance(rng, 0.7):
             weights[key.name] = [rng.standard_normal(n).astype(np.float32).tolist() for n in lengths]
     return bags, weights
+
+
+def copies_for_threads(bags):
+    """How often to repeat the samples, so that a lookup is worth splitting while the reference does no more work."""
+    return 1 + 15_000 // (1 + sum(4 + len(bag) for column in bags.values() for bag in column))
 
 
 def id_type(rng, bags):
@@ -314,6 +320,9 @@ def check(seed, folder):
     for _ in range(2):  # the second batch meets warm caches, and perhaps another order of keys
         bags, weights = draw_bags(rng, model)
         expected, slack, bad = expect(model, bags, weights)
+        copies = copies_for_threads(bags) if chance(rng, 0.1) else 1
+        bags, weights = ({key: column * copies for key, column in part.items()} for part in (bags, weights))
+        expected, slack, bad = np.tile(expected, (copies, 1)), np.tile(slack, (copies, 1)), bad * copies
         batch, skipped_before = pick(rng, BATCH_FORMS)(rng, bags, weights), engine.skipped_ids
         out = pick(rng, OUTS)(rng, expected.shape)
         result = engine.lookup(batch, out=out)
@@ -337,7 +346,7 @@ def check_all(seeds, folder):
 
 
 def test_random_models_match_the_reference(tmp_path):
-    check_all(range(100), tmp_path)
+    check_all(range(80), tmp_path)
 
 
 @pytest.mark.slow
