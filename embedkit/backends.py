@@ -11,6 +11,7 @@ from ._native.drivers.lookup import GroupedLookup
 from .batch import Batch
 from .engine.layout import OutputLayout
 from .feature import Feature
+from .formats import FORMATS
 from .protocols import Backend, hookimpl, label
 from .table import storage_of
 
@@ -38,6 +39,8 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
 
 class CpuBackend:
     """One native call for each batch."""
+
+    formats = FORMATS
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         columns = output_columns(features)

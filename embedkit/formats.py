@@ -1,7 +1,7 @@
 """Row layouts: their sizes, and conversion between them. No other module knows them.
 
-A float row is its values. A quantized row is its codes, the first in a byte's lowest bits, then a
-scale and a bias: float32 for int8, float16 for int4 and int2. This is PyTorch's prepack layout.
+A float row is its values. A quantized row is its codes, the first in a byte's lowest bits, and then a trailer with a
+scale and a bias; that is PyTorch's prepack layout. An int8_compact row has no trailer: its scale is in its codes.
 """
 
 import math
@@ -64,6 +64,8 @@ class Layout:
     def code_bytes(self, dim: int) -> int:
         if dim % self.column_multiple:
             raise ValueError(f"{self.name} needs a width that is a multiple of {self.column_multiple}, not {dim}")
+        if 0 < dim < self.least_dim:
+            raise ValueError(f"{self.name} needs a width of at least {self.least_dim}, not {dim}")
         return dim * self.bits // 8
 
     def row_bytes(self, dim: int) -> int:
@@ -90,7 +92,7 @@ class Layout:
 
 LAYOUTS = {traits["name"]: Layout(**traits) for traits in format_traits()}
 FORMATS = tuple(LAYOUTS)
-FLOAT32 = LAYOUTS["float32"]
+FLOAT32, INT8, COMPACT = LAYOUTS["float32"], LAYOUTS["int8"], LAYOUTS["int8_compact"]
 
 
 def layout_of(format: object) -> Layout:
@@ -140,7 +142,7 @@ def _unfit(values: Array, target: Layout) -> str:
         column = np.argmin(np.isfinite(values))
         return f"holds {values[column]} in column {column}, which cannot be quantized"
     finite = values[np.isfinite(values)]
-    holder = f"the {target.scale_dtype} scale and bias of {target.name}" if target.quantized else target.name
+    holder = f"the {target.scale_dtype} scale and bias of {target.name}" if target.trailer_bytes else target.name
     return f"ranges from {finite.min():g} to {finite.max():g}, which {holder} cannot hold"
 
 
@@ -181,6 +183,8 @@ def convert(
             convert(rows[index], source, out[index], target, dim, optimize=optimize, threads=threads, first_row=first)
         return
     direct = (target.quantized and not source.quantized) or target is FLOAT32
+    if (source, target) == (COMPACT, INT8):  # this loses nothing, so it does not pass through floats
+        direct, matrix = True, matrix if is_native(matrix, source) else np.ascontiguousarray(matrix)
     if direct and is_native(matrix, source):
         bad = transform(source.block(matrix, dim), target.block(out_matrix, dim), optimize, threads)
         if bad is not None:
@@ -224,6 +228,8 @@ def from_tbe(
     rows: Array, layout: Layout, dim: int, allocate: Allocator = aligned_empty, row_alignment: int = TBE_ROW_ALIGNMENT
 ) -> Array:
     """Re-lay the uint8 rows of FBGEMM's inference tables: a float16 scale and bias, the codes, padding."""
+    if layout is COMPACT:
+        raise ValueError(f'TorchRec has no {layout.name} rows; for the output of prepack, set layout = "torch"')
     head = 4 if layout.quantized else 0
     used = head + layout.code_bytes(require.whole_number(dim, "dim", 1))
     padded = used + -used % row_alignment
@@ -242,10 +248,22 @@ def from_tbe(
     return out
 
 
+def layout_of_columns(layout: Layout, dim: int, columns: range) -> Layout:
+    """The layout of `slice_columns`. Only a whole int8_compact row has its scale, so parts of one are int8."""
+    return INT8 if layout is COMPACT and len(columns) < dim else layout
+
+
 def slice_columns(rows: Array, layout: Layout, dim: int, columns: range) -> Array:
     """Rows with only these columns. Packed ones are copied, and each keeps its scale and bias."""
     if len(columns) == dim:
         return rows
+    if (wider := layout_of_columns(layout, dim, columns)) is not layout:
+        out = aligned_empty((len(rows), wider.row_items(len(columns))), wider.dtype)
+        for part in row_ranges(len(rows), wider.row_bytes(dim)):
+            widened = np.empty((part.stop - part.start, wider.row_items(dim)), wider.dtype)
+            convert(rows[part], layout, widened, wider, dim)
+            out[part] = slice_columns(widened, wider, dim, columns)
+        return out
     if not layout.quantized:
         return rows[:, columns.start : columns.stop]
     codes = rows[:, layout.code_bytes(columns.start) : layout.code_bytes(columns.stop)]

@@ -51,7 +51,7 @@ def prepack(
     out: Array | None = None,
     threads: int | None = None,
 ) -> Array:
-    """Quantize each row (the last axis) to "int8", "int4" or "int2", giving PyTorch's bytes.
+    """Quantize each row (the last axis) to "int8", "int4" or "int2", giving PyTorch's bytes, or to "int8_compact".
 
     `optimize` searches for the scale and bias with the least L2 error instead of spanning the row's
     whole range. The layout is the same.

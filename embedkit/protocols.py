@@ -85,7 +85,11 @@ Strategy = Callable[[TableSpec, Sequence[Worker]], Iterable[Sequence[Block]]]
 
 
 class Backend(Protocol):
-    """Runs an engine's lookups."""
+    """Runs an engine's lookups.
+
+    An optional attribute `formats` lists the formats of table that it takes; by default, all but
+    int8_compact. A backend that does not list that one is given an exact int8 copy of such a table.
+    """
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         """Return `lookup(batch, out)`, which fills `out` and returns how many bad ids it skipped.

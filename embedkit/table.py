@@ -149,7 +149,7 @@ class Table:
 
     @property
     def format(self) -> str:
-        """One of float32, float16, bfloat16, int8, int4 and int2."""
+        """One of float32, float16, bfloat16, int8, int8_compact, int4 and int2."""
         return self._spec.format
 
     @property

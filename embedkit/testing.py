@@ -13,6 +13,7 @@ from . import formats
 from ._checks import require
 from .batch import Batch
 from .engine import Engine
+from .engine.adapting import USUAL_FORMATS
 from .engine.chains import run_checked
 from .feature import Feature
 from .processors import Truncate
@@ -94,7 +95,7 @@ def check_strategy(strategy: str | Strategy) -> None:
     """Check that a sharding strategy is repeatable and that each of its splits covers the table exactly."""
     split = registry.factory("sharding strategy", strategy)() if isinstance(strategy, str) else strategy
     offered = 0
-    for format, rows, dim, count in product(formats.FORMATS, (1, 3, 10, 1001), (4, 12, 256), (1, 2, 3, 8)):
+    for format, rows, dim, count in product(USUAL_FORMATS, (1, 3, 10, 1001), (4, 12, 256), (1, 2, 3, 8)):
         spec = TableSpec("table", rows, dim, format)
         workers = [Worker(f"w{i}", spec.nbytes * (i + 1) // count, host=f"h{i // 2}") for i in range(count)]
         with _case(f"{spec} on {count} workers"):
@@ -108,9 +109,10 @@ def check_strategy(strategy: str | Strategy) -> None:
         raise AssertionError("the strategy offered no split for any table")
 
 
-def _sample_features(rng: np.random.Generator) -> list[Feature]:
+def _sample_features(rng: np.random.Generator, compact_widths: Sequence[int]) -> list[Feature]:
     features: list[Feature] = []
-    for format, dim in zip(formats.FORMATS * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True):
+    shapes = zip(USUAL_FORMATS * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True)
+    for format, dim in [*shapes, *(("int8_compact", dim) for dim in compact_widths)]:
         table = Table(f"{format}x{dim}", rng.standard_normal((37, dim), np.float32)).astype(format)
         for pooling in require.POOLINGS:
             turn = len(features)
@@ -177,7 +179,9 @@ def _check_bad_input(ours: Engine, cpu: Engine, batch: Batch) -> None:
 def check_backend(backend: str | Backend) -> None:
     """Check that a backend answers, fails and counts as the CPU backend does, in every format and pooling."""
     rng = np.random.default_rng(0)
-    features = _sample_features(rng)
+    instance = registry.factory("backend", backend)() if isinstance(backend, str) else backend
+    # Any other backend gets int8 copies, and may have been set up for just the tables of earlier releases.
+    features = _sample_features(rng, (19, 64) if "int8_compact" in getattr(instance, "formats", ()) else ())
     ours, cpu = Engine(features, backend=backend), Engine(features)
     batches = [_sample_batch(rng, features, *form) for form in product((0, 1, 6, 33), (False, True))]
     for batch in batches:

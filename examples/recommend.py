@@ -71,15 +71,15 @@ def report(ratings):
 
     print(f"{len(ratings):,} ratings, {seen.size:,} users, {table.rows:,} liked items, width {WIDTH}")
     print(f"One lookup maps and pools a user's last {RECENT} liked items, on one thread.\n")
-    print(f"{'format':<11}{'table bytes':>12}{f'hit rate at {TOP}':>16}{'lookups a second':>18}")
+    print(f"{'format':<13}{'table bytes':>12}{f'hit rate at {TOP}':>16}{'lookups a second':>18}")
     counts = np.bincount(seen.ids)
-    print(f"{'popularity':<11}{'':>12}{hit_rate(lambda user: counts, seen, item_ids, held_out):>16.3f}")
-    for format in ("float32", "float16", "bfloat16", "int8", "int4", "int2"):
+    print(f"{'popularity':<13}{'':>12}{hit_rate(lambda user: counts, seen, item_ids, held_out):>16.3f}")
+    for format in ("float32", "float16", "bfloat16", "int8", "int8_compact", "int4", "int2"):
         engine = model.astype(format, optimize=True)
         stored = engine.tables["items"]
         users, items = engine.lookup(histories), ek.embedding(stored, np.arange(stored.rows))
         rate = hit_rate(lambda user, users=users, items=items: items @ users[user], seen, item_ids, held_out)
-        print(f"{format:<11}{stored.nbytes:>12,}{rate:>16.3f}{lookups_a_second(engine, histories, users):>18,.0f}")
+        print(f"{format:<13}{stored.nbytes:>12,}{rate:>16.3f}{lookups_a_second(engine, histories, users):>18,.0f}")
 
 
 def main():

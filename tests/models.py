@@ -4,7 +4,7 @@ import json
 import zlib
 
 import numpy as np
-from reference import FORMATS
+from reference import RELEASED_FORMATS
 
 import embedkit as ek
 from embedkit.processors import Modulo, PositionWeighted, Remap, Truncate, Unweighted
@@ -16,7 +16,7 @@ FIRST_COLUMNS = [17, 8, 6, 7.75, 13, 4]
 
 def small_model():
     values = np.repeat(np.arange(1.0, 4)[:, None], 4, axis=1)
-    tables = [ek.Table(format, values).astype(format) for format in FORMATS]
+    tables = [ek.Table(format, values).astype(format) for format in RELEASED_FORMATS]
     last_two = Truncate(2, keep="last")
     options = [
         {},

@@ -9,20 +9,34 @@ from ml_dtypes import bfloat16
 import embedkit as ek
 
 ROOT = Path(__file__).parent.parent
-BITS = {"int8": 8, "int4": 4, "int2": 2}
+BITS = {"int8": 8, "int4": 4, "int2": 2, "int8_compact": 8}
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 FORMATS = [*FLOATS, *BITS]
+RELEASED_FORMATS = FORMATS[:6]  # those that take any multiple of four columns
+COMPACT_SCALES = np.array([2.0 ** (byte // 8 - 24) * (1 + byte % 8 / 8) for byte in range(256)], np.float32)
 POOLINGS = ["sum", "mean", "max"]
 T = np.repeat(np.arange(1, 6, dtype=np.float32)[:, None], 4, axis=1)  # row r holds r + 1
 T.flags.writeable = False
 
 
 def fit_width(dim, format):
+    if format == "int8_compact":
+        return max(dim, 16)
     return dim + -dim % (8 // BITS.get(format, 8))
+
+
+def pack_compact(values):
+    scale_bytes = np.searchsorted(COMPACT_SCALES, np.abs(values).max(axis=1, keepdims=True) / np.float32(127))
+    steps = np.clip(values * (np.float32(1) / COMPACT_SCALES[scale_bytes]), -127, 127)
+    codes, bits = np.rint(steps), (scale_bytes >> np.arange(8) & 1).astype(np.float32)
+    codes[:, :8] = 2 * np.minimum(np.rint((steps[:, :8] - bits) / 2), 63) + bits
+    return codes.astype(np.int8).view(np.uint8)
 
 
 def pack(values, format):
     values, bits, single = np.asarray(values).astype(np.float32), BITS[format], np.float32
+    if format == "int8_compact":
+        return pack_compact(values)
     low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
     top = single(2**bits - 1)
     if bits == 8:
@@ -41,6 +55,9 @@ def pack(values, format):
 def decode(data, format):
     if format in FLOATS:
         return data.astype(np.float64)
+    if format == "int8_compact":
+        scales = COMPACT_SCALES[np.packbits(data[:, :8] & 1, axis=1, bitorder="little")]
+        return data.astype(np.int8) * scales.astype(np.float64)
     bits = BITS[format]
     size, dtype = (8, np.float32) if bits == 8 else (4, np.float16)
     trailer = data[:, -size:].copy().view(dtype).astype(np.float64)
@@ -97,7 +114,7 @@ def mixed_features(rng, rows=50):
     """Every format and pooling, at several widths."""
     features = []
     for i, format in enumerate(FORMATS):
-        shared = table(rng, rows, [5, 16, 20, 64, 100, 8][i], format, format)
+        shared = table(rng, rows, [5, 16, 20, 64, 100, 8, 40][i], format, format)
         for pooling in POOLINGS:
             features.append(ek.Feature(f"{format}_{pooling}", shared, pooling=pooling, padding_id=3 if i % 2 else None))
     return features

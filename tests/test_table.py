@@ -11,12 +11,15 @@ import embedkit as ek
 @pytest.mark.parametrize("source", FORMATS)
 @pytest.mark.parametrize("target", FORMATS)
 def test_astype_between_any_formats(rng, source, target):
-    table = reference.table(rng, 9, 12, source)
+    table = reference.table(rng, 9, 20, source)
     values = reference.decode(table.data, source).astype(np.float32)
     expected = values.astype(FLOATS[target]) if target in FLOATS else reference.pack(values, target)
+    if (source, target) == ("int8_compact", "int8"):  # exact, so not the bytes of a new quantization
+        scales = reference.COMPACT_SCALES[np.packbits(table.data[:, :8] & 1, axis=1, bitorder="little")]
+        expected = np.hstack([table.data ^ 128, scales.view(np.uint8), (-128 * scales).view(np.uint8)])
     for converted in (table.astype(target), pickle.loads(pickle.dumps(table.astype(target)))):
         assert converted.data.tobytes() == (table.data if source == target else expected).tobytes()
-        assert converted.spec == ek.TableSpec("t", 9, 12, target)
+        assert converted.spec == ek.TableSpec("t", 9, 20, target)
         assert converted.nbytes == converted.data.nbytes
         assert converted.data.ctypes.data % 64 == 0
 

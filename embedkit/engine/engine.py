@@ -16,6 +16,7 @@ from ..feature import Feature, tables_of
 from ..protocols import Backend
 from ..registry import registry
 from ..table import Table, storage_of
+from .adapting import in_known_formats
 from .chains import after_chains, plan_chains, warn_of_missing_rows
 from .layout import OutputLayout
 from .request import Preparer, Runner
@@ -50,7 +51,7 @@ class Engine:
         warn_of_missing_rows(features)
         self._preparer = Preparer(names, keys, plan_chains(features))
         self._runner = Runner(
-            chosen.compile(after_chains(features), bad_ids=bad_ids, threads=threads),
+            chosen.compile(tuple(in_known_formats(after_chains(features), chosen)), bad_ids=bad_ids, threads=threads),
             self.width,
             tuple(table.data for table in self._tables.values()),
             tuple(loan for table in self._tables.values() if (loan := storage_of(table).loan)),

@@ -16,6 +16,7 @@ from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
 from ..feature import Feature, tables_of
+from ..formats import FORMATS
 from ..table import Table, TableSpec
 from . import routing
 from .cover import column_bands
@@ -164,6 +165,8 @@ class _ShardedLookup:
 
 class ShardedBackend:
     """Runs a plan in this process, giving the unsharded answer. Override `connect` to run it elsewhere."""
+
+    formats = FORMATS
 
     def __init__(self, plan: Plan) -> None:
         if not isinstance(plan, Plan):

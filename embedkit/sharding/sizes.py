@@ -2,7 +2,7 @@
 
 import math
 
-from ..formats import FLOAT32, layout_of
+from ..formats import FLOAT32, LAYOUTS, layout_of, layout_of_columns
 from ..table import TableSpec
 
 __all__ = [
@@ -27,8 +27,8 @@ def tensor_bytes(rows: int, dim: int, format: str) -> int:
 
 
 def shard_bytes(spec: TableSpec, rows: range, columns: range) -> int:
-    """Bytes in a shard. Every column shard has its own copy of the scales and biases."""
-    return tensor_bytes(len(rows), len(columns), spec.format)
+    """Bytes in a shard. Every column shard has its own copy of the scales and biases, and so is never compact."""
+    return len(rows) * layout_of_columns(LAYOUTS[spec.format], spec.dim, columns).row_bytes(len(columns))
 
 
 def _ids(spec: TableSpec, rows: range, batch_size: int) -> int:
@@ -47,7 +47,7 @@ def output_bytes(columns: range, batch_size: int) -> int:
 
 def cache_bytes(spec: TableSpec, columns: range, cache_rows: int) -> int:
     """Bytes in a cache of this many rows, with its index."""
-    return tensor_bytes(cache_rows, len(columns), spec.format) + cache_rows * CACHE_INDEX_BYTES
+    return shard_bytes(spec, range(cache_rows), columns) + cache_rows * CACHE_INDEX_BYTES
 
 
 def is_cached(spec: TableSpec, rows: range, columns: range, memory: int) -> bool:

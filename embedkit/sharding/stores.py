@@ -36,6 +36,7 @@ class ShardSource:
         self.spec: TableSpec = table.spec
         self.shard = shard
         self.rows: Array | None = table.data[shard.rows.start : shard.rows.stop]
+        self.narrowed = False  # whether `rows` has only the shard's columns
         self.file: OpenFile | None = None
         self.offset = 0
         if (place := storage_of(table).mapped_from) is not None:
@@ -46,18 +47,27 @@ class ShardSource:
             return vars(self) | {"rows": None}
         # Only the shard's own columns travel, as contiguous bytes: pickle can hand those out of band, so
         # that a backend may send them in pieces. It would copy bfloat16 or strided rows into the stream.
-        return vars(self) | {"rows": np.ascontiguousarray(self.read_all()).view(np.uint8)}
+        return vars(self) | {"rows": np.ascontiguousarray(self.read_all()).view(np.uint8), "narrowed": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.rows is not None:
             self.rows = self.rows.view(formats.LAYOUTS[self.spec.format].dtype)
 
+    def layout_at(self, dim: int) -> formats.Layout:
+        """Of rows that have `dim` of the table's columns."""
+        return formats.layout_of_columns(formats.LAYOUTS[self.spec.format], self.spec.dim, range(dim))
+
+    def as_table(self, rows: Array) -> Table:
+        return Table(self.spec.name, rows, self.layout_at(len(self.shard.columns)).name)
+
     def empty_rows(self, count: int, dim: int) -> Array:
-        layout = formats.LAYOUTS[self.spec.format]
+        layout = self.layout_at(dim)
         return aligned_empty((count, layout.row_items(dim)), layout.dtype)
 
     def _columns(self, rows: Array) -> Array:
+        if self.narrowed:
+            return rows
         return formats.slice_columns(rows, formats.LAYOUTS[self.spec.format], self.spec.dim, self.shard.columns)
 
     def read_all(self) -> Array:
@@ -82,7 +92,7 @@ class ShardSource:
 
 class ResidentShard:
     def __init__(self, source: ShardSource) -> None:
-        self.table = Table(source.spec.name, source.read_all(), source.spec.format)
+        self.table = source.as_table(source.read_all())
 
     def rows_for(self, ids: Array) -> Fetched:
         return Fetched(self.table, ids)
@@ -99,7 +109,7 @@ class CachedShard:
     def __init__(self, source: ShardSource) -> None:
         spec, columns = source.spec, source.shard.columns
         capacity = source.shard.nbytes // sizes.cache_bytes(spec, columns, 1)
-        row_bytes = sizes.tensor_bytes(1, len(columns), spec.format)
+        row_bytes = sizes.shard_bytes(spec, range(1), columns)
 
         def empty() -> LockedCache:
             return LockedCache(threading.Lock(), row_cache.RowCache(capacity, row_bytes))
@@ -121,8 +131,7 @@ class CachedShard:
             rows[missing] = self.source.read_some(distinct[missing])
             with lock:
                 cache.put(distinct, rows, missing)
-        table = Table(self.source.spec.name, rows, self.source.spec.format)
-        return Fetched(table, places, hits=len(distinct) - len(missing), misses=len(missing))
+        return Fetched(self.source.as_table(rows), places, hits=len(distinct) - len(missing), misses=len(missing))
 
 
 Serve = Callable[[Iterable[Task]], Iterator[Reply]]

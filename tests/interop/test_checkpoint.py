@@ -2,10 +2,11 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import reference
 from reference import ROOT, T
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import embedkit as ek
 
@@ -40,7 +41,7 @@ def test_features_come_from_the_config(checkpoint):
     assert engine.lookup(ek.Batch.from_lists({"a": [[1, 3]]}, {"a": [[10, 10]]}))[0, ::4].tolist() == [4, 3, 20]
 
 
-@pytest.mark.parametrize("format", reference.FORMATS)
+@pytest.mark.parametrize("format", reference.RELEASED_FORMATS)
 @pytest.mark.parametrize("alignment", [1, 16])
 def test_torchrec_rows_are_relaid_not_requantized(rng, tmp_path, format, alignment):
     table = reference.table(rng, 7, 20, format)
@@ -112,3 +113,20 @@ def test_a_trained_model_gives_torchrecs_scores_without_torch(python, tmp_path, 
     np.testing.assert_allclose(
         np.load(tmp_path / "scores.npy"), np.load(folder / f"{name}_scores.npy"), rtol=0, atol=1e-5
     )
+
+
+@pytest.mark.skipif(not os.environ.get("TWO_TOWER"), reason="set TWO_TOWER to a folder with the trained model")
+def test_a_trained_model_keeps_its_auc_in_int8_compact():
+    folder = Path(os.environ["TWO_TOWER"])
+    engine = ek.interop.from_checkpoint(folder / "fp32.safetensors", ROOT / "examples/two_tower.toml")
+    dense, samples = load_file(folder / "fp32.safetensors"), pq.read_table(folder / "test.parquet")
+    batch, liked = ek.Batch.from_arrow(samples, list(engine.columns)), samples["y"].to_numpy() > 0
+
+    def auc(format):
+        user, item = np.hsplit(engine.astype(format).lookup(batch), [80])
+        scores = ((user @ dense["u.weight"].T + dense["u.bias"]) * (item @ dense["i.weight"].T + dense["i.bias"])).sum(
+            1
+        )
+        return (scores[liked, None] > scores[~liked]).mean()
+
+    assert auc("float32") == pytest.approx(0.873, abs=0.001) and abs(auc("int8_compact") - auc("float32")) < 0.001

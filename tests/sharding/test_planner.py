@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FORMATS
+from reference import FORMATS, fit_width
 
 from embedkit import TableSpec
 from embedkit.sharding import Block, Plan, Worker, plan, sizes
@@ -73,7 +73,7 @@ def test_a_thousand_tables_on_64_workers_are_balanced_whole_and_repeatable(rng):
     st.floats(0.05, 2),
 )
 def test_any_plan_fits_and_covers_and_ample_memory_gives_one(tables, machines, plenty):
-    specs = [TableSpec(f"t{i}", *table) for i, table in enumerate(tables)]
+    specs = [TableSpec(f"t{i}", rows, fit_width(dim, format), format) for i, (rows, dim, format) in enumerate(tables)]
     unit = sum(spec.nbytes for spec in specs) * plenty / sum(share for share, _ in machines)
     cluster = [Worker(f"w{i}", int(share * unit) + 30_000, disk=disk) for i, (share, disk) in enumerate(machines)]
     try:

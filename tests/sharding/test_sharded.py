@@ -51,6 +51,8 @@ def with_small_caches(original):
 @pytest.mark.parametrize(("cached", "kind"), [(False, ShardedBackend), (True, ShardedBackend), (False, Remote)])
 def test_every_split_conforms(strategy, cached, kind):
     class Planned:
+        formats = kind.formats
+
         def compile(self, features, **options):
             result = plan({f.table.spec for f in features}, WORKERS, strategies=[strategy])
             return kind(with_small_caches(result) if cached else result).compile(features, **options)

@@ -29,7 +29,7 @@ cdef inline Rows share(Rows rows, Part part) noexcept nogil:
 cdef int64_t run_part(const void* context, Part part) noexcept nogil:
     cdef const Transform* call = <const Transform*>context
     cdef Rows source = share(call.source, part), target = share(call.target, part)
-    if is_quantized(target.format):
+    if is_quantized(target.format) and not is_quantized(source.format):
         return kernels.quantize(&source, &target, call.optimize, part.scratch)
     return kernels.convert(&source, &target)
 

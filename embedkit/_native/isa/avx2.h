@@ -58,6 +58,7 @@ EK_INLINE vec vload_bf16(const void *p) {
 }
 
 EK_INLINE vec vload_u8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(p))); }
+EK_INLINE vec vload_i8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
 
 EK_INLINE vec spread_codes(uint32_t word, int bits) {
     __m256i shifts = _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits, 5 * bits, 6 * bits, 7 * bits);
@@ -117,11 +118,24 @@ EK_INLINE void vstore_codes(void *p, vec a, int bits) {
     memcpy(p, &packed, bits);
 }
 
+EK_INLINE void vstore_i8(void *p, vec a) {
+    __m256i wide = _mm256_cvtps_epi32(a);
+    __m128i codes = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    _mm_storel_epi64(p, _mm_packs_epi16(codes, codes));
+}
+
+/* Packing works within each half of a register, so one permutation afterwards restores the order. */
+EK_INLINE __m256i four_to_bytes(const vec *a, int is_signed) {
+    __m256i first = _mm256_packs_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
+    __m256i second = _mm256_packs_epi32(_mm256_cvtps_epi32(a[2]), _mm256_cvtps_epi32(a[3]));
+    __m256i bytes = is_signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+EK_INLINE void vstore_four_i8(void *p, const vec *a) { _mm256_storeu_si256(p, four_to_bytes(a, 1)); }
+
 EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
-    __m256i first = _mm256_packus_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
-    __m256i second = _mm256_packus_epi32(_mm256_cvtps_epi32(a[2]), _mm256_cvtps_epi32(a[3]));
-    __m256i codes = _mm256_packus_epi16(first, second);
-    codes = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    __m256i codes = four_to_bytes(a, 0);
     if (bits == 8) { _mm256_storeu_si256(p, codes); return; }
     codes = _mm256_maddubs_epi16(codes, _mm256_set1_epi16(1 | 1 << (8 + bits)));
     __m128i pairs = _mm_packus_epi16(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));

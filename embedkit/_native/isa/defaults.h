@@ -12,3 +12,7 @@ EK_INLINE vec vunmix(vec first, vec second, int which) { return which ? second :
 EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
     for (int k = 0; k < 4; k++) vstore_codes((char *)p + k * LANES * bits / 8, a[k], bits);
 }
+
+EK_INLINE void vstore_four_i8(void *p, const vec *a) {
+    for (int k = 0; k < 4; k++) vstore_i8((char *)p + k * LANES, a[k]);
+}

@@ -65,6 +65,11 @@ EK_INLINE vec vload_u8(const void *p) {
     return (vec){vcvtq_f32_u32(vmovl_u16(vget_low_u16(h))), vcvtq_f32_u32(vmovl_high_u16(h))};
 }
 
+EK_INLINE vec vload_i8(const void *p) {
+    int16x8_t h = vmovl_s8(vld1_s8(p));
+    return (vec){vcvtq_f32_s32(vmovl_s16(vget_low_s16(h))), vcvtq_f32_s32(vmovl_high_s16(h))};
+}
+
 EK_INLINE float32x4_t spread_codes(uint32_t word, int bits, int first) {
     int32x4_t shifts = {-first * bits, -(first + 1) * bits, -(first + 2) * bits, -(first + 3) * bits};
     return vcvtq_f32_u32(vandq_u32(vshlq_u32(vdupq_n_u32(word), shifts), vdupq_n_u32((1u << bits) - 1)));
@@ -100,6 +105,10 @@ EK_INLINE uint16x4_t round_to_bfloat(float32x4_t a) {
 
 EK_INLINE void vstore_bf16(void *p, vec a) {
     vst1q_u8(p, vreinterpretq_u8_u16(vcombine_u16(round_to_bfloat(a.low), round_to_bfloat(a.high))));
+}
+
+EK_INLINE void vstore_i8(void *p, vec a) {
+    vst1_s8(p, vmovn_s16(vmovn_high_s32(vmovn_s32(vcvtnq_s32_f32(a.low)), vcvtnq_s32_f32(a.high))));
 }
 
 EK_INLINE uint64_t join_codes(float32x4_t a, int bits) {

@@ -115,9 +115,9 @@ EK_INLINE void store_halves(void *p, int quad, u32x4 wide) {
 }
 
 /* Baseline CPUs cannot shift each lane by its own count: mask in place, then scale down. */
-EK_INLINE f32x4 load_codes(const void *p, int quad, int bits) {
+EK_INLINE f32x4 load_codes(const void *p, int quad, int bits, uint32_t flipped_bits) {
     int top = (1 << bits) - 1, first_bit = 4 * bits * quad;
-    uint32_t word = u32_at((const char *)p + first_bit / 32 * 4) >> first_bit % 32;
+    uint32_t word = (u32_at((const char *)p + first_bit / 32 * 4) ^ flipped_bits) >> first_bit % 32;
     i32x4 codes = (i32x4)(u32x4){word, word, word >> 2 * bits, word >> 2 * bits};
     codes &= (i32x4){top, top << bits, top, top << bits};
     return AS(f32x4, codes) * (f32x4){1, 1.0f / (top + 1), 1, 1.0f / (top + 1)};
@@ -126,9 +126,10 @@ EK_INLINE f32x4 load_codes(const void *p, int quad, int bits) {
 EK_INLINE vec vload_f32(const void *p) QUADWISE(vec, load_floats(p, q))
 EK_INLINE vec vload_f16(const void *p) QUADWISE(vec, widen_halves(load_halves(p, q)))
 EK_INLINE vec vload_bf16(const void *p) QUADWISE(vec, (f32x4)(load_halves(p, q) << 16))
-EK_INLINE vec vload_u8(const void *p) QUADWISE(vec, load_codes(p, q, 8))
-EK_INLINE vec vload_u4(const void *p) QUADWISE(vec, load_codes(p, q, 4))
-EK_INLINE vec vload_u2(const void *p) QUADWISE(vec, load_codes(p, q, 2))
+EK_INLINE vec vload_u8(const void *p) QUADWISE(vec, load_codes(p, q, 8, 0))
+EK_INLINE vec vload_i8(const void *p) QUADWISE(vec, load_codes(p, q, 8, 0x80808080u) - 128)
+EK_INLINE vec vload_u4(const void *p) QUADWISE(vec, load_codes(p, q, 4, 0))
+EK_INLINE vec vload_u2(const void *p) QUADWISE(vec, load_codes(p, q, 2, 0))
 
 EK_INLINE vec vload_half_pair(const void *p) {
     f32x4 pair = widen_halves((u32x4){u32_at(p) & 0xFFFF, u32_at(p) >> 16});
@@ -142,13 +143,15 @@ EK_INLINE void vstore_f32(void *p, vec a) { EACH_QUAD memcpy((char *)p + 16 * q,
 EK_INLINE void vstore_f16(void *p, vec a) { EACH_QUAD store_halves(p, q, round_to_halves(a.quads[q])); }
 EK_INLINE void vstore_bf16(void *p, vec a) { EACH_QUAD store_halves(p, q, round_to_bfloats(a.quads[q])); }
 
-EK_INLINE void vstore_codes(void *p, vec a, int bits) {
-    EACH_QUAD {
-        u32x4 codes = (u32x4)(a.quads[q] + ROUNDER) & (u32x4)(a.quads[q] > 0) & 0xFF;
-        uint32_t word = codes[0] | codes[1] << bits | codes[2] << 2 * bits | codes[3] << 3 * bits;
-        memcpy((char *)p + q * bits / 2, &word, bits / 2);
-    }
+/* After the addition, a lane's lowest byte is its rounded value in two's complement. */
+EK_INLINE void store_codes(void *p, int quad, f32x4 a, int bits) {
+    u32x4 codes = (u32x4)(a + ROUNDER) & 0xFF;
+    uint32_t word = codes[0] | codes[1] << bits | codes[2] << 2 * bits | codes[3] << 3 * bits;
+    memcpy((char *)p + quad * bits / 2, &word, bits / 2);
 }
+
+EK_INLINE void vstore_codes(void *p, vec a, int bits) { EACH_QUAD store_codes(p, q, vmax(a, vsplat(0)).quads[q], bits); }
+EK_INLINE void vstore_i8(void *p, vec a) { EACH_QUAD store_codes(p, q, a.quads[q], 8); }
 
 #include "defaults.h"
 #include "prefixes.h"

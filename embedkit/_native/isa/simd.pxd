@@ -9,7 +9,7 @@ cdef extern from * nogil:
     #include EMBEDKIT_SIMD_HEADER
     """
     enum:
-        LANES  # float32 values in a vector: 8, or a larger power of two
+        LANES  # float32 values in a vector: 8 or 16
         TILE_VECTORS  # how many totals fit in registers in any loop
         SUM_TILE_VECTORS  # the same in a sum of floats, which needs few other registers; at most WIDEST_TILE
         MASKED_TAILS  # whether partial loads and stores are quick enough to end every row with
@@ -47,6 +47,7 @@ cdef extern from * nogil:
     vec vload_f16(const void* p)
     vec vload_bf16(const void* p)
     vec vload_u8(const void* p)
+    vec vload_i8(const void* p)
     vec vload_u4(const void* p)
     vec vload_u2(const void* p)  # may read two bytes more, which a row's trailer provides
     void vstore_f32(void* p, vec a)
@@ -54,6 +55,8 @@ cdef extern from * nogil:
     void vstore_bf16(void* p, vec a)
     void vstore_codes(void* p, vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
     void vstore_four_codes(void* p, const vec* a, int bits)  # the same for four vectors
+    void vstore_i8(void* p, vec a)  # rounds lanes from -128 to 127
+    void vstore_four_i8(void* p, const vec* a)
 
     # Partial loads and stores move only the first bytes of a vector's worth of columns, and touch no others.
     # They go through a `chunk`, which the loads and stores above can be pointed at. `size` is a constant: the

@@ -11,6 +11,7 @@ from ..runtime.traits cimport *
 from .simd cimport *
 
 include "formats/elements.pxi"
+include "formats/compact.pxi"
 include "formats/factors.pxi"
 include "formats/tags.pxi"
 include "formats/convert.pxi"
@@ -24,6 +25,7 @@ include "pool/unary.pxi"
 include "quantize/ranges.pxi"
 include "quantize/grids.pxi"
 include "quantize/range_search.pxi"
+include "quantize/compact.pxi"
 include "quantize/quantize.pxi"
 
 cdef Kernels exported = Kernels(lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert)

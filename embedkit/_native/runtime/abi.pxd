@@ -80,7 +80,7 @@ cdef struct Kernels:  # each returns a count, or a negative status
     int64_t (*pool_unary)(const Unary*, const Bags*, int64_t first, int64_t last) noexcept nogil
     # Counts the leading rows that were packed: all of them, unless one cannot be.
     int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize, void* scratch) noexcept nogil
-    # From any format to float32, or from float32 to a 16-bit float. Counts the rows.
+    # From any format to float32, from float32 to a 16-bit float, or from int8_compact to int8. Counts the rows.
     int64_t (*convert)(const Rows* source, const Rows* target) noexcept nogil
 
 

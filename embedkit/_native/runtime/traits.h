@@ -4,12 +4,13 @@
 #ifndef EMBEDKIT_TRAITS_H
 #define EMBEDKIT_TRAITS_H
 
-enum { EK_FLOAT32, EK_FLOAT16, EK_BFLOAT16, EK_INT8, EK_INT4, EK_INT2, EK_FORMAT_COUNT };
+enum { EK_FLOAT32, EK_FLOAT16, EK_BFLOAT16, EK_INT8, EK_INT4, EK_INT2, EK_INT8_COMPACT, EK_FORMAT_COUNT };
 
 enum {                  /* Where a row keeps the factors that turn its codes into values. */
     EK_UNSCALED,        /* Nowhere: it holds floats. */
     EK_FLOAT32_TRAILER, /* A scale and a bias follow the codes. */
     EK_FLOAT16_TRAILER,
+    EK_IN_CODES,        /* A scale is spread over the lowest bits of the first codes, and there is no bias. */
 };
 
 typedef struct {
@@ -27,6 +28,7 @@ static const ek_traits EK_TRAITS[EK_FORMAT_COUNT] = {
     [EK_INT8] = {"int8", 8, EK_FLOAT32_TRAILER, 8, 1},
     [EK_INT4] = {"int4", 4, EK_FLOAT16_TRAILER, 4, 2},
     [EK_INT2] = {"int2", 2, EK_FLOAT16_TRAILER, 4, 4},
+    [EK_INT8_COMPACT] = {"int8_compact", 8, EK_IN_CODES, 0, 16},
 };
 
 /* Ends a chain of tests on a constant format. An optimized build fails if it cannot remove the call. */

@@ -9,12 +9,14 @@ cdef extern from "runtime/traits.h" nogil:
         INT8 "EK_INT8"
         INT4 "EK_INT4"
         INT2 "EK_INT2"
+        INT8_COMPACT "EK_INT8_COMPACT"
         FORMAT_COUNT "EK_FORMAT_COUNT"
 
     enum:
         UNSCALED "EK_UNSCALED"
         FLOAT32_TRAILER "EK_FLOAT32_TRAILER"
         FLOAT16_TRAILER "EK_FLOAT16_TRAILER"
+        IN_CODES "EK_IN_CODES"
 
     ctypedef struct Traits "ek_traits":
         const char* name

@@ -138,5 +138,7 @@ class _CudaLookup:
 class CudaBackend:
     """Runs on the GPU that is current when the engine is built."""
 
+    formats = layout.FORMATS
+
     def compile(self, features: Sequence[ek.Feature], *, bad_ids: str, threads: int | None) -> _CudaLookup:
         return _CudaLookup(working_cupy(), features, bad_ids)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import embedkit as ek
 
-FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")
+FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2", "int8_compact")
 POOLINGS = ("sum", "mean", "max")
 COLUMNS = 4  # for each thread
 FIELDS = (

@@ -4,7 +4,7 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2 };  // layout.FORMATS
+enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, INT2, INT8_COMPACT };  // layout.FORMATS
 enum { SUM, MEAN, MAX };  // layout.POOLINGS
 enum { COLUMNS = 4, IN_FLIGHT = 4 };
 enum { SUM_BLOCK = 256 };  // the most ids that are added in float32; a multiple of IN_FLIGHT
@@ -107,6 +107,23 @@ struct Words<INT4> : SubByteWords<unsigned short, 4> {};
 template <>
 struct Words<INT2> : SubByteWords<unsigned char, 2> {};
 
+// The lowest bits of the row's first eight codes are its scale: five bits of exponent, from 2**-24, and three of mantissa.
+template <>
+struct Words<INT8_COMPACT> {
+    unsigned codes, first_four, next_four;
+    __device__ void fetch(const char* row, i64 group, i64) {
+        codes = load<unsigned>(row, group);
+        first_four = load<unsigned>(row, 0);
+        next_four = load<unsigned>(row, 1);
+    }
+    __device__ float4 decode() const {
+        // The multiplication moves each of the eight bits to its place in the top byte, and nothing carries.
+        const unsigned bits = ((first_four & 0x01010101u) | (next_four & 0x01010101u) << 4) * 0x01020408u >> 24;
+        const float scale = __uint_as_float((bits + ((127 - 24) << 3)) << 20);
+        return dequantize<8>(codes ^ 0x80808080u, scale, -128 * scale);
+    }
+};
+
 __device__ inline float pool_value(float total, float value, float weight, bool maximum, bool first) {
     if (!maximum) return fmaf(value, weight, total);
     value *= weight;
@@ -192,6 +209,7 @@ extern "C" __global__ void lookup(const Feature* features, const int* owners, i6
         case INT8: total = pool_bag<INT8>(feature, group, ids, weights, start, stop, bad); break;
         case INT4: total = pool_bag<INT4>(feature, group, ids, weights, start, stop, bad); break;
         case INT2: total = pool_bag<INT2>(feature, group, ids, weights, start, stop, bad); break;
+        case INT8_COMPACT: total = pool_bag<INT8_COMPACT>(feature, group, ids, weights, start, stop, bad); break;
     }
     if (bad && group == 0) atomicAdd(bad_ids, bad);
     store_columns(out + sample * out_stride, feature.column + group * COLUMNS, feature.dim - group * COLUMNS, out_format, total);

@@ -27,6 +27,8 @@ class DaskBackend:
     to return and reload, and then raises `TimeoutError`.
     """
 
+    formats = ShardedBackend.formats
+
     def __init__(self, client: Any, plan: Plan | None = None, *, timeout: float = 60.0) -> None:
         if not 0 < timeout < float("inf"):
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")

@@ -15,7 +15,7 @@ RESULTS = """
     values = np.random.default_rng(0).integers(-999, 999, (40, 36)).astype(np.float32) / 64
     digest = hashlib.sha256(ek.embedding_bag(values, np.arange(40), [0, 9, 40]))
     values[::3] = np.where(values[::3] < 0, np.copysign(0, values[::3] + 7), values[::3])  # zeros of both signs
-    for format in ("int8", "int4", "int2"):
+    for format in ("int8", "int4", "int2", "int8_compact"):
         for optimize in (False, True):
             digest.update(ek.prepack(values, format, optimize=optimize))
     print(isa.active, digest.hexdigest())

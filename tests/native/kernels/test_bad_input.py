@@ -71,7 +71,7 @@ def test_an_id_outside_the_table(format, pooling, bad):
         ids[position] = bad
         message = f"sample {position // 2}: id {bad} is outside table 't', which has 5 rows"
         with pytest.raises(IndexError, match=message):
-            ek.embedding_bag(ek.Table("t", T).astype(format), ids, np.arange(0, 101, 2), pooling=pooling)
+            ek.embedding_bag(ek.Table("t", np.tile(T, 4)).astype(format), ids, np.arange(0, 101, 2), pooling=pooling)
         assert ids[position] == bad
 
 

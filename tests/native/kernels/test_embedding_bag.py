@@ -87,7 +87,7 @@ def test_negative_zero_and_infinities_survive(pooling, dim, value):
 def test_out_is_a_column_block_rounded_once(rng, format, dtype, dim):
     table = reference.table(rng, 20, dim, format)
     ids, offsets = reference.bags(rng, 20, [*rng.integers(0, 5, 150), 1200])
-    wide = np.full((151, dim + 5), 7, dtype)
+    wide = np.full((151, table.dim + 5), 7, dtype)
     out = wide[::-1, 2:-3]
     assert ek.embedding_bag(table, ids, offsets, pooling="mean", out=out) is out
     assert out.tobytes() == ek.embedding_bag(table, ids, offsets, pooling="mean").astype(dtype).tobytes()
@@ -97,8 +97,9 @@ def test_out_is_a_column_block_rounded_once(rng, format, dtype, dim):
 @every_format
 @pytest.mark.parametrize(("pooling", "expected"), [("sum", [3, 7, 10]), ("mean", [1.5, 3.5, 5]), ("max", [2, 4, 5])])
 def test_two_dimensional_ids_are_equal_bags(format, pooling, expected):
-    result = ek.embedding_bag(ek.Table("t", T).astype(format), [[0, 1], [2, 3], [4, 4]], None, pooling=pooling)
-    assert result.tolist() == [[value] * 4 for value in expected]
+    table = ek.Table("t", np.tile(T, 4)).astype(format)
+    result = ek.embedding_bag(table, [[0, 1], [2, 3], [4, 4]], None, pooling=pooling)
+    np.testing.assert_allclose(result, [[value] * 16 for value in expected], rtol=0.01 * (format == "int8_compact"))
 
 
 @pytest.mark.parametrize("position", range(5))

@@ -71,7 +71,7 @@ def engines(table):
     ]
 
 
-TABLES = {format: ek.Table("t", T).astype(format) for format in FORMATS}
+TABLES = {format: ek.Table("t", np.tile(T, 4)).astype(format) for format in FORMATS}
 ENGINES = {format: engines(table) for format, table in TABLES.items()}
 EXTREMES = [-1, 5, 2**31 - 1, -(2**31), 2**31, 2**32, 2**32 + 1, 2**60, 2**63 - 1, -(2**63)]
 hostile = st.sampled_from(EXTREMES) | st.integers(-2, 45)
@@ -92,13 +92,18 @@ def test_hostile_ids_and_offsets_get_the_right_answer_or_an_error(format, length
             array[place % len(array)] = np.int64(value).astype(dtype)
     starts = offsets.tolist()
     sound = starts == sorted(starts) and (starts[0], starts[-1]) == (0, len(ids)) and all(0 <= id < 5 for id in ids)
+
+    def unary():
+        return ek.unary_embedding_bag(T[:, :1].T, [0, 5], ids, offsets)[0].repeat(16, axis=1)
+
     for call in [
         lambda: ek.embedding_bag(TABLES[format], ids, offsets),
-        lambda: ek.unary_embedding_bag(T[:, :1].T, [0, 5], ids, offsets)[0].repeat(4, axis=1),
+        unary,
         *(lambda engine=engine: engine.lookup(batch) for engine in ENGINES[format]),
     ]:
         if sound:
-            reference.assert_pooled(call(), TABLES[format], ids, offsets)
+            result = call()
+            reference.assert_pooled(result, TABLES["float32" if call is unary else format], ids, offsets)
         else:
             with pytest.raises((IndexError, ValueError)):
                 call()
@@ -187,4 +192,4 @@ def test_a_bad_id_is_found_at_every_place_in_a_run(dtype, bad):
             ids[place] = bad
             with pytest.raises(IndexError):
                 ek.embedding_bag(T, ids, [0, count])
-            assert skipping.lookup(ek.Batch(["k"], ids, [0, count])).tolist() == [[count - 1] * 4]
+            assert skipping.lookup(ek.Batch(["k"], ids, [0, count])).tolist() == [[count - 1] * 16]

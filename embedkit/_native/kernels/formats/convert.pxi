@@ -1,4 +1,4 @@
-# Unpacking rows to float32, and rounding float32 rows to 16 bits.
+# Unpacking rows to float32, rounding float32 rows to 16 bits, and widening int8_compact rows to int8.
 #
 #     for each row:  target[row, :] = source[row, :] * scale + bias,  a vector at a time
 
@@ -30,6 +30,21 @@ cdef inline int64_t convert_rows(
     return count
 
 
+cdef int64_t widen_compact_rows(Rows source, Rows target) noexcept nogil:
+    """code * scale is (code + 128) * scale - 128 * scale, exactly, because the scale has only four bits."""
+    cdef int64_t row, column
+    cdef const char* read
+    cdef char* write
+    cdef float scale
+    for row in range(source.count):
+        read, write = source.data + row * source.stride, target.data + row * target.stride
+        for column in range(source.dim):
+            write[column] = read[column] ^ <char>0x80
+        scale = compact_scale(read)[0]
+        store_trailer(write + source.dim, scale, -128 * scale, INT8)
+    return source.count
+
+
 cdef int64_t convert(const Rows* source, const Rows* target) noexcept nogil:
     if target.format == FLOAT32:
         if source.format == FLOAT32:
@@ -44,9 +59,13 @@ cdef int64_t convert(const Rows* source, const Rows* target) noexcept nogil:
             return convert_rows(source, target, INT4, FLOAT32)
         if source.format == INT2:
             return convert_rows(source, target, INT2, FLOAT32)
+        if source.format == INT8_COMPACT:
+            return convert_rows(source, target, INT8_COMPACT, FLOAT32)
     elif source.format == FLOAT32:
         if target.format == FLOAT16:
             return convert_rows(source, target, FLOAT32, FLOAT16)
         if target.format == BFLOAT16:
             return convert_rows(source, target, FLOAT32, BFLOAT16)
+    elif source.format == INT8_COMPACT and target.format == INT8:
+        return widen_compact_rows(source[0], target[0])
     return NO_KERNEL

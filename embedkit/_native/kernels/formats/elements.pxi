@@ -52,6 +52,8 @@ cdef inline vec load(const char* p, int format) noexcept nogil:
         return vload_u4(p)
     if format == INT2:
         return vload_u2(p)
+    if format == INT8_COMPACT:
+        return vload_i8(p)
     missing_case()
 
 
@@ -64,13 +66,20 @@ cdef inline void store(char* p, vec values, int format) noexcept nogil:
         vstore_bf16(p, values)
     elif format in (INT8, INT4, INT2):
         vstore_codes(p, values, TRAITS[format].bits)
+    elif format == INT8_COMPACT:
+        vstore_i8(p, values)
     else:
         missing_case()
 
 
 cdef inline void store_four(char* p, const vec* codes, int format) noexcept nogil:
     """As four calls of `store` in a quantized format, but quicker."""
-    vstore_four_codes(p, codes, TRAITS[format].bits)
+    if format in (INT8, INT4, INT2):
+        vstore_four_codes(p, codes, TRAITS[format].bits)
+    elif format == INT8_COMPACT:
+        vstore_four_i8(p, codes)
+    else:
+        missing_case()
 
 
 cdef inline vec load_end(const char* row, RowEnd end, int format) noexcept nogil:

@@ -17,6 +17,8 @@ cdef inline Factors load_factors(const char* row, int64_t codes_end, int format)
     elif scaling == FLOAT16_TRAILER:
         pair = vload_half_pair(row + codes_end)
         factors.scale, factors.bias = vfirst(pair), vsecond(pair)
+    elif scaling == IN_CODES:
+        factors.scale = vsplat_f32(compact_scale(row))
     elif scaling != UNSCALED:
         missing_case()
     return factors

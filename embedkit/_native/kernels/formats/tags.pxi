@@ -19,6 +19,9 @@ cdef struct Int4:
 cdef struct Int2:
     char size[INT2 + 1]
 
+cdef struct Int8Compact:
+    char size[INT8_COMPACT + 1]
+
 ctypedef fused Tag:
     Float32
     Float16
@@ -26,6 +29,7 @@ ctypedef fused Tag:
     Int8
     Int4
     Int2
+    Int8Compact
 
 
 cdef inline int format_of(Tag* _tag) noexcept nogil:

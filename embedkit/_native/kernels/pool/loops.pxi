@@ -54,6 +54,8 @@ cdef int pool_run(const Run* run, int format, bint maximum) noexcept nogil:
         pool_format(run, maximum, <Int4*>NULL)
     elif format == INT2:
         pool_format(run, maximum, <Int2*>NULL)
+    elif format == INT8_COMPACT:
+        pool_format(run, maximum, <Int8Compact*>NULL)
     else:
         return NO_KERNEL
     return 0

@@ -4,7 +4,7 @@
 #     choose a grid for each row, which spans its range or was searched for   (grids.pxi, range_search.pxi)
 #     encode each row:  code = round((value - bias) / scale)
 #
-# The order of operations is PyTorch's, and so are the bytes.
+# The order of operations is PyTorch's, and so are the bytes. compact.pxi has the last two steps of int8_compact.
 
 cdef struct Encoding:  # a group's grids, one row in each lane
     float scale[LANES]
@@ -18,17 +18,15 @@ cdef inline void encode_row(
     cdef vec bias = vsplat(encoding.bias[lane]), inverse = vsplat(encoding.inverse[lane])
     cdef vec codes[4]
     cdef int size = vector_bytes(source_format)
-    cdef uintptr_t later = <uintptr_t>row + dim // LANES * (size // 2) + 2 * STREAM_AHEAD
     cdef int64_t j, k = 0, vectors = dim // LANES
     while k + 4 <= vectors:
-        for j in range((2 * size + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch(later + k * (size // 2) + j * CACHE_LINE)
+        prefetch_while_encoding(row, k, 4, dim, source_format)
         for j in range(4):
             codes[j] = unrounded_codes(load(row + (k + j) * size, source_format), bias, inverse, format)
         store_four(packed + k * vector_bytes(format), codes, format)
         k += 4
     while k < vectors:
-        prefetch(later + k * (size // 2))
+        prefetch_while_encoding(row, k, 1, dim, source_format)
         codes[0] = unrounded_codes(load(row + k * size, source_format), bias, inverse, format)
         store(packed + k * vector_bytes(format), codes[0], format)
         k += 1
@@ -52,45 +50,57 @@ cdef inline int first_unfit_row(Factors grid, int count) noexcept nogil:
     return count
 
 
+cdef inline int quantize_group(
+    const Group* group, char* packed, int64_t packed_stride, float* columns, int source_format, int format
+) noexcept nogil:
+    """Returns how many leading rows can be packed, and packs them if that is all."""
+    cdef Encoding encoding
+    cdef vec low = vload_f32(group.low), high = vload_f32(group.high), inverse
+    cdef Factors grid = grid_between(low, high, format)
+    cdef int lane = first_unfit_row(grid, group.count)
+    if lane < group.count:
+        return lane
+    if columns != NULL:
+        transpose_group(columns, group, source_format)
+        grid = search_grid(columns, group.dim, low, high, format)
+    if format == INT8 and columns == NULL:
+        inverse = vdiv(vsplat(255), vadd(vsub(high, low), vsplat(1e-8)))
+    else:
+        # The reciprocal of a subnormal scale overflows, and 0 * infinity is no code.
+        inverse = vmin(inverse_scale(grid), vsplat(FLT_MAX))
+    vstore_f32(encoding.scale, grid.scale)
+    vstore_f32(encoding.bias, grid.bias)
+    vstore_f32(encoding.inverse, inverse)
+    for lane in range(group.count):
+        encode_row(
+            &encoding, lane, group.first_row + lane * group.stride, packed + lane * packed_stride,
+            group.dim, source_format, format,
+        )
+    return group.count
+
+
 cdef inline int64_t quantize_rows(
     const Rows* source, const Rows* target, float* columns, int source_format, int format
 ) noexcept nogil:
     """`columns` is room for a transposed group if grids are to be searched for, and otherwise NULL."""
     cdef Group group
-    cdef Encoding encoding
-    cdef Factors grid
-    cdef vec low, high, inverse
+    cdef char* packed
     cdef int64_t first = 0
-    cdef int lane
+    cdef int lane, fit
     memset(&group, 0, sizeof(group))
     group.stride, group.dim = source.stride, source.dim
     while first < source.count:
-        group.first_row = source.data + first * source.stride
+        group.first_row, packed = source.data + first * source.stride, target.data + first * target.stride
         group.count = <int>min(<int64_t>LANES, source.count - first)
         for lane in range(group.count):
             find_range(&group, lane, source_format)
-        low, high = vload_f32(group.low), vload_f32(group.high)
-        grid = grid_between(low, high, format)
-        lane = first_unfit_row(grid, group.count)
-        if lane < group.count:
-            return first + lane
-        if columns != NULL:
-            transpose_group(columns, &group, source_format)
-            grid = search_grid(columns, group.dim, low, high, format)
-        if format == INT8 and columns == NULL:
-            inverse = vdiv(vsplat(255), vadd(vsub(high, low), vsplat(1e-8)))
+        if format == INT8_COMPACT:
+            fit = quantize_compact_group(&group, packed, target.stride, columns, source_format)
         else:
-            # The reciprocal of a subnormal scale overflows, and 0 * infinity is no code.
-            inverse = vmin(inverse_scale(grid), vsplat(FLT_MAX))
-        vstore_f32(encoding.scale, grid.scale)
-        vstore_f32(encoding.bias, grid.bias)
-        vstore_f32(encoding.inverse, inverse)
-        for lane in range(group.count):
-            encode_row(
-                &encoding, lane, group.first_row + lane * group.stride,
-                target.data + (first + lane) * target.stride, group.dim, source_format, format,
-            )
-        first += group.count
+            fit = quantize_group(&group, packed, target.stride, columns, source_format, format)
+        first += fit
+        if fit < group.count:
+            break
     return first
 
 
@@ -101,6 +111,8 @@ cdef inline int64_t quantize_from(const Rows* source, const Rows* target, float*
         return quantize_rows(source, target, columns, format, INT4)
     if target.format == INT2:
         return quantize_rows(source, target, columns, format, INT2)
+    if target.format == INT8_COMPACT:
+        return quantize_rows(source, target, columns, format, INT8_COMPACT)
     return NO_KERNEL
 
 

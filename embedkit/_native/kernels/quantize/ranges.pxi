@@ -74,6 +74,15 @@ cdef inline void find_range(Group* group, int lane, int format) noexcept nogil:
         group.low[lane] = signed_zero_minimum(row, group.dim, format)
 
 
+cdef inline void prefetch_while_encoding(
+    const char* row, int64_t first, int vectors, int64_t dim, int format
+) noexcept nogil:
+    """The second half of a later row, at half the pace at which these vectors of `row` are encoded."""
+    cdef int line, half = vector_bytes(format) // 2
+    for line in range((vectors * half + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(<uintptr_t>row + (dim // LANES + first) * half + line * CACHE_LINE + 2 * STREAM_AHEAD)
+
+
 cdef inline void transpose_group(float* columns, const Group* group, int format) noexcept nogil:
     """Fill (dim, LANES) floats, so that a vector holds one column of every row."""
     cdef const char* row

@@ -1,0 +1,25 @@
+"""Gives a backend only what it says that it can take, so that one written for an earlier release keeps working."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..feature import Feature, tables_of
+from ..formats import COMPACT, INT8
+from ..protocols import Backend, label
+
+USUAL_FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")  # of a backend that lists none
+
+
+def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[Feature]:
+    """The features, with an exact int8 copy of each int8_compact table unless the backend lists that format."""
+    known, tables = getattr(backend, "formats", USUAL_FORMATS), tables_of(features)
+    copies = {}
+    for name, table in tables.items():
+        if table.format in known:
+            continue
+        if table.format != COMPACT.name or INT8.name not in known:
+            raise ValueError(
+                f"table {name!r} is {table.format}, but the backend {label(backend)} takes only {', '.join(known)}"
+            )
+        copies[name] = table.astype(INT8.name)
+    return [replace(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]
