@@ -11,6 +11,7 @@ from .feature import Feature
 from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
 from .protocols import Backend, Processor, ProcessorState, hookimpl
 from .registry import make_processor
+from .sizing import choose_formats
 from .storage.model import load, save
 from .table import Table, TableSpec
 
@@ -25,6 +26,7 @@ __all__ = [
     "Table",
     "TableSpec",
     "backends",
+    "choose_formats",
     "embedding",
     "embedding_bag",
     "from_bfloat16",

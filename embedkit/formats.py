@@ -22,6 +22,7 @@ from ._native.runtime.traits import format_traits
 
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
+HELD_BY_EVERY_FORMAT = 30_000  # no row whose magnitudes stay within this is refused
 TBE_ROW_ALIGNMENT = 16  # TorchRec's; FBGEMM alone does not pad
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]

@@ -5,7 +5,8 @@ import os
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ from ..engine.engine import formats_by_table
 from ..feature import tables_of
 from ..formats import FORMATS
 from ..interop.checkpoint import checkpoint_features
+from ..sizing.accuracy import ConversionError
+from ..sizing.choice import formats_within
 from ..storage.model import load
 from ..storage.writer import write_model
 from ..table import Table, TableSpec
-from ..text import show_bytes, show_table
+from ..text import parse_bytes, show_bytes, show_table
 from .common import Report, assignments, progress, refuse_overwriting
 
 
@@ -34,30 +37,8 @@ def arguments(parser: ArgumentParser) -> None:
         metavar="[TABLE=]FORMAT",
         help=f"for every table, or for one; may be repeated. Formats: {', '.join(FORMATS)}",
     )
+    parser.add_argument("--budget", metavar="SIZE", help="choose the most accurate formats within a size such as 2GiB")
     parser.add_argument("--optimize", action="store_true", help="search each row's range for a lower error")
-
-
-@dataclass
-class _Error:
-    largest: float = 0.0
-    squares: float = 0.0
-    source_squares: float = 0.0
-
-    def add(self, source: Table, converted: Table) -> None:
-        before = source.astype("float32").data
-        finite = np.isfinite(before)  # the others are copied as they are, or refused
-        misses = np.subtract(converted.astype("float32").data, before, out=np.zeros_like(before), where=finite)
-        self.largest = max(self.largest, float(misses.max()), -float(misses.min()))
-        self.squares += _sum_of_squares(misses)
-        self.source_squares += _sum_of_squares(before if finite.all() else np.where(finite, before, 0))
-
-    @property
-    def relative(self) -> float:
-        return math.sqrt(self.squares / self.source_squares) if self.source_squares else 0.0
-
-
-def _sum_of_squares(values: Array) -> float:
-    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
 
 
 def _scratch(folder: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -69,6 +50,20 @@ def _scratch(folder: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array
         return np.ndarray(shape, dtype, np.memmap(file, np.uint8, "w+", shape=size))
 
 
+def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[str, str]:
+    defaults = {format for format in arguments.format if "=" not in format}
+    named = dict(formats_by_table(assignments([pair for pair in arguments.format if "=" in pair], "--format"), tables))
+    if len(defaults) > 1:
+        raise ValueError(f"--format gives every table both {' and '.join(sorted(defaults))}; use TABLE=FORMAT")
+    if arguments.budget is None:
+        return {name: next(iter(defaults), table.format) for name, table in tables.items()} | named
+    if defaults:
+        raise ValueError("--budget chooses the formats, so --format may only fix some, as TABLE=FORMAT")
+    taken = sum(replace(tables[name].spec, format=format).nbytes for name, format in named.items())
+    free = [table for name, table in tables.items() if name not in named]
+    return formats_within(free, parse_bytes(arguments.budget, "--budget"), arguments.optimize, taken) | named
+
+
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
@@ -78,12 +73,8 @@ def convert(arguments: Namespace) -> Report:
     else:
         features = load(arguments.source, verify=True).features  # new checksums must not bless old damage
     tables = tables_of(features)
-    defaults = {format for format in arguments.format if "=" not in format}
-    if len(defaults) > 1:
-        raise ValueError(f"--format gives every table both {' and '.join(sorted(defaults))}; use TABLE=FORMAT")
-    wanted = {name: next(iter(defaults), table.format) for name, table in tables.items()}
-    wanted |= formats_by_table(assignments([pair for pair in arguments.format if "=" in pair], "--format"), tables)
-    errors: dict[str, _Error] = defaultdict(_Error)
+    wanted = _wanted_formats(arguments, tables)
+    errors: dict[str, ConversionError] = defaultdict(ConversionError)
     with progress(sum(table.nbytes for table in tables.values()), "B") as advance:
 
         def observe(source: Table, converted: Table) -> None:

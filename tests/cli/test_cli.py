@@ -64,6 +64,16 @@ def test_convert_reports_bytes_and_error(run):
     assert (tables[0]["max_error"], tables[1]["max_error"]) == (0, np.abs(misses).max())
 
 
+def test_convert_within_a_budget(run):
+    tables = run("convert m n --budget 8.1kB --json")["tables"]
+    assert [(t["format"], t["bytes"]) for t in tables] == [("int2", 25), ("float16", 8000)]  # t's rows are constant
+    assert 0 < tables[1]["relative_error"] < 0.001 and ek.load("n").tables["u"].format == "float16"
+    assert [t["format"] for t in run("convert m n --budget 8060 --format t=float32 --json")["tables"]] == [
+        "float32",
+        "int4",
+    ]
+
+
 def test_convert_a_checkpoint(run):
     assert "float32 -> int8" in run("convert c n --config big.toml --format int8")
     assert ek.embedding(ek.load("n").tables["big"], 1).tolist() == [-2e5] * 4
@@ -110,6 +120,8 @@ def test_plan(run, tmp_path):
         ("convert m n --format x=int4", "no table 'x'"),
         ("convert m n --format int3", "not 'int3'"),
         ("convert m n --format int8 --format int4", "both int4 and int8"),
+        ("convert m n --budget 1kB", "need at least 2.95 KiB (3025 bytes)"),
+        ("convert m n --budget 1MB --format int8", "--budget chooses"),
         ("inspect in.parquet", "in.parquet: not a safetensors file"),
         ("plan m --workers 1 --memory 10kB --batch-size 1", "table 'u' needs"),
         ("plan m --workers 1 --memory lots", "such as '10GiB'"),
