@@ -1,5 +1,6 @@
 """Uploads an engine's tables once, and launches one kernel for each batch."""
 
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +53,7 @@ class _CudaLookup:
                 self.tables[name][offset : offset + len(chunk)].set(chunk)
         cupy.cuda.get_current_stream().synchronize()  # later calls may use other streams
         self.inputs, self.outputs = _Staging(cupy), _Staging(cupy)
-        self.lock = threading.Lock()
+        self.lock, self.process = threading.Lock(), os.getpid()
 
     def _check_out(self, out: Any, size: int) -> None:
         if out.dtype.name not in layout.FORMATS[:3]:
@@ -127,6 +128,8 @@ class _CudaLookup:
             self._check_out(out, batch.size)
         if not batch.size:
             return 0
+        if os.getpid() != self.process:  # checked before the lock, which the fork may have copied while it was held
+            raise RuntimeError("CUDA does not survive a fork; build the engine in the child, or spawn it")
         with self.lock, self.cupy.cuda.Device(self.device_id):
             bad = self._run(batch, out)
         if bad and self.bad_ids == "raise":

@@ -93,6 +93,13 @@ def test_one_launch_and_no_allocation_for_each_batch(emulator):
     assert engine.lookup(BATCH).tolist() == EXPECTED and emulator.launches == 2
 
 
+def test_a_forked_child_gets_an_error_and_not_a_wait(emulator, monkeypatch):
+    engine = ek.Engine(FEATURES, backend="cuda")
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(RuntimeError, match="does not survive a fork"):
+        engine.lookup(BATCH)
+
+
 def test_the_emulator_notices_a_stray_load(emulator, monkeypatch):
     engine = ek.Engine(FEATURES, backend="cuda")
     monkeypatch.setattr(

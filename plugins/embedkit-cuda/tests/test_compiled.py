@@ -42,6 +42,7 @@ def test_four_rows_are_loaded_before_any_is_decoded(architecture):
         "float16": ["2x32"],
         "bfloat16": ["2x32"],
         "int8": ["1x32"] * 3,
+        "int8_compact": ["1x32"] * 3,
         "int4": ["1x16", "1x32"],
         "int2": ["1x8", "1x32"],
     }

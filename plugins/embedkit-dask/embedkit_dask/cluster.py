@@ -1,5 +1,6 @@
 """Talking to the cluster: one task for each worker and batch, retried until a deadline."""
 
+import os
 import pickle
 import threading
 import time
@@ -96,7 +97,7 @@ class Connection:
         self.resident_bytes: Counter[str] = Counter()
         for shard in plan.shards:
             self.resident_bytes[shard.worker] += 0 if shard.cached else shard.nbytes
-        self.engine = uuid.uuid4().hex
+        self.engine, self.process = uuid.uuid4().hex, os.getpid()
         self.addresses: dict[str, str] = {}
         self.parcels: weakref.WeakValueDictionary[str, Parcel] = weakref.WeakValueDictionary()
         self.casting, self.packing = threading.Lock(), threading.Lock()
@@ -110,6 +111,8 @@ class Connection:
             raise
 
     def __call__(self, requests: Mapping[str, Any]) -> dict[str, list[Any]]:
+        if os.getpid() != self.process:  # the client's thread is not here, so a call would wait for ever
+            raise RuntimeError("a Dask client does not survive a fork; build the client and the engine in the child")
         return self._exchange(requests, first=False)
 
     def _recast(self, timeout: float, refused: Container[tuple[str, str]]) -> None:

@@ -33,7 +33,7 @@ class Model(NamedTuple):
 
 
 _engines: dict[Model, ek.Engine] = {}  # oldest first
-_loading = threading.Lock()
+_loading: dict[int, "threading.Lock"] = {}  # by process, since a fork would copy a lock that is held
 
 
 def _make_room(model: Model, dask_worker: Any) -> None:
@@ -61,7 +61,7 @@ def check_cluster(model: Model) -> None:
 
 
 def engine_of(model: Model) -> ek.Engine:
-    with _loading:
+    with _loading.setdefault(os.getpid(), threading.Lock()):
         if (engine := _engines.get(model)) is None:
             with suppress(ValueError):  # not on a worker
                 _make_room(model, get_worker())

@@ -111,6 +111,8 @@ def assert_answers(engine):
 @pytest.mark.parametrize("strategy", [None, "row_wise"])
 def test_it_conforms(client, strategy):
     class Planned:
+        formats = DaskBackend.formats
+
         def compile(self, features, **options):
             chosen = strategy and plan(
                 {f.table.spec for f in features}, BY_ROWS.workers, strategies=[strategy], batch_size=8
@@ -294,6 +296,13 @@ def test_a_frozen_worker_is_an_error_in_time(client, path):
     finally:
         os.kill(pid, signal.SIGCONT)
     assert_answers(engine)
+
+
+def test_a_forked_child_gets_an_error_and_not_a_wait(client, path, monkeypatch):
+    engine = ek.load(path, backend=DaskBackend(client))
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(RuntimeError, match="does not survive a fork"):
+        engine.lookup(ek.Batch.from_lists({feature.key: [[0]] for feature in engine.features}))
 
 
 def test_too_few_workers_is_an_error(client, path):
