@@ -14,7 +14,7 @@ from ..runtime.abi cimport (
 )
 from ..runtime.arrays cimport KeyedBags, RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport Part, Team, check_threads, raise_for_status, run_parts, team_for
+from ..runtime.threads cimport Part, Team, check_threads, run_parts, team_for
 
 from ..._checks import faults, require
 
@@ -112,7 +112,7 @@ cdef int64_t run_lookup(
     lookup.feature_count = count
     lookup.out = rows_of(out, float_format(out), out.shape[1])
     lookup.bounds = whole
-    cdef int64_t feature, result, widest = 0
+    cdef int64_t feature, widest = 0
     cdef double total = 0
     for feature in range(count):
         total += feature_cost(&lookup, feature)
@@ -123,15 +123,14 @@ cdef int64_t run_lookup(
         lookup.bounds = <int64_t*>PyMem_Malloc((parts + 1) * sizeof(int64_t))
         if lookup.bounds == NULL:
             raise MemoryError
-    with nogil:
-        lookup.bounds[0] = 0
-        lookup.bounds[parts] = count * lookup.out.count
-        split_by_cost(&lookup, parts, total)
-        result = run_parts(run_part, &lookup, team, pool_scratch_bytes(widest, lookup.out.format))
-    if parts > 1:
-        PyMem_Free(lookup.bounds)
-    raise_for_status(result)
-    return result
+    lookup.bounds[0] = 0
+    lookup.bounds[parts] = count * lookup.out.count
+    split_by_cost(&lookup, parts, total)
+    try:
+        return run_parts(run_part, &lookup, team, pool_scratch_bytes(widest, lookup.out.format))
+    finally:
+        if parts > 1:
+            PyMem_Free(lookup.bounds)
 
 
 cdef Pooling describe(feature, bint skip_bad_ids) except *:

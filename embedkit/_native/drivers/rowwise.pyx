@@ -6,7 +6,7 @@ from ..runtime.abi cimport Rows, quantize_scratch_bytes
 from ..runtime.traits cimport is_quantized
 from ..runtime.arrays cimport RowBlock
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_status, run_parts, team_for
+from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
 
 cdef enum:
     SEARCH_COST = 50  # times that of plain packing
@@ -43,10 +43,9 @@ def transform(RowBlock source not None, RowBlock target not None, bint optimize,
     cdef double nanoseconds = call.source.count * (call.source.dim / 8.0) * (SEARCH_COST if optimize else 1)
     cdef Team team = team_for(check_threads(threads), nanoseconds)
     cdef int64_t done, scratch_bytes = quantize_scratch_bytes(call.source.dim, optimize, kernels.lanes)
-    with nogil:
-        done = run_parts(run_part, &call, team, scratch_bytes)
-        if 0 <= done < call.source.count and team.parts > 1:
-            # Only a single pass knows which bad row comes first.
-            done = run_parts(run_part, &call, Team(threads=1, parts=1), scratch_bytes)
-    raise_for_status(done)
+    done = run_parts(run_part, &call, team, scratch_bytes)
+    if done < call.source.count and team.parts > 1:
+        # Only a single pass knows which bad row comes first, and it needs no search.
+        call.optimize = False
+        done = run_parts(run_part, &call, Team(threads=1, parts=1, interruptible=False), scratch_bytes)
     return done if done < call.source.count else None

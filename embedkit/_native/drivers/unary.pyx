@@ -7,7 +7,7 @@ from numpy cimport ndarray
 from ..runtime.abi cimport BAD_INPUT, Bags, Rows, Unary, bag_stop
 from ..runtime.arrays cimport bags_of, float_format
 from ..isa.selected cimport kernels
-from ..runtime.threads cimport Part, Team, check_threads, even_share, raise_for_status, run_parts, team_for
+from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
 
 cnp.import_array()
 
@@ -52,7 +52,6 @@ cdef int64_t run_part(const void* context, Part part) noexcept nogil:
 def pool(ndarray weights, ndarray table_offsets, ndarray ids, ndarray offsets, ndarray out, threads):
     """Fill `out` from checked arrays. Returns False for an id outside its table."""
     cdef UnaryLookup call
-    cdef int64_t result
     cdef int axis
     call.bags = bags_of(ids, offsets, None)
     call.tables = bags_of(ids, table_offsets, None)
@@ -68,7 +67,4 @@ def pool(ndarray weights, ndarray table_offsets, ndarray ids, ndarray offsets, n
     call.task_count, call.sample_count, call.table_count = out.shape[0], out.shape[1], out.shape[2]
     cdef double nanoseconds = call.task_count * <double>ids.shape[0] + cnp.PyArray_SIZE(out)
     cdef Team team = team_for(check_threads(threads), nanoseconds)
-    with nogil:
-        result = run_parts(run_part, &call, team, 0)
-    raise_for_status(result)
-    return result >= 0
+    return run_parts(run_part, &call, team, 0) >= 0

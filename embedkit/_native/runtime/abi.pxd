@@ -21,8 +21,7 @@ cdef enum:  # in the order of checks.POOLINGS
 
 cdef enum:  # kernels return a count, or one of these
     BAD_INPUT = -1
-    NO_MEMORY = -2
-    NO_KERNEL = -3  # for this format
+    NO_KERNEL = -2  # for this format
 
 cdef enum:
     CACHE_LINE = 64

@@ -1,12 +1,14 @@
 """The thread policy, and the only parallel loop. Without OpenMP everything runs serially."""
 
 import operator
+from time import monotonic
 
+from cpython.exc cimport PyErr_CheckSignals
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 
-from .abi cimport CACHE_LINE, NO_KERNEL, NO_MEMORY
+from .abi cimport CACHE_LINE, NO_KERNEL
 
 from .quota import cpu_quota
 
@@ -30,6 +32,11 @@ cdef enum:
     MOST_THREADS = 1024  # a larger request counts as this many, which bounds the number of parts
     PARTS_PER_THREAD = 4  # costs are estimates, so threads that finish early take more
     NANOSECONDS_PER_THREAD = 20_000  # less work than this does not repay waking a thread
+    LONGEST_PART = 1_000_000  # nanoseconds, by an estimate that may be ten times too low
+    PARTS_IN_FIRST_ROUND = 16  # for each thread
+    MOST_PARTS = 1 << 20
+
+cdef double SHORT_ROUND_SECONDS = 0.05
 
 cdef int quota = min(cpu_quota() or MOST_THREADS, MOST_THREADS)
 openmp = EK_OPENMP
@@ -108,43 +115,86 @@ cdef Team team_for(int requested, double nanoseconds) noexcept:
     The parts follow the request even where the CPUs are fewer, so a request splits the work alike on any machine.
     """
     cdef double useful = nanoseconds / <double>NANOSECONDS_PER_THREAD
-    if not useful >= 2 or requested == 1 or not EK_OPENMP:
-        return Team(threads=1, parts=1)
-    cdef int wanted = <int>min(useful, <double>(requested or default_threads()))
-    cdef int threads = min(wanted, usable_cpus()) if requested else wanted
-    return Team(threads=threads, parts=1 if wanted == 1 else wanted * PARTS_PER_THREAD)
+    cdef Team team = Team(threads=1, parts=1, interruptible=True)
+    cdef int wanted
+    if useful >= 2 and requested != 1 and EK_OPENMP:
+        wanted = <int>min(useful, <double>(requested or default_threads()))
+        team.threads = min(wanted, usable_cpus()) if requested else wanted
+        team.parts = 1 if wanted == 1 else wanted * PARTS_PER_THREAD
+    if nanoseconds > <double>LONGEST_PART * PARTS_IN_FIRST_ROUND:
+        team.parts = max(team.parts, <int64_t>min(nanoseconds / <double>LONGEST_PART, <double>MOST_PARTS))
+    return team
 
 
-cdef int64_t run_parts(PartFunction function, const void* context, Team team, int64_t scratch_bytes) noexcept nogil:
-    """Run every part. Returns the sum of their counts, or the status of one that failed."""
-    cdef int64_t index, result, total = 0, size = (scratch_bytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+cdef struct Call:
+    PartFunction function
+    const void* context
+    Team team
+    char* scratch
+    int64_t scratch_bytes  # for each thread
+
+
+cdef inline int64_t run_part(const Call* call, int64_t index, int thread) noexcept nogil:
+    return call.function(
+        call.context,
+        Part(index=index, count=call.team.parts, thread=thread, scratch=call.scratch + thread * call.scratch_bytes),
+    )
+
+
+cdef int64_t run_round(const Call* call, int64_t first, int64_t last) noexcept nogil:
+    """Returns the sum of the parts' counts, or the status of one that failed."""
+    cdef int64_t index, result, total = 0
     cdef int64_t failures = 0  # a bit for each status, since prange can reduce by "or" but not by "min"
-    cdef char* memory = <char*>malloc(team.threads * size + CACHE_LINE)
-    if memory == NULL:
-        return NO_MEMORY
-    cdef char* scratch = memory + (CACHE_LINE - <uintptr_t>memory % CACHE_LINE)
-    if team.threads == 1:  # entering a parallel region costs 2 µs, even alone
-        for index in range(team.parts):
-            result = function(context, Part(index=index, count=team.parts, scratch=scratch))
+    if call.team.threads == 1:  # entering a parallel region costs 2 µs, even alone
+        for index in range(first, last):
+            result = run_part(call, index, 0)
             total += max(result, 0)
             failures |= 1 << max(-result, 0)
     else:
         # The count is per call: omp_set_num_threads would change PyTorch's too.
-        for index in prange(team.parts, schedule="dynamic", num_threads=team.threads):
-            result = function(context, Part(index=index, count=team.parts, scratch=scratch + threadid() * size))
+        for index in prange(first, last, schedule="dynamic", num_threads=call.team.threads):
+            result = run_part(call, index, threadid())
             total += max(result, 0)
             failures |= 1 << max(-result, 0)
-    free(memory)
     for result in range(NO_KERNEL, 0):
         if failures >> -result & 1:
             return result
     return total
 
 
-cdef int raise_for_status(int64_t status) except -1:
-    """Raise for a failure that is not the input's fault. Only the caller can explain BAD_INPUT."""
-    if status == NO_MEMORY:
+cdef int64_t run_rounds(const Call* call) except? -2:
+    """Python acts on Ctrl-C only between rounds. Each costs a wait for the GIL, so they grow while they are short."""
+    cdef int64_t result, total = 0, first = 0, last, count = call.team.threads * PARTS_IN_FIRST_ROUND
+    cdef double start = 0
+    while first < call.team.parts:
+        last = min(first + count, call.team.parts) if call.team.interruptible else call.team.parts
+        if first:
+            PyErr_CheckSignals()
+        if last < call.team.parts:
+            start = monotonic()
+        with nogil:
+            result = run_round(call, first, last)
+        if result < 0:
+            return result
+        if last < call.team.parts and monotonic() - start < SHORT_ROUND_SECONDS:
+            count *= 2
+        first, total = last, total + result
+    return total
+
+
+cdef int64_t run_parts(PartFunction function, const void* context, Team team, int64_t scratch_bytes) except? -2:
+    """Run every part without the GIL. Returns the sum of their counts, or BAD_INPUT for the caller to explain."""
+    cdef int64_t result, size = (scratch_bytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+    cdef char* memory = <char*>malloc(team.threads * size + CACHE_LINE)
+    if memory == NULL:
         raise MemoryError
-    if status == NO_KERNEL:
+    cdef Call call
+    call.function, call.context, call.team, call.scratch_bytes = function, context, team, size
+    call.scratch = memory + (CACHE_LINE - <uintptr_t>memory % CACHE_LINE)
+    try:
+        result = run_rounds(&call)
+    finally:
+        free(memory)
+    if result == NO_KERNEL:
         raise NotImplementedError("embedkit has no kernel for this operation on this format")
-    return 0
+    return result

@@ -141,3 +141,32 @@ def test_children_and_grandchildren_of_any_fork_repeat_a_threaded_lookup(python,
     print(works(os.fork, 2), works(ctypes.PyDLL(None).fork, 2), default_threads())
     """
     assert python(code, OMP_NUM_THREADS="2") == "True True 2"
+
+
+LONG_CALLS = {  # each would take many seconds, from arrays that repeat a few values
+    "prepack": "ek.prepack(np.broadcast_to(row, (2_000_000, 256)), 'int2', optimize=True, threads=threads)",
+    "lookup": "ek.embedding_bag(np.ones((1, 2**14), 'f4'), np.zeros((4000, 4000), 'i4'), None, threads=threads)",
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_a_signal_is_handled_while_a_long_call_still_has_work_left(python, call, threads):
+    code = f"""
+    import signal, numpy as np, embedkit as ek
+    row, threads, ticks = np.random.default_rng(0).random(256, np.float32), {threads}, []
+
+    def tick(number, frame):
+        ticks.append(number)
+        if len(ticks) == 3:  # signals that arrive during one native call are handled as one
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.05)
+    try:
+        {LONG_CALLS[call]}
+    except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(ek.embedding_bag(row[None], [[0]], None, threads=threads).tolist() == [row.tolist()])
+    """
+    assert python(code) == "True"
