@@ -1,8 +1,9 @@
-"""Measures every suite, or those named, and rewrites their tables in docs/performance.md and the chart.
+"""Measures every suite, or those named, and rewrites their tables in docs/performance.md, README.md and the chart.
 
 Usage: python -m benchmarks [SUITE ...]
 """
 
+import json
 import os
 import platform
 import re
@@ -17,6 +18,7 @@ from . import chart
 from .timing import markdown
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+SCORECARD = Path(__file__).with_name("README.md")
 TABLE = re.compile(r"(<!-- (\w+)\.(\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 
@@ -35,23 +37,34 @@ def machine():
 
 
 def measure(module, suite):
+    """The suite's rows, from a process of its own, so that no suite inherits another's heap or threads."""
     if suite == "machine":
-        return markdown(list(machine())) + "\n"
-    # A process for each suite, so that none inherits another's heap or threads.
-    code = f"from benchmarks import {module}, timing; print(timing.markdown(list({module}.{suite}())))"
-    return subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], cwd=PAGE.parents[1], text=True)
+        return list(machine())
+    code = f"import json; from benchmarks import {module}; print(json.dumps(list({module}.{suite}()), default=str))"
+    return json.loads(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], cwd=PAGE.parents[1]))
+
+
+def put_table(page, suite, rows):
+    text = page.read_text()
+    match = next(match for match in TABLE.finditer(text) if match[3] == suite)
+    page.write_text(f"{text[: match.start(4)]}{markdown(rows)}\n{text[match.end(4) :]}")
+
+
+def suites_in(page):
+    return {suite: module for _, module, suite, _, _ in TABLE.findall(page.read_text())}
 
 
 def main(wanted):
-    suites = {suite: module for _, module, suite, _, _ in TABLE.findall(PAGE.read_text())}
+    suites = suites_in(PAGE)
     if unknown := set(wanted) - set(suites):
         sys.exit(f"unknown suite {unknown.pop()!r}; the suites are {', '.join(suites)}")
     for suite in wanted or suites:
-        table = measure(suites[suite], suite)
-        print(suite, table, sep="\n", flush=True)
-        page = PAGE.read_text()
-        match = next(match for match in TABLE.finditer(page) if match[3] == suite)
-        PAGE.write_text(page[: match.start(4)] + table + page[match.end(4) :])
+        rows = measure(suites[suite], suite)
+        print(suite, markdown(rows), sep="\n", flush=True)
+        verdicts = [dict([next(iter(row.items()))], Target=target) for row in rows if (target := row.pop("Target", ""))]
+        put_table(PAGE, suite, rows)
+        if suite in suites_in(SCORECARD):
+            put_table(SCORECARD, suite, verdicts)
     chart.draw({match[3]: match[4] for match in TABLE.finditer(PAGE.read_text())}, PAGE.with_name("speed.svg"))
 
 

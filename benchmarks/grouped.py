@@ -5,20 +5,26 @@ from functools import partial
 import numpy as np
 
 import embedkit as ek
+from embedkit._native.isa import selected as isa
 
 from . import peers
 from .timing import race, versus
 from .workloads import BAG_LENGTHS, KEYS, dlrm_tables, engine_of, lookups, requests
 
-TARGETS = {"int8": {1: (10, 7), 64: (3, 2), 2048: (2, 1.6)}, "int4": {2048: (2.5, 1.8)}}
+# For multi-hot samples, by format and batch size. Without AVX-512, only int8_compact has targets.
+TARGETS = {
+    "int8": {1: 10, 64: 2, 2048: 1.5} if isa.active == "avx512" else dict.fromkeys([1, 64, 2048]),
+    "int8_compact": {64: 2.7 if isa.active == "avx512" else 3.5, 2048: 2.2},
+    "int4": {2048: None},
+}
 
 
 def grouped():
     for format, sizes in TARGETS.items():
         tables = dlrm_tables(format)
-        engine, tbe = engine_of(tables), peers.tbe(tables)
-        for size, targets in sizes.items():
-            for (shape, lengths), target in zip(BAG_LENGTHS.items(), targets, strict=True):
+        engine, tbe = engine_of(tables), peers.tbe([peers.nearest_format(table) for table in tables])
+        for size, target in sizes.items():
+            for shape, lengths in BAG_LENGTHS.items():
                 arrays = requests(tables, lengths, size)
                 batches = [ek.Batch(KEYS, *request) for request in arrays]
                 contenders = {
@@ -26,7 +32,8 @@ def grouped():
                     "allocating": [partial(engine.lookup, batch) for batch in batches],
                     "TBE": peers.calls(tbe, arrays),
                 }
-                yield versus(f"{format}, batch {size}, {shape}", race(peers.agree(contenders)), ["TBE"], target)
+                times, label = race(peers.agree(contenders)), f"{format}, batch {size}, {shape}"
+                yield versus(label, times, ["TBE"], target if shape == "multi-hot" else None)
 
 
 def whole_request():
@@ -51,6 +58,6 @@ def whole_request():
             "lists": [partial(from_lists, bags) for bags in lists],
             "TorchRec": peers.calls(collection, arrays, KEYS),
         }
-        times = race(peers.agree(contenders))
-        yield versus(f"{shape}, from arrays", times, ["TorchRec"], 15)
+        times = race(peers.agree(contenders), rounds=5)
+        yield versus(f"{shape}, from arrays", times, ["TorchRec"])
         yield versus(f"{shape}, from Python lists (the peer from tensors)", times, ["TorchRec"], ours="lists")

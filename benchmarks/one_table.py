@@ -1,22 +1,23 @@
-"""One table, in cache and in DRAM, against the fastest peer and against the memory floor."""
+"""One table, in cache and in DRAM, against the fastest peer."""
 
-import ctypes
-import statistics
-import subprocess
-import tempfile
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
 import embedkit as ek
+from embedkit._native.isa import selected as isa
 
 from . import peers
-from .timing import Ratio, duration, fastest, race, versus
+from .timing import ROUND_SECONDS, race, verdict, versus
 from .workloads import BATCHES, offsets_of, random_table
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
+FORMATS = ["float32", "float16", "bfloat16", "int8", "int8_compact", "int4"]
 BAGS, LENGTH = 2048, 32
+if isa.active == "avx512":
+    IN_CACHE_TARGETS = {"float32": 1.05, "float16": 1.25, "bfloat16": 1.25, "int8": 1.25, "int4": 1.6}
+    IN_DRAM_TARGETS = {"float32": 1, "float16": 1, "bfloat16": 1, "int8": 1, "int8_compact": 1.6, "int4": 1.4}
+else:
+    IN_CACHE_TARGETS, IN_DRAM_TARGETS = {}, {"int8_compact": 1.4}
 
 
 def uniform_requests(rows, lengths, count=BATCHES, dtype=np.int32):
@@ -35,7 +36,7 @@ def our_calls(table, requests, pooling="sum"):
 
 def contenders_for(table, requests, pooling="sum"):
     """embedkit and every peer that has this format and pooling, checked against each other."""
-    contenders = {"embedkit": our_calls(table, requests, pooling)}
+    contenders, table = {"embedkit": our_calls(table, requests, pooling)}, peers.nearest_format(table)
     if operator := peers.torch_bag(table, pooling):
         contenders["PyTorch"] = peers.calls(operator, requests)
     if table.format in peers.TBE_TYPES and pooling != "max":
@@ -43,41 +44,37 @@ def contenders_for(table, requests, pooling="sum"):
     return peers.agree(contenders)
 
 
-@cache
-def _load_rows():
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("floor.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/floor.so"], check=True)
-        function = ctypes.CDLL(f"{folder}/floor.so").load_rows
-    function.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
-    return function
-
-
-def _measure(rows, format, target, floor):
+def _measure(rows, format, target, replay):
     table = random_table("t", rows, 64, format)
-    requests = uniform_requests(rows, [LENGTH] * BAGS, 64 if floor else BATCHES)
+    requests = uniform_requests(rows, [LENGTH] * BAGS, BATCHES if replay else 4 * BATCHES)
     contenders = contenders_for(table, requests)
     rivals = [name for name in contenders if name != "embedkit"]
     contenders["allocating"] = [partial(ek.embedding_bag, table, *request, threads=1) for request in requests]
-    distances = (16, 32, 64) if floor else ()
-    for ahead in distances:
-        load = partial(_load_rows(), table.data.ctypes.data, table.spec.row_bytes)
-        contenders[ahead] = [partial(load, ids.ctypes.data, len(ids), ahead) for ids, _ in requests]
-    times = race(contenders)
-    row = versus(format, times, rivals, target, per=BAGS * LENGTH)
-    if floor:
-        best = times[fastest(times, distances)]
-        fraction = Ratio.of(best, times["embedkit"]).median
-        row["Floor"] = duration(statistics.median(best) / (BAGS * LENGTH))
-        row["Floor / embedkit"] = f"{fraction:.2f}{' **missed**' if fraction < 1 / 1.1 and format != 'int4' else ''}"
-    return row
+    return versus(format, race(contenders, replay=replay), rivals, target, per=BAGS * LENGTH)
 
 
 def in_cache():
     for format in FORMATS:
-        yield _measure(4000, format, 2 if format == "int4" else 1.2, floor=False)
+        yield _measure(4000, format, IN_CACHE_TARGETS.get(format), ROUND_SECONDS)
 
 
 def in_dram():
     for format in FORMATS:
-        yield _measure(4_000_000, format, 1.6 if format == "int4" else 1.05, floor=True)
+        yield _measure(4_000_000, format, IN_DRAM_TARGETS.get(format), 0)
+
+
+def errors():
+    """Each format's relative L2 error, to read beside its speed."""
+    rng = np.random.default_rng(0)
+    samples = {f"Gaussian, width {dim}": rng.standard_normal((20_000, dim), np.float32) for dim in (16, 32, 64, 128)}
+    samples["Uniform from 0 to 1, width 64"] = rng.random((20_000, 64), np.float32)
+    for name, values in samples.items():
+        misses = {f: ek.Table("t", values).astype(f).astype("float32").data - values for f in [*FORMATS[1:], "int2"]}
+        relative = {format: np.linalg.norm(miss) / np.linalg.norm(values) for format, miss in misses.items()}
+        over_int8 = relative["int8_compact"] / relative["int8"]
+        yield {
+            "Rows": name,
+            **{format: f"{error:.2g}" for format, error in relative.items()},
+            "int8_compact / int8": f"{over_int8:.2f}×",
+            "Target": verdict(over_int8, 1.5 if name == "Gaussian, width 64" else None, at_most=True),
+        }

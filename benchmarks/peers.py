@@ -28,6 +28,11 @@ def tensor(array):
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
+def nearest_format(table):
+    """No peer has int8_compact, so they get the same values in int8."""
+    return table.astype("int8") if table.format == "int8_compact" else table
+
+
 def tbe_rows(table):
     """The table's bytes in TBE's layout: a float16 scale and bias, then the codes."""
     data = table.data.view(np.uint8)

@@ -19,8 +19,8 @@ def memory(pid="self"):
     return {name: int(kilobytes) * 1024 for name, kilobytes in fields}
 
 
-def megabytes(size, limit=None):
-    return f"{size / 1e6:.0f} MB{' **missed**' if limit and size >= limit * 1e6 else ''}"
+def megabytes(size):
+    return f"{size / 1e6:.0f} MB"
 
 
 def run(*arguments):

@@ -33,7 +33,7 @@ def _row(name, tables, arrays, longest, target):
         }
     )
     contenders |= {"plain": lookups(engine_of(tables), cut), "one": lookups(_processed(tables, weights, ["f5"]), cut)}
-    times = race(contenders)
+    times = race(contenders, rounds=5)
     cost = Ratio.of(times["embedkit"], times["plain"])
     return {
         "Workload": name,

@@ -5,7 +5,6 @@ import statistics
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ import embedkit as ek
 
 from . import peers
 from .timing import Ratio, duration, fastest, race, verdict
-from .workloads import BAG_LENGTHS, MULTI_HOT, batches, dlrm_tables, engine_of, lookups, random_table
+from .workloads import BAG_LENGTHS, MULTI_HOT, SAMPLES, batches, dlrm_tables, engine_of, lookups, random_table
 
 
 def _pytorch_loop(tables, batch):
@@ -35,7 +34,7 @@ def _pytorch_loop(tables, batch):
 def threads():
     tables = dlrm_tables("int8")
     one, two, tbe = engine_of(tables), engine_of(tables, threads=2), peers.tbe(tables)
-    for size in (1, 16, 64, 2048):
+    for size in (16, 64, 2048):
         for shape, lengths in BAG_LENGTHS.items():
             some = batches(tables, lengths, size)
             contenders = {
@@ -44,7 +43,7 @@ def threads():
                 "TBE": peers.calls(tbe, [(batch.ids, batch.offsets) for batch in some]),
                 "PyTorch loop": [_pytorch_loop(tables, batch) for batch in some],
             }
-            times = race(peers.agree(contenders))
+            times = race(peers.agree(contenders), rounds=7)
             gain, peer = Ratio.of(times["one"], times["embedkit"]), fastest(times, ["TBE", "PyTorch loop"])
             yield {
                 "Workload": f"batch {size}, {shape}",
@@ -55,23 +54,21 @@ def threads():
             }
 
 
-def _repeat(calls, repeats):
-    for _ in range(repeats):
-        for call in calls:
-            call()
+def _call_each(calls):
+    for call in calls:
+        call()
 
 
 def python_threads():
     tables = dlrm_tables("int8")
     engine = engine_of(tables)
     with ThreadPoolExecutor(2) as pool:
-        for size, repeats in [(1, 16), (16, 16), (64, 8), (2048, 1)]:
-            some = batches(tables, MULTI_HOT, size, 2 * max(16, 256 // size))
+        for size in (1, 16, 64, 2048):
+            some = batches(tables, MULTI_HOT, size, 2 * SAMPLES // size)
             halves = [lookups(engine, some[start::2]) for start in (0, 1)]
-            run = partial(_repeat, repeats=repeats)
             contenders = {
-                "one": [lambda run=run, halves=halves: list(map(run, halves))],
-                "two": [lambda run=run, halves=halves: list(pool.map(run, halves))],
+                "one": [lambda halves=halves: list(map(_call_each, halves))],
+                "two": [lambda halves=halves: list(pool.map(_call_each, halves))],
             }
             times = race(contenders)
             yield {

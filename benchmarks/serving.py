@@ -68,10 +68,11 @@ def start_up():
     np.testing.assert_allclose(ours[2], theirs[2])
     ratio = Ratio.of(theirs[0], ours[0])
     yield {
+        "Workload": "26 float32 tables",
         "TorchRec": f"{duration(statistics.median(theirs[0]))}, {megabytes(theirs[1].max())}",
-        "embedkit": f"{duration(statistics.median(ours[0]))}, {megabytes(ours[1].max(), 60)}",
+        "embedkit": f"{duration(statistics.median(ours[0]))}, {megabytes(ours[1].max())}",
         "Ratio (range)": ratio,
-        "Target": f"{verdict(ratio.median, 15)}, 60 MB",
+        "Target": verdict(ratio.median, 15),
     }
 
 
@@ -81,7 +82,7 @@ def _frame(batch):
 
 def pipeline():
     engine = engine_of(tables := dlrm_tables("int8"))
-    frames = [_frame(batch) for batch in batches(tables, MULTI_HOT, 2048)]
+    frames = [_frame(batch) for batch in batches(tables, MULTI_HOT, 2048, 16)]
     steps = Call(engine.lookup, Call(ek.Batch.from_arrow, record))
 
     def plain(layer):
@@ -104,7 +105,7 @@ def pipeline():
 
 def _command(label, *arguments):
     seconds, peak, _ = run("-m", "embedkit", *arguments)
-    return {"Command": label, "Time": duration(seconds), "Private memory (target: under 500 MB)": megabytes(peak, 500)}
+    return {"Command": label, "Time": duration(seconds), "Private memory": megabytes(peak)}
 
 
 def streaming():

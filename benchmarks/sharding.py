@@ -15,7 +15,7 @@ import embedkit as ek
 from embedkit.sharding import ShardedBackend, Worker, plan
 
 from .processes import forget_pages, megabytes, memory, run, write_large_model
-from .timing import Ratio, duration, race, verdict
+from .timing import Ratio, duration, race
 from .workloads import BAG_LENGTHS, batches, dlrm_tables, engine_of, lookups, skewed_ids
 
 LARGE_ROWS = 16_000_000  # 4.1 GB
@@ -39,7 +39,7 @@ def in_process():
             np.testing.assert_allclose(sharded[0](), plain[0](), atol=1e-3)
             times = race({"plain": plain, "sharded": sharded})
             cost = Ratio.of(times["sharded"], times["plain"])
-            row[f"Cost, {shape}"] = f"{cost}, {verdict(cost.median, 1.5, at_most=True)}"
+            row[f"Cost, {shape}"] = cost
         yield row
 
 

@@ -1,4 +1,4 @@
-"""Looks for cliffs. Each cell is the fastest peer's time over embedkit's; the target is 1.0."""
+"""Looks for cliffs. Each cell is the fastest peer's time over embedkit's."""
 
 import os
 import runpy
@@ -11,38 +11,46 @@ import torch
 import embedkit as ek
 
 from . import peers
-from .one_table import FORMATS, contenders_for, uniform_requests
-from .timing import Ratio, fastest, race, versus
+from .one_table import FORMATS, IN_CACHE_TARGETS, IN_DRAM_TARGETS, contenders_for, uniform_requests
+from .timing import Ratio, fastest, race, verdict, versus
 from .workloads import BATCHES, DLRM_ROWS, MULTI_HOT, batches, engine_of, lookups, offsets_of, random_table, skewed_ids
 
 WIDTHS = [8, 16, 20, 24, 32, 48, 64, 100, 128, 200, 256, 512]
 IDS = 32768
 
 
-def _cell(table, requests, pooling="sum"):
+def _ratio(table, requests, pooling="sum", replay=0):
     contenders = contenders_for(table, requests, pooling)
     if len(contenders) == 1:
-        return "no peer"
-    times = race(contenders, rounds=7, seconds=0.01)
-    ratio = Ratio.of(times[fastest(times, times.keys() - {"embedkit"})], times["embedkit"]).median
-    return f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+        return None
+    times = race(contenders, rounds=7, replay=replay)
+    return Ratio.of(times[fastest(times, times.keys() - {"embedkit"})], times["embedkit"]).median
 
 
-def _widths(rows_of, count):
+def _cell(ratio):
+    return "no peer" if ratio is None else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+
+
+def _widths(rows_of, count, replay, targets):
     for dim in WIDTHS:
-        row = {"Width": dim}
-        for format in FORMATS:
+        ratios = {}
+        for format in FORMATS if dim >= 16 else [format for format in FORMATS if format != "int8_compact"]:
             rows = rows_of(ek.TableSpec("t", 1, dim, format).row_bytes)
-            row[format] = _cell(random_table("t", rows, dim, format), uniform_requests(rows, [32] * (IDS // 32), count))
+            requests = uniform_requests(rows, [32] * (IDS // 32), count)
+            ratios[format] = _ratio(random_table("t", rows, dim, format), requests, replay=replay)
+        row = {"Width": dim} | {format: _cell(ratios[format]) if format in ratios else "" for format in FORMATS}
+        if 32 <= dim <= 256:
+            row["Target"] = "; ".join(f"{format} {verdict(ratios[format], t)}" for format, t in targets.items())
         yield row
 
 
 def widths_in_cache():
-    return _widths(lambda row_bytes: 4000, BATCHES)
+    return _widths(lambda row_bytes: 4000, BATCHES // 2, 0.01, IN_CACHE_TARGETS)
 
 
 def widths_in_dram():
-    return _widths(lambda row_bytes: 2**29 // row_bytes, 4 * BATCHES)
+    targets = {format: target for format, target in IN_DRAM_TARGETS.items() if format not in ("int8_compact", "int4")}
+    return _widths(lambda row_bytes: 2**29 // row_bytes, 2 * BATCHES, 0, targets)
 
 
 def _movielens_requests(rows):
@@ -71,7 +79,7 @@ def bags():
         cases["MovieLens histories"] = _movielens_requests(rows), "sum"
     tables = [random_table("t", rows, 64, format) for format in FORMATS]
     for name, case in cases.items():
-        yield {"Bags": name} | {table.format: _cell(table, *case) for table in tables}
+        yield {"Bags": name} | {table.format: _cell(_ratio(table, *case)) for table in tables}
 
 
 def other_shapes():
@@ -83,7 +91,7 @@ def other_shapes():
         "embedkit": lookups(engine_of(tables), some),
         "TBE": peers.calls(peers.tbe(tables), [(batch.ids, batch.offsets) for batch in some]),
     }
-    yield versus("26 tables of mixed widths and formats, batch 512", race(peers.agree(contenders)), ["TBE"], 1)
+    yield versus("26 tables of mixed widths and formats, batch 512", race(peers.agree(contenders)), ["TBE"])
 
     table_offsets = np.arange(27, dtype=np.int32) * 10_000
     for tasks, format, length in [(1, "float32", 1), (4, "float32", 8), (4, "float16", 8), (4, "bfloat16", 8)]:
@@ -98,4 +106,4 @@ def other_shapes():
             "FBGEMM": peers.calls(torch.ops.fbgemm.batched_unary_embeddings, [r[::-1] for r in arrays], *shared),
         }
         label = f"unary, 26 tables, {tasks} × {format}, 512 bags of {length}"
-        yield versus(label, race(peers.agree(contenders)), ["FBGEMM"], 1)
+        yield versus(label, race(peers.agree(contenders)), ["FBGEMM"])

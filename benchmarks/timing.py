@@ -1,27 +1,35 @@
 """The method: contenders take turns in one process, and each figure is a median with its spread."""
 
 import gc
+import itertools
 import statistics
 import time
 from dataclasses import dataclass
 
 ROUNDS = 11
 ROUND_SECONDS = 0.03
+SHARES = 4  # that a list of calls is divided into
 
 
-def race(contenders, rounds=ROUNDS, seconds=ROUND_SECONDS):
-    """Seconds per call in each round, for `{name: [one call for each batch]}`."""
+def race(contenders, rounds=ROUNDS, replay=0):
+    """Seconds per call in each round, for `{name: [one call for each batch]}`.
+
+    Real traffic does not repeat, so a turn makes one share of the calls, each once, and the next turn makes another.
+    With `replay`, which is for work that is meant to be in cache, a turn repeats them all for that many seconds.
+    """
     repeats = {}
     for name, calls in contenders.items():
         _time(calls, 1)
-        repeats[name] = max(1, round(seconds / (_time(calls, 1) * len(calls))))
-    times = {name: [] for name in contenders}
+        repeats[name] = max(1, round(replay / (_time(calls, 1) * len(calls)))) if replay else 1
+    times, turns = {name: [] for name in contenders}, itertools.count()
     gc.disable()
     try:
-        for turn in range(rounds):
+        for round_number in range(rounds):
             # Alternate the order, so that nobody always inherits the same rival's cache.
-            for name in list(contenders)[:: -1 if turn % 2 else 1]:
-                times[name].append(_time(contenders[name], repeats[name]))
+            for name in list(contenders)[:: -1 if round_number % 2 else 1]:
+                calls = contenders[name]
+                share = calls if replay or len(calls) < SHARES else calls[next(turns) % SHARES :: SHARES]
+                times[name].append(_time(share, repeats[name]))
     finally:
         gc.enable()
     return times
@@ -44,7 +52,7 @@ def duration(seconds):
 
 @dataclass
 class Ratio:
-    """The median and the range of the per-round ratios."""
+    """The ratio of the median times, and the range of the rounds' own ratios."""
 
     median: float
     low: float
@@ -53,7 +61,7 @@ class Ratio:
     @classmethod
     def of(cls, numerators, denominators):
         ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-        return cls(statistics.median(ratios), min(ratios), max(ratios))
+        return cls(statistics.median(numerators) / statistics.median(denominators), min(ratios), max(ratios))
 
     def __str__(self):
         return f"{self.median:.2f}× ({self.low:.2f}-{self.high:.2f})"
@@ -63,7 +71,7 @@ def verdict(value, target, at_most=False):
     if target is None:
         return ""
     met = value <= target if at_most else value >= target
-    return f"{'≤ ' if at_most else ''}{target:g}×{'' if met else ' **missed**'}"
+    return f"{'at most ' if at_most else ''}{target:g}×: {'met' if met else '**missed**'}"
 
 
 def fastest(times, names):

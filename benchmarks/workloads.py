@@ -6,7 +6,10 @@ import numpy as np
 
 import embedkit as ek
 
-BATCHES = 16
+from .timing import SHARES
+
+SAMPLES = 16_384
+BATCHES = 32
 M = 1_000_000
 # The MLPerf DLRM-v2 shape, with rows capped at a million.
 DLRM_ROWS = [M, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, M, M, 405282, 10, 2209, 11938, 155, 4, 976, 14, M, M, M,
@@ -42,18 +45,11 @@ def engine_of(tables, **options):
 
 
 def requests(tables, lengths, size, count=None, dtype=np.int32):
-    """(ids, offsets) pairs. Small batches come in greater numbers, or their rows would stay in L2."""
-    rng = np.random.default_rng(size)
+    """(ids, offsets) pairs, by default enough for `SAMPLES` different samples in each share of a race."""
+    rng, count = np.random.default_rng(size), count or SHARES * -(-SAMPLES // size)
     offsets = offsets_of(np.repeat(lengths, size)).astype(dtype)
-    return [
-        (
-            np.concatenate([skewed_ids(rng, t.rows, n * size) for t, n in zip(tables, lengths, strict=True)]).astype(
-                dtype
-            ),
-            offsets,
-        )
-        for _ in range(count or max(BATCHES, 256 // size))
-    ]
+    columns = [skewed_ids(rng, t.rows, (count, n * size)).astype(dtype) for t, n in zip(tables, lengths, strict=True)]
+    return [(ids, offsets) for ids in np.hstack(columns)]
 
 
 def batches(tables, lengths, size, count=None):
