@@ -20,6 +20,8 @@ if not QUICK:
     FLAGS.append("-O3")
 # GCC runs out of registers if it merges the loops into one function, or gives every row a pointer of its own.
 LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
+# Nor does it unroll a loop over 16 vectors unless it is allowed to.
+LOOP_FLAGS.append("--param=max-completely-peeled-insns=2000")
 # Vectors are passed only to inlined functions, so notes on their calling convention do not apply.
 LOOP_FLAGS.append("-Wno-psabi")
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]

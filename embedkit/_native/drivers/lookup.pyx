@@ -10,18 +10,22 @@ from libc.stdint cimport int64_t, uintptr_t
 from numpy cimport ndarray
 
 from ..runtime.abi cimport (
-    CACHE_LINE, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, pool_scratch_bytes, prefetch,
+    CACHE_LINE, Bags, Pooling, Rows, address_of, bag_start, id_at, ids_ahead, pool_scratch_bytes, prefetch_far,
 )
 from ..runtime.arrays cimport KeyedBags, RowBlock, as_integers, as_offsets, bags_of, float_format, rows_of, weights_for
-from ..isa.selected cimport kernels
+from ..isa.selected cimport kernels_for
 from ..runtime.threads cimport Part, Team, check_threads, run_parts, team_for
 
 from ..._checks import faults, require
+from ..runtime.caches import last_level_bytes
 
 cnp.import_array()
 
+# An output that fits in the cache should stay there for its reader. A larger one only pushes the tables out.
+cdef int64_t stream_from_bytes = last_level_bytes()
+
 cdef enum:
-    PREFETCHED_BAGS = 16  # in a tiny batch, the next feature alone is too little to look ahead to
+    PREFETCHED_BAGS = 32  # in a tiny batch, the next feature alone is too little to look ahead to
 
 
 cdef struct Lookup:
@@ -29,6 +33,7 @@ cdef struct Lookup:
     const Bags* bags
     int64_t feature_count
     Rows out
+    bint stream
     int64_t* bounds  # part p is bags bounds[p] to bounds[p + 1], counted feature by feature
 
 
@@ -70,11 +75,11 @@ cdef inline void prefetch_first_rows(const Rows* table, const Bags* bags, int64_
     cdef uintptr_t row
     if not bags.begin <= start <= bags.end:
         return
-    for i in range(start, min(start + ids_ahead(table.row_bytes), bags.end)):
+    for i in range(start, min(start + ids_ahead(table), bags.end)):
         row = address_of(table, id_at(bags, i))
         for line in range((min(table.row_bytes, 256) + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch(row + line * CACHE_LINE)
-        prefetch(row + table.row_bytes - 1)
+            prefetch_far(row + line * CACHE_LINE)
+        prefetch_far(row + table.row_bytes - 1)
 
 
 cdef int64_t run_part(const void* context, Part part) noexcept nogil:
@@ -91,9 +96,10 @@ cdef int64_t run_part(const void* context, Part part) noexcept nogil:
                 &lookup.features[prefetched].table, &lookup.bags[prefetched], max(0, begin - prefetched * size)
             )
             prefetched += 1
-        result = kernels.pool(
+        result = kernels_for(lookup.features[feature].table.dim).pool(
             &lookup.features[feature], &lookup.bags[feature],
-            max(0, begin - feature * size), min(size, end - feature * size), &lookup.out, part.scratch,
+            max(0, begin - feature * size), min(size, end - feature * size), &lookup.out, lookup.stream,
+            part.scratch,
         )
         if result < 0:
             return result
@@ -111,6 +117,7 @@ cdef int64_t run_lookup(
     lookup.bags = bags
     lookup.feature_count = count
     lookup.out = rows_of(out, float_format(out), out.shape[1])
+    lookup.stream = cnp.PyArray_NBYTES(out) > stream_from_bytes
     lookup.bounds = whole
     cdef int64_t feature, widest = 0
     cdef double total = 0

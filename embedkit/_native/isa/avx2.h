@@ -77,13 +77,24 @@ EK_INLINE vec vload_mixed_u4(const void *p, int which) {
     return _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_set1_epi64x(codes), masks));
 }
 
-EK_INLINE vec vmixed_scale(vec scale) {
+EK_INLINE vec vmixed_scale(vec scale, int which) {
     return vmul(scale, _mm256_setr_ps(1, 1, 0x1p-4f, 0x1p-4f, 0x1p-8f, 0x1p-8f, 0x1p-12f, 0x1p-12f));
 }
 
-EK_INLINE vec vunmix(vec first, vec second, int which) {
+EK_INLINE vec vunmix_u4(vec first, vec second, int which) {
     vec pairs = which ? _mm256_shuffle_ps(first, second, 0xDD) : _mm256_shuffle_ps(first, second, 0x88);
     return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(pairs), 0xD8));
+}
+
+/* Even columns and then odd ones. */
+EK_INLINE vec vload_mixed_bf16(const void *p, int which) {
+    __m256i pairs = _mm256_loadu_si256(p);
+    return _mm256_castsi256_ps(which ? _mm256_and_si256(pairs, _mm256_set1_epi32(~0xFFFF)) : _mm256_slli_epi32(pairs, 16));
+}
+
+EK_INLINE vec vunmix_bf16(vec even, vec odd, int which) {
+    vec low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
+    return which ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
 }
 
 EK_INLINE vec vload_half_pair(const void *p) {
@@ -98,6 +109,8 @@ EK_INLINE __m128i narrow_lanes(__m256i x) {
 }
 
 EK_INLINE void vstore_f32(void *p, vec a) { _mm256_storeu_ps(p, a); }
+EK_INLINE void vstream_f32(void *p, vec a) { _mm256_stream_ps(p, a); }
+EK_INLINE void end_streaming(void) { _mm_sfence(); }
 EK_INLINE void vstore_f16(void *p, vec a) { _mm_storeu_si128(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 
 EK_INLINE void vstore_bf16(void *p, vec a) {

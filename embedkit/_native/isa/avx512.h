@@ -68,29 +68,34 @@ EK_INLINE vec vload_u2(const void *p) {
     return low_codes(_mm512_srlv_epi32(_mm512_set1_epi32(u32_at(p)), BY_LANE(PAIR_SHIFT)), 2);
 }
 
-/* A broadcast load is free, and masking in place needs no shift. Lane j takes code j / 4 of the four that
- * start 32-bit word j % 4; the second vector starts two bytes later. */
+/* Even columns and then odd ones. Both vectors come from one load, and high codes are masked in place. */
 EK_INLINE vec vload_mixed_u4(const void *p, int which) {
-#define MIXED_MASK(j) (0xF << (j) / 4 * 4)
-    __m512i four_words = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)((const char *)p + 2 * which)));
-    return _mm512_cvtepi32_ps(_mm512_and_si512(four_words, BY_LANE(MIXED_MASK)));
+    __m512i bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(p));
+    return which ? _mm512_cvtepi32_ps(_mm512_and_si512(bytes, _mm512_set1_epi32(0xF0))) : low_codes(bytes, 4);
 }
 
-EK_INLINE vec vmixed_scale(vec scale) {
-#define MIXED_FACTOR_BITS(j) ((127 - (j) / 4 * 4) << 23)
-    return vmul(scale, _mm512_castsi512_ps(BY_LANE(MIXED_FACTOR_BITS)));
+EK_INLINE vec vmixed_scale(vec scale, int which) { return which ? vmul(scale, vsplat(0x1p-4f)) : scale; }
+
+EK_INLINE vec vunmix_u4(vec even, vec odd, int which) {
+#define FIRST_HALF(j) ((j) % 2 * 16 + (j) / 2)
+#define SECOND_HALF(j) (FIRST_HALF(j) + 8)
+    return _mm512_permutex2var_ps(even, which ? BY_LANE(SECOND_HALF) : BY_LANE(FIRST_HALF), odd);
 }
 
-EK_INLINE vec vunmix(vec first, vec second, int which) {
-#define MIXED_LANE(j) ((j) % 8 * 4 + (j) / 8 + 2 * which)
-    return _mm512_permutex2var_ps(first, BY_LANE(MIXED_LANE), second);
+EK_INLINE vec vload_mixed_bf16(const void *p, int which) {
+    __m512i pairs = _mm512_loadu_si512(p);
+    return _mm512_castsi512_ps(which ? _mm512_and_si512(pairs, _mm512_set1_epi32(~0xFFFF)) : _mm512_slli_epi32(pairs, 16));
 }
+
+EK_INLINE vec vunmix_bf16(vec even, vec odd, int which) { return vunmix_u4(even, odd, which); }
 
 EK_INLINE vec vload_half_pair(const void *p) { return _mm512_cvtph_ps(_mm256_set1_epi32(u32_at(p))); }
 EK_INLINE vec vfirst(vec pair) { return _mm512_moveldup_ps(pair); }
 EK_INLINE vec vsecond(vec pair) { return _mm512_movehdup_ps(pair); }
 
 EK_INLINE void vstore_f32(void *p, vec a) { _mm512_storeu_ps(p, a); }
+EK_INLINE void vstream_f32(void *p, vec a) { _mm512_stream_ps(p, a); }
+EK_INLINE void end_streaming(void) { _mm_sfence(); }
 EK_INLINE void vstore_f16(void *p, vec a) { _mm256_storeu_si256(p, _mm512_cvtps_ph(a, NEAREST)); }
 EK_INLINE void vstore_i8(void *p, vec a) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a))); }
 

@@ -6,8 +6,10 @@ EK_INLINE words wzero(void) { return 0; }
 EK_INLINE int wany_negative(words a) { return a >> 63; }
 
 EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + LANES / 2 * which); }
-EK_INLINE vec vmixed_scale(vec scale) { return scale; }
-EK_INLINE vec vunmix(vec first, vec second, int which) { return which ? second : first; }
+EK_INLINE vec vmixed_scale(vec scale, int which) { return scale; }
+EK_INLINE vec vunmix_u4(vec first, vec second, int which) { return which ? second : first; }
+EK_INLINE vec vload_mixed_bf16(const void *p, int which) { return vload_bf16((const char *)p + 2 * LANES * which); }
+EK_INLINE vec vunmix_bf16(vec first, vec second, int which) { return which ? second : first; }
 
 EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
     for (int k = 0; k < 4; k++) vstore_codes((char *)p + k * LANES * bits / 8, a[k], bits);
@@ -16,3 +18,6 @@ EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
 EK_INLINE void vstore_four_i8(void *p, const vec *a) {
     for (int k = 0; k < 4; k++) vstore_i8((char *)p + k * LANES, a[k]);
 }
+
+EK_INLINE void vstream_f32(void *p, vec a) { vstore_f32(p, a); }
+EK_INLINE void end_streaming(void) {}

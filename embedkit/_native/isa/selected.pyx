@@ -20,10 +20,14 @@ def _choose(usable):
     return wanted
 
 
+cdef const Kernels* _kernels_of(str name) except NULL:
+    module = import_module(f"embedkit._native.isa.{name}")
+    return <const Kernels*>PyCapsule_GetPointer(module.kernels, "embedkit.kernels")
+
+
 _best_first = {"avx512": cpu_has_avx512(), "avx2": cpu_has_avx2(), "neon": cpu_has_neon(), "portable": True}
 available = tuple([name for name, runs in _best_first.items() if runs and find_spec(f"embedkit._native.isa.{name}")])
 active = _choose(available)
-kernels = <const Kernels*>PyCapsule_GetPointer(
-    import_module(f"embedkit._native.isa.{active}").kernels, "embedkit.kernels"
-)
+kernels = _kernels_of(active)
+narrow_kernels = _kernels_of("avx2") if active == "avx512" else kernels
 lanes = kernels.lanes

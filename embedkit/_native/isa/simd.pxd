@@ -51,6 +51,8 @@ cdef extern from * nogil:
     vec vload_u4(const void* p)
     vec vload_u2(const void* p)  # may read two bytes more, which a row's trailer provides
     void vstore_f32(void* p, vec a)
+    void vstream_f32(void* p, vec a)  # aligned; where the CPU can, it does not first fetch the line
+    void end_streaming()  # makes those stores visible to other threads
     void vstore_f16(void* p, vec a)
     void vstore_bf16(void* p, vec a)
     void vstore_codes(void* p, vec a, int bits)  # rounds, and makes negative lanes 0; the first goes lowest
@@ -73,8 +75,11 @@ cdef extern from * nogil:
 
     # 2 * LANES int4 codes as two vectors, in whatever lane order and times whatever powers of two load fastest.
     vec vload_mixed_u4(const void* p, int which)  # may read two bytes more
-    vec vmixed_scale(vec scale)  # divides each lane by its power of two
-    vec vunmix(vec first, vec second, int which)  # restores the order
+    vec vmixed_scale(vec scale, int which)  # divides each lane by its power of two
+    vec vunmix_u4(vec first, vec second, int which)  # restores the order
+    # The same for bfloat16 values, which keep their size.
+    vec vload_mixed_bf16(const void* p, int which)
+    vec vunmix_bf16(vec first, vec second, int which)
 
     # A float16 scale and bias as one vector, in a form that vadd and vmul keep.
     vec vload_half_pair(const void* p)

@@ -23,8 +23,8 @@ for _index in range(MOST_CHECKED):
 
 cdef struct CheckedIds:
     int64_t count
-    # `count` addresses, and after them AHEAD more that are not checked and may only be prefetched.
-    uintptr_t addresses[MOST_CHECKED + 2 * AHEAD]
+    # `count` addresses, and after them `ids_ahead` more that are not checked and may only be prefetched.
+    uintptr_t addresses[MOST_CHECKED + AHEAD]
     const int32_t* positions
     int64_t skipped  # a running count of bad ids, which the caller sets to 0
     # These two are filled only if some id was left out.
@@ -89,7 +89,7 @@ cdef inline bint check_ids(
     CheckedIds* checked, const Rows* table, IdRule rule, const Bags* bags, int64_t start, int64_t count
 ) noexcept nogil:
     """Check ids[start:start + count]. Returns False for a bad id that may not be skipped."""
-    cdef int64_t i, later = min(<int64_t>AHEAD, bags.end - start - count)
+    cdef int64_t i, ahead = ids_ahead(table), later = min(ahead, bags.end - start - count)
     if not rule.padded and check_in_bulk(checked.addresses, table, bags, start, count + later):
         checked.count, checked.positions = count, EVERY_POSITION
     elif check_one_by_one(checked, table[0], rule, bags[0], start, count):
@@ -97,7 +97,6 @@ cdef inline bint check_ids(
             checked.addresses[checked.count + i] = address_of(table, id_at(bags, start + count + i))
     else:
         return False
-    if later < AHEAD:
-        for i in range(AHEAD):
-            checked.addresses[checked.count + later + i] = <uintptr_t>checked  # harmless to prefetch
+    for i in range(later, ahead):
+        checked.addresses[checked.count + i] = <uintptr_t>checked  # harmless to prefetch
     return True

@@ -12,6 +12,7 @@ cdef extern from "runtime/scalar.h" nogil:
     float f32_at(const void* p)
     int64_t read_integer(const void* array, int64_t index, bint wide)
     void prefetch(uintptr_t address)
+    void prefetch_far(uintptr_t address)
 
 
 cdef enum:  # in the order of checks.POOLINGS
@@ -25,7 +26,8 @@ cdef enum:  # kernels return a count, or one of these
 
 cdef enum:
     CACHE_LINE = 64
-    AHEAD = 40  # the most ids between a row's prefetch and its use
+    AHEAD = 96  # the most ids between a row's prefetch and its use
+    NEAR_TABLE_BYTES = 1 << 21
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
 
@@ -73,8 +75,9 @@ cdef struct Unary:  # one table of scalar weights, for one task
 cdef struct Kernels:  # each returns a count, or a negative status
     int lanes
     # Bags first..last into the same rows of `out`. Counts the ids that it skipped.
+    # With `stream`, whole cache lines of `out` may be written around the caches.
     int64_t (*pool)(
-        const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out, void* scratch
+        const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out, bint stream, void* scratch
     ) noexcept nogil
     int64_t (*pool_unary)(const Unary*, const Bags*, int64_t first, int64_t last) noexcept nogil
     # Counts the leading rows that were packed: all of them, unless one cannot be.
@@ -93,9 +96,17 @@ cdef inline int64_t quantize_scratch_bytes(int64_t dim, bint optimize, int lanes
     return lanes * 4 * dim if optimize else 0
 
 
-cdef inline int64_t ids_ahead(int64_t row_bytes) noexcept nogil:
+cdef inline bint is_large(const Rows* table) noexcept nogil:
+    """Whether its rows come from afar, and so are prefetched early and only as far as the L2 cache."""
+    return table.count * table.row_bytes > NEAR_TABLE_BYTES
+
+
+cdef inline int64_t ids_ahead(const Rows* table) noexcept nogil:
     """Fewer for wide rows, which would push each other out of the cache before their use."""
-    return AHEAD if row_bytes <= 100 else 24 if row_bytes <= 256 else 16 if row_bytes <= 800 else 8
+    cdef int64_t size = table.row_bytes
+    if is_large(table):
+        return AHEAD if size <= 100 else 64 if size <= 200 else 32 if size <= 600 else 16
+    return 32 if size <= 100 else 24 if size <= 256 else 16 if size <= 800 else 8
 
 
 cdef inline uintptr_t address_of(const Rows* table, int64_t id) noexcept nogil:

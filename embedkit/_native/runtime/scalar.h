@@ -24,4 +24,7 @@ EK_INLINE int64_t read_integer(const void *array, int64_t index, int wide) {
 /* Addresses are integers here: a prefetch may name one outside any array. */
 EK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 
+/* Only as far as the L2 cache, which can wait for several times as many lines at once as the L1 can. */
+EK_INLINE void prefetch_far(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
 #endif

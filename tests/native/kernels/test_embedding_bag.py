@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from reference import FLOATS, FORMATS, POOLINGS, T, assert_pooled
 
 import embedkit as ek
+from embedkit._native.runtime.caches import last_level_bytes
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_pooling = pytest.mark.parametrize("pooling", POOLINGS)
@@ -158,3 +159,34 @@ def test_a_very_long_bag_does_not_drift(format, dim, count):
     row = ek.embedding(table, [0])
     np.testing.assert_allclose(ek.embedding_bag(table, ids, None, pooling="mean"), row, rtol=2e-5)
     np.testing.assert_allclose(ek.embedding_bag(table, ids, None), row * count, rtol=2e-5)
+
+
+@pytest.mark.skipif(last_level_bytes() > 2**28, reason="no output of a test's size is streamed on this CPU")
+@pytest.mark.parametrize("one_id_each", [True, False])
+def test_an_output_beyond_the_cache_has_the_same_bits(rng, one_id_each):
+    shapes = [
+        ("int4", 32),
+        ("bfloat16", 48),
+        ("int8", 64),
+        ("float32", 20),
+        ("float16", 12),
+        ("int8", 16),
+        ("int2", 320),
+    ]
+    features = [
+        ek.Feature(f"f{i}", reference.table(rng, 9, dim, f, f"t{i}"), key="k") for i, (f, dim) in enumerate(shapes)
+    ]
+    engine, lengths = ek.Engine(features), [1] * 99 if one_id_each else [*rng.integers(0, 4, 98), 600]
+    ids, copies = rng.integers(0, 9, sum(lengths)), last_level_bytes() // (4 * 99 * engine.width) + 1
+    small = engine.lookup(ek.Batch.from_lengths(["k"], ids, lengths))
+    large = engine.lookup(ek.Batch.from_lengths(["k"], np.tile(ids, copies), np.tile(lengths, copies)))
+    assert (large.reshape(copies, *small.shape) == small).all()
+
+
+@every_format
+@pytest.mark.parametrize("dim", [16, 64, 300])
+def test_a_large_table_which_is_prefetched_from_further_ahead(rng, format, dim):
+    small = reference.table(rng, 50, dim, format)
+    large = ek.Table("t", np.tile(small.data, (2**22 // small.nbytes, 1)), format)
+    ids, offsets = reference.bags(rng, large.rows, [*rng.integers(0, 30, 60), 700])
+    np.testing.assert_array_equal(ek.embedding_bag(large, ids, offsets), ek.embedding_bag(small, ids % 50, offsets))

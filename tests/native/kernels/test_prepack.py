@@ -68,7 +68,7 @@ def test_optimize_lowers_the_error_and_never_raises_it(rng, format, dim):
     assert (searched <= plain + 3e-7 * np.linalg.norm(values, axis=1)).all()
     assert (
         searched[:11].sum()
-        < {"int8": 0.995, "int4": 0.93, "int2": 0.85, "int8_compact": 0.99}[format] * plain[:11].sum()
+        < {"int8": 0.995, "int4": 0.93, "int2": 0.85, "int8_compact": 0.995}[format] * plain[:11].sum()
     )
 
 

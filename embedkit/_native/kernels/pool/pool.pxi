@@ -30,7 +30,8 @@ cdef inline void start_runs(Pooler* pooler, const Pooling* feature, const Bags* 
     pooler.feature, pooler.bags = feature, bags
     pooler.checked.skipped = 0
     run.rows = pooler.checked.addresses
-    run.upcoming = run.rows + ids_ahead(table.row_bytes)
+    run.upcoming = run.rows + ids_ahead(table)
+    run.far = is_large(table)
     run.weights = UNIT_WEIGHTS
     run.weighted = bags.weights != NULL
     run.stops = pooler.stops
@@ -114,7 +115,7 @@ cdef inline void collect_bags(Pooler* pooler, int64_t first, int64_t most, int64
 
 
 cdef int64_t pool(
-    const Pooling* feature, const Bags* bags, int64_t first, int64_t last, const Rows* out, void* scratch
+    const Pooling* feature, const Bags* bags, int64_t first, int64_t last, const Rows* out, bint stream, void* scratch
 ) noexcept nogil:
     cdef Pooler pooler
     cdef Run* run = &pooler.run
@@ -129,6 +130,9 @@ cdef int64_t pool(
         return BAD_INPUT
     start_runs(&pooler, feature, bags)
     run.out_stride = staging.stride if staged else target.stride
+    run.stream = stream and not staged and (
+        (<uintptr_t>out.data | out.stride | 4 * feature.column | 4 * dim) % CACHE_LINE == 0
+    )
     while first < last:
         target.data = out.data + first * out.stride + bytes_of(feature.column, out.format)
         run.out = staging.data if staged else target.data
@@ -147,4 +151,6 @@ cdef int64_t pool(
             return status
         first += run.bag_count
         start = stop
+    if run.stream:
+        end_streaming()
     return pooler.checked.skipped

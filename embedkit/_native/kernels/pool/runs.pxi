@@ -14,6 +14,8 @@ cdef struct Run:
     int64_t dim
     int64_t codes_end  # bytes in a row before its trailer
     int64_t last_byte  # of a row; or 0, if the loops' usual prefetches reach it in every row
+    bint far  # the table `is_large`
+    bint stream  # each row of `out` is whole cache lines, to be written around the caches
     bint weighted
     bint divide  # each total by its bag's length, for a mean
     bint singles  # every bag has one id
@@ -22,6 +24,16 @@ cdef struct Run:
 cdef inline float identity(bint maximum) noexcept nogil:
     """What leaves any value as it is, a negative zero included."""
     return -INFINITY if maximum else -0.0
+
+
+cdef inline void prefetch_row(uintptr_t row, int lines, bint far) noexcept nogil:
+    cdef int line
+    if far:
+        for line in range(lines):
+            prefetch_far(row + line * CACHE_LINE)
+    else:
+        for line in range(lines):
+            prefetch(row + line * CACHE_LINE)
 
 
 cdef inline Factors weighted_factors(const Run* run, int64_t i, int format, bint weighted) noexcept nogil:

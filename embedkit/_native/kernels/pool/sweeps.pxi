@@ -14,6 +14,7 @@ cdef enum:
 cdef struct RowGroup:
     const char* rows[GROUP_ROWS]
     uintptr_t upcoming[GROUP_ROWS]
+    bint far
     Factors factors[GROUP_ROWS]  # in a sum, the first bias is that of all the rows together
 
 
@@ -25,6 +26,7 @@ cdef struct Sweep:  # constants, each set of which gets its own loop
 
 cdef inline void load_group(RowGroup* group, const Run* run, int64_t i, Sweep sweep) noexcept nogil:
     cdef int g
+    group.far = run.far
     for g in range(sweep.rows):
         group.rows[g], group.upcoming[g] = <const char*>run.rows[i + g], run.upcoming[i + g]
         group.factors[g] = weighted_factors(run, i + g, sweep.format, True)
@@ -34,10 +36,9 @@ cdef inline void load_group(RowGroup* group, const Run* run, int64_t i, Sweep sw
 
 cdef inline void prefetch_group(const RowGroup* group, int64_t at, int size, Sweep sweep) noexcept nogil:
     """`size` bytes from byte `at` on, in each of the group's later rows."""
-    cdef int g, line
+    cdef int g
     for g in range(sweep.rows):
-        for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch(group.upcoming[g] + at + line * CACHE_LINE)
+        prefetch_row(group.upcoming[g] + at, (size + CACHE_LINE - 1) // CACHE_LINE, group.far)
 
 
 cdef inline void accumulate(vec* totals, int vectors, const RowGroup* group, int64_t at, Sweep sweep) noexcept nogil:

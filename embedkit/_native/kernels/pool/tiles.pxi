@@ -5,7 +5,8 @@
 #         store the totals
 #
 # A bias is the same in every column of its row, so biases are summed apart, once for each row, and join the
-# totals afterwards. int4 codes are summed in whatever order they load fastest ("mixed"), which is undone then too.
+# totals afterwards. int4 and bfloat16 columns are summed in whatever order they load fastest ("mixed"), which is
+# undone then too.
 #
 # Every function here is inlined with a constant `Tile`, so that the loops over k unroll into registers.
 
@@ -19,6 +20,7 @@ cdef enum:
 cdef struct Tile:
     # Constants, each set of which gets its own loop.
     int vectors
+    int mixed  # how many of the vectors, in whole pairs
     int format
     bint maximum
     bint weighted
@@ -41,22 +43,15 @@ cdef inline int lines_of(int vectors, int format) noexcept nogil:
 cdef inline const char* next_row(const Run* run, int64_t i, Tile tile) noexcept nogil:
     """Prefetch a later row, and return this one."""
     cdef uintptr_t later = run.upcoming[i]
-    cdef int line
-    for line in range(lines_of(tile.vectors, tile.format)):
-        prefetch(later + line * CACHE_LINE)
+    prefetch_row(later, lines_of(tile.vectors, tile.format), run.far)
     if TRAITS[tile.format].bits < 8 or unlikely(run.last_byte):  # int4 and int2 rows are seldom aligned
-        prefetch(later + run.last_byte)
+        prefetch_far(later + run.last_byte)
     return <const char*>run.rows[i]
-
-
-cdef inline int mixed_vectors(int vectors, int format) noexcept nogil:
-    """How many of a tile's vectors are mixed. They load in whole pairs, which a row of two vectors may not fill."""
-    return vectors // 2 * 2 if format == INT4 and vectors > 2 else 0
 
 
 cdef inline int64_t offset_of(int k, RowEnd end, int format, Tile tile) noexcept nogil:
     """Where vector k starts in a row. If the last two are a mixed pair, they overlap the others together."""
-    cdef int at_end = 2 if mixed_vectors(tile.vectors, tile.format) == tile.vectors else 1
+    cdef int at_end = 2 if tile.mixed == tile.vectors else 1
     if k and k >= tile.vectors - at_end:
         return end.offset - (tile.vectors - 1 - k) * vector_bytes(format)
     return k * vector_bytes(format)
@@ -68,8 +63,12 @@ cdef inline vec load_vector(const char* row, int k, Tile tile) noexcept nogil:
     return load(row + offset_of(k, tile.end, tile.format, tile), tile.format)
 
 
-cdef inline void store_tile(char* out, const vec* totals, Tile tile) noexcept nogil:
+cdef inline void store_tile(char* out, const vec* totals, Tile tile, bint stream) noexcept nogil:
     cdef int k
+    if unlikely(stream) and not tile.maximum:
+        for k in range(tile.vectors):
+            vstream_f32(out + k * VECTOR_BYTES, totals[k])
+        return
     for k in range(tile.vectors - 1):
         vstore_f32(out + offset_of(k, tile.out_end, FLOAT32, tile), totals[k])
     store_end(out, tile.out_end, totals[tile.vectors - 1], FLOAT32)
@@ -101,43 +100,57 @@ cdef inline vec scale_and_gather_bias(vec* biases, const Run* run, int64_t i, Ti
     return vmul(weight, factors.scale)
 
 
+cdef inline void join_mixed_pair(vec* totals, vec first, vec second, Tile tile) noexcept nogil:
+    if tile.format == BFLOAT16:
+        totals[0], totals[1] = vunmix_bf16(first, second, 0), vunmix_bf16(first, second, 1)
+        return
+    if not tile.weighted:
+        first, second = vmixed_scale(first, 0), vmixed_scale(second, 1)
+    totals[0], totals[1] = vadd(totals[0], vunmix_u4(first, second, 0)), vadd(totals[1], vunmix_u4(first, second, 1))
+
+
 cdef inline void add_rows(vec* totals, const Run* run, int64_t start, int64_t stop, Tile tile) noexcept nogil:
-    cdef int k, mixed = mixed_vectors(tile.vectors, tile.format)
+    """In a format with no bias, `totals` must be alike in every column, and so in any order."""
     cdef const char* row
+    cdef const char* pair
     cdef vec mixed_sums[WIDEST_TILE]
-    cdef vec scale, codes, biases = vsplat(0)
+    cdef vec scale, loaded, biases = vsplat(0)
+    cdef float one = 1
     cdef int64_t i
-    for k in range(mixed):
-        mixed_sums[k] = vsplat(0)
+    cdef int k
+    for k in range(tile.mixed):
+        mixed_sums[k] = vsplat(0) if has_bias(tile.format) else totals[k]
     for i in range(start, stop):
         row = next_row(run, i, tile)
         scale = scale_and_gather_bias(&biases, run, i, tile)
         for k in range(tile.vectors):
-            if k < mixed:
+            pair = row + offset_of(k & ~1, tile.end, tile.format, tile)
+            if k < tile.mixed and tile.format == INT4:
                 # Mixed codes are too large by powers of two. Only a weight could make their sum overflow.
-                codes = vload_mixed_u4(row + offset_of(k & ~1, tile.end, tile.format, tile), k % 2)
-                mixed_sums[k] = vfma(codes, vmixed_scale(scale) if tile.weighted else scale, mixed_sums[k])
+                loaded = vload_mixed_u4(pair, k % 2)
+                mixed_sums[k] = vfma(loaded, vmixed_scale(scale, k % 2) if tile.weighted else scale, mixed_sums[k])
+            elif k < tile.mixed and (tile.weighted or k % 2 == 0):
+                # Half of the additions are multiply-adds by 1, since some CPUs have separate units for those.
+                loaded = vload_mixed_bf16(pair, k % 2)
+                mixed_sums[k] = vfma(loaded, scale if tile.weighted else vsplat_f32(&one), mixed_sums[k])
+            elif k < tile.mixed:
+                mixed_sums[k] = vadd(mixed_sums[k], vload_mixed_bf16(pair, k % 2))
             elif tile.weighted or is_quantized(tile.format):
                 totals[k] = vfma(load_vector(row, k, tile), scale, totals[k])
             else:
                 totals[k] = vadd(totals[k], load_vector(row, k, tile))
-    if not has_bias(tile.format):
-        return
-    if TRAITS[tile.format].scaling == FLOAT16_TRAILER:
-        biases = vsecond(biases)
-    scale = vsplat(1) if tile.weighted else vmixed_scale(vsplat(1))
-    for k in range(tile.vectors):
-        totals[k] = vadd(totals[k], biases)
-        if k < mixed:
-            codes = vunmix(mixed_sums[k & ~1], mixed_sums[k | 1], k % 2)
-            totals[k] = vfma(codes, vunmix(scale, scale, k % 2), totals[k])
+    if has_bias(tile.format):
+        for k in range(tile.vectors):
+            totals[k] = vadd(totals[k], vsecond(biases) if TRAITS[tile.format].scaling == FLOAT16_TRAILER else biases)
+    for k in range(tile.mixed // 2):
+        join_mixed_pair(totals + 2 * k, mixed_sums[2 * k], mixed_sums[2 * k + 1], tile)
 
 
-cdef inline void prefetch_out(const char* out, int64_t stride, int vectors) noexcept nogil:
+cdef inline void prefetch_out(const char* out, const Run* run, int vectors) noexcept nogil:
     cdef int line
-    if stride > 4 * CACHE_LINE:
+    if run.out_stride > 4 * CACHE_LINE and not run.stream:
         for line in range((vectors * VECTOR_BYTES + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch(<uintptr_t>out + OUT_AHEAD * stride + line * CACHE_LINE)
+            prefetch(<uintptr_t>out + OUT_AHEAD * run.out_stride + line * CACHE_LINE)
 
 
 cdef inline void copy_rows(const Run* run, Tile tile) noexcept nogil:
@@ -146,9 +159,9 @@ cdef inline void copy_rows(const Run* run, Tile tile) noexcept nogil:
     cdef char* out = run.out
     cdef int64_t bag
     for bag in range(run.bag_count):
-        prefetch_out(out, run.out_stride, tile.vectors)
+        prefetch_out(out, run, tile.vectors)
         take_row(totals, run, bag, tile, False)
-        store_tile(out, totals, tile)
+        store_tile(out, totals, tile, run.stream)
         out += run.out_stride
 
 
@@ -176,16 +189,22 @@ cdef inline void pool_bag(const Run* run, int64_t start, int64_t stop, char* out
     if not tile.maximum and run.divide and count > 1:
         for k in range(tile.vectors):
             totals[k] = vdiv(totals[k], vsplat(<float>count))
-    store_tile(out, totals, tile)
+    store_tile(out, totals, tile, run.stream)
+
+
+cdef inline bint can_mix(Tile tile) noexcept nogil:
+    return tile.format in (INT4, BFLOAT16) and not tile.maximum
 
 
 cdef inline void pool_tile(const Run* shared_run, Tile tile, int vectors, bint narrow) noexcept nogil:
+    """A `narrow` row does not fill the first vector, or the first mixed pair, and so has nothing to overlap."""
     # A local copy, which stores to the output cannot alias.
     cdef Run run = shared_run[0]
     cdef char* out = run.out
     cdef int64_t bag, start, stop = 0
-    cdef bint partial = narrow or (MASKED_TAILS and not mixed_vectors(vectors, tile.format))
     tile.vectors = vectors
+    tile.mixed = vectors // 2 * 2 if can_mix(tile) and not narrow else 0
+    cdef bint partial = not tile.mixed and (MASKED_TAILS or (narrow and vectors == 1))
     tile.end, tile.out_end = row_end(run.dim, tile.format, partial), row_end(run.dim, FLOAT32, partial)
     if partial or vectors == 1:  # the same values, but as constants, which saves two registers
         tile.end.offset, tile.out_end.offset = (vectors - 1) * vector_bytes(tile.format), (vectors - 1) * VECTOR_BYTES
@@ -194,7 +213,7 @@ cdef inline void pool_tile(const Run* shared_run, Tile tile, int vectors, bint n
         return
     for bag in range(run.bag_count):
         start, stop = stop, run.stops[bag]
-        prefetch_out(out, run.out_stride, vectors)
+        prefetch_out(out, &run, vectors)
         pool_bag(&run, start, stop, out, tile)
         out += run.out_stride
 
@@ -218,6 +237,8 @@ cdef inline void pool_tiles(const Run* run, int format, bint maximum, bint weigh
     tile.format, tile.maximum, tile.weighted = format, maximum, weighted
     if run.dim < LANES and not MASKED_TAILS:
         pool_tile(run, tile, 1, narrow=True)
+    elif LANES < run.dim < 2 * LANES and can_mix(tile):
+        pool_tile(run, tile, 2, narrow=True)
     # Written out up to WIDEST_TILE: a compiler would not unroll a loop whose body is this large.
     elif run.dim <= 4 * LANES:
         pool_four_widths(run, tile, 1)

@@ -1,0 +1,11 @@
+"""The size of the CPU's last-level cache."""
+
+import sys
+from contextlib import suppress
+
+
+def last_level_bytes(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> int:
+    """As Linux gives it for one core; glibc counts the whole socket's. If unknown, a size that nothing exceeds."""
+    with suppress(OSError, ValueError), open(f"{folder}/index3/size") as file:
+        return int(file.read().strip().removesuffix("K")) * 1024
+    return sys.maxsize
