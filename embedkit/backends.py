@@ -45,7 +45,8 @@ class CpuBackend:
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         columns = output_columns(features)
         descriptors = [
-            PooledFeature(storage_of(f.table).block, f.pooling, f.padding_id, columns[f.name].start) for f in features
+            PooledFeature(storage_of(f.table).block, str(f.pooling), f.padding_id, columns[f.name].start)
+            for f in features
         ]
         return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 

@@ -8,6 +8,18 @@ from ._checks.errors import blaming
 from .batch import Batch
 from .table import Table
 
+LONGEST_SEQUENCE = 16_384
+
+
+def _check_combining(key: str | tuple[str, ...], processors: Sequence[object]) -> None:
+    """A processor may say whether it `combines_keys`. One that does not say is checked when it runs."""
+    several = isinstance(key, tuple)
+    if several and not (processors and getattr(processors[0], "combines_keys", True)):
+        raise ValueError("it reads a tuple of keys, so its first processor must combine them into one, as Cross does")
+    for processor in processors[several:]:
+        if getattr(processor, "combines_keys", False):
+            raise ValueError(f"{processor!r} combines keys, so it must come first, and key must be a tuple of them")
+
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Feature:
@@ -15,24 +27,32 @@ class Feature:
 
     It reads the batch key `key`, by default its own name, leaves out ids equal to `padding_id`,
     passes the bags through `processors` in order, and pools the rows by sum, mean or max.
+
+    With `pooling=None` it is a sequence: `length` rows side by side, with zeros at the "end" or the
+    "start" as `pad` says. `key` may be a tuple of keys, which the first processor combines into one.
     """
 
     name: str
     table: Table
-    pooling: str
-    key: str
+    pooling: str | None
+    key: str | tuple[str, ...]
     processors: tuple[Callable[[Batch], Batch], ...]
     padding_id: int | None
+    # Pickles from before there were sequences lack these.
+    length: int | None = None
+    pad: str = "end"
 
     def __init__(
         self,
         name: str,
         table: Table,
         *,
-        pooling: str = "sum",
-        key: str | None = None,
+        pooling: str | None = "sum",
+        key: str | Sequence[str] | None = None,
         processors: Iterable[Callable[[Batch], Batch]] = (),
         padding_id: int | None = None,
+        length: int | None = None,
+        pad: str = "end",
     ) -> None:
         name = require.name(name, "a feature's name")
         with blaming(f"feature {name!r}"):
@@ -46,17 +66,38 @@ class Feature:
                     raise TypeError(
                         f"{processor!r} is not a processor; pass a function, an instance or make_processor(name)"
                     )
+            key = (
+                name
+                if key is None
+                else require.keys(key)
+                if isinstance(key, list | tuple)
+                else require.name(key, "key")
+            )
+            _check_combining(key, processors)
+            if pooling is not None and (length is not None or pad != "end"):
+                raise ValueError(f"length and pad are for sequences, which have pooling=None, not {pooling!r}")
+            if pooling is None and length is None:
+                raise ValueError("pooling=None makes a sequence, which needs a length")
             vars(self).update(
                 name=name,
                 table=table,
-                pooling=require.choice(pooling, require.POOLINGS, "pooling"),
-                key=name if key is None else require.name(key, "key"),
+                pooling=None if pooling is None else require.choice(pooling, require.POOLINGS, "pooling"),
+                key=key,
                 processors=processors,
                 padding_id=require.padding(padding_id),
+                length=None if length is None else require.whole_number(length, "length", 1, LONGEST_SEQUENCE),
+                pad=require.choice(pad, ("end", "start"), "pad"),
             )
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys that it reads: `key`, always as a tuple."""
+        return (self.key,) if isinstance(self.key, str) else self.key
 
     def __repr__(self) -> str:
         extras = [
+            f", length={self.length}" if self.length else "",
+            f", pad={self.pad!r}" if self.pad != "end" else "",
             f", key={self.key!r}" if self.key != self.name else "",
             f", processors={list(self.processors)}" if self.processors else "",
             f", padding_id={self.padding_id}" if self.padding_id is not None else "",

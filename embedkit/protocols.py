@@ -39,6 +39,14 @@ class Mergeable(ABC):
         """Its part in such a pass, or None if it has to be called by itself."""
 
 
+class Indexed(ABC):
+    """A processor with arrays that follow from its state, but take long to work out. This is not public."""
+
+    @abstractmethod
+    def __index_arrays__(self) -> Mapping[str, Any]:
+        """A model file stores these beside the state's arrays, and its factory is given both."""
+
+
 class ProcessorState(NamedTuple):
     """What a processor's `state()` method returns, so that a model file can hold it.
 

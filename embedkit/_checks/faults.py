@@ -20,6 +20,16 @@ def reject_product(feature: str, offsets: Array, place: int, weights: Array) -> 
     )
 
 
+def reject_long_sequence(feature: str, offsets: Array, length: int) -> NoReturn:
+    lengths = np.diff(offsets)
+    if (sample := first_true(lengths > length)) is None:
+        reject_changed()
+    raise ValueError(
+        f"feature {feature!r}, sample {sample} has {lengths[sample]} ids, but its sequence has room for {length}; "
+        f"end its processors with Truncate({length})"
+    )
+
+
 def reject_offsets(offsets: Array, count: int, what: str = "offsets", unit: str = "ids") -> NoReturn:
     if offsets.ndim != 1:
         raise ValueError(f"{what} must be 1-D, not of shape {offsets.shape}")

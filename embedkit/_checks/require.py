@@ -49,7 +49,8 @@ def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> 
 
 
 def padding(value: Any) -> int | None:
-    return None if value is None else whole_number(value, "padding_id", -(2**63))
+    """Ids are compared by their 64 bits, so one from 2**63 up is returned as its negative twin."""
+    return None if value is None else (whole_number(value, "padding_id", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
 
 
 def name(value: object, what: str) -> str:

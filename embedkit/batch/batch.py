@@ -1,7 +1,7 @@
 """Batches: bags of ids under named keys."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,11 +9,14 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.names import listing
-from .._native.runtime.arrays import as_integers, as_weights, check_offsets
+from .._native.runtime.arrays import check_offsets
 from . import arrow, builders
 from .jagged import Jagged
+from .kinds import AsNumbers, Kind
+from .reading import read_frame, read_lists
 
-Column = Collection[ArrayLike] | ArrayLike  # a bag for each sample
+_Batch = TypeVar("_Batch", bound="Batch")
+Column = Collection[ArrayLike | None] | ArrayLike  # a bag for each sample
 _UNCHANGED: Any = object()
 
 
@@ -35,41 +38,47 @@ class Batch(Jagged):
         return builders.from_lengths(cls, keys, ids, lengths, weights)
 
     @classmethod
-    def from_lists(cls, bags: Mapping[str, Column], weights: Mapping[str, Column] | None = None) -> Self:
-        """A batch from `{key: [ids of sample 0, ids of sample 1, ...]}`.
+    def from_lists(
+        cls, bags: Mapping[str, Column], weights: Mapping[str, Column] | None = None, *, numbers: Iterable[str] = ()
+    ) -> Self:
+        """A batch from `{key: [bag of sample 0, bag of sample 1, ...]}`.
 
-        `weights` has the same form. Keys that it leaves out get weights of 1.
+        A bag is a list of integers or of text, one such value, or None. The keys in `numbers` hold
+        numbers instead. `weights` has the same form, and keys that it leaves out get weights of 1.
         """
-        batch = builders.from_plain_lists(cls, bags) if weights is None else None
-        if batch is not None:
-            return batch
+        if type(bags) is dict and weights is None and numbers == ():  # at batch 1, even a call less counts
+            batch = builders.from_plain_lists(cls, bags, list(bags.values()), None)
+            if batch is not None:
+                return batch
         for what, value in [("bags", bags), ("weights", weights or {})]:
             if not isinstance(value, Mapping):
                 raise TypeError(f"{what} must map each key to a list of bags, not be a {type(value).__name__}")
-        return cls._from_columns(
-            {key: _flatten(column, f"key {key!r}", as_integers) for key, column in bags.items()},
-            {key: _flatten(column, f"weights of {key!r}", as_weights) for key, column in (weights or {}).items()},
-        )
+        number_keys = _number_keys(numbers)
+        return read_lists(cls, bags, weights or {}, number_keys)._having(number_keys)
 
     @classmethod
     def from_arrow(
-        cls, table: arrow.Frame, keys: Iterable[str] | None = None, weights: Mapping[str, str] | None = None
+        cls,
+        table: arrow.Frame,
+        keys: Iterable[str] | None = None,
+        weights: Mapping[str, str] | None = None,
+        *,
+        numbers: Iterable[str] = (),
     ) -> Self:
         """A batch from the columns of a pyarrow, Polars or pandas table. It needs pyarrow.
 
-        A column holds a list of ids or one id for each sample, and a null is an empty bag. `weights`
-        maps a key to the column of its weights. `keys` defaults to all the other columns.
+        A column holds a list or one value for each sample, and a null is an empty bag. `weights` maps
+        a key to the column of its weights. `keys` defaults to all the other columns. Those in
+        `numbers` hold numbers, and the rest ids or text.
         """
-        weights = dict(weights or {})
-        names = None if keys is None else require.keys(keys)
-        frame = arrow.as_table(table, names and [*names, *weights.values()])
-        arrow.require_columns([*weights, *weights.values()], frame.column_names)
-        weight_columns = set(weights.values())
-        names = names or tuple(name for name in frame.column_names if name not in weight_columns)
-        return cls._from_columns(
-            {key: arrow.column_bags(frame, key, as_integers) for key in names},
-            {key: arrow.column_bags(frame, column, as_weights, unless_null=key) for key, column in weights.items()},
-        )
+        names, number_keys = None if keys is None else require.keys(keys), _number_keys(numbers)
+        return read_frame(cls, table, names, dict(weights or {}), number_keys)._having(number_keys)
+
+    def _having(self, number_keys: Iterable[str]) -> Self:
+        for key in number_keys:
+            if key not in self:
+                raise ValueError(f"numbers names {key!r}, which is not among the keys {listing(self.keys, near=key)}")
+        return self
 
     @classmethod
     def from_torchrec(cls, keyed_jagged_tensor: Any) -> Self:
@@ -81,34 +90,24 @@ class Batch(Jagged):
             raise ValueError("a KeyedJaggedTensor with a variable stride or inverse indices has no single batch size")
         return cls(source.keys(), source.values(), source.offsets(), source.weights_or_none())
 
-    @classmethod
-    def _from_columns(cls, ids: Mapping[str, tuple[Array, Array]], weights: Mapping[str, tuple[Array, Array]]) -> Self:
-        """A batch from each key's (values, lengths)."""
-        keys = require.keys(ids)
-        size = len(ids[keys[0]][1])
-        for key, (_, lengths) in ids.items():
-            if len(lengths) != size:
-                raise ValueError(f"key {key!r} has {len(lengths)} samples, but key {keys[0]!r} has {size}")
-        for key, (_, lengths) in weights.items():
-            if key not in ids:
-                raise ValueError(
-                    f"there are weights for {key!r}, which is not among the keys {listing(keys, near=key)}"
-                )
-            if len(lengths) != size:
-                raise ValueError(f"key {key!r} has {size} samples, but weights for {len(lengths)}")
-            if (sample := coerce.first_true(lengths != ids[key][1])) is not None:
-                raise ValueError(
-                    f"key {key!r}, sample {sample}: {ids[key][1][sample]} ids, but {lengths[sample]} weights"
-                )
-        filled = [
-            weights[key][0] if key in weights else np.ones(len(ids[key][0]), np.float32) for key in keys if weights
-        ]
-        return cls.from_lengths(
-            keys,
-            coerce.join_integers([values for values, _ in ids.values()], "the batch"),
-            np.concatenate([lengths for _, lengths in ids.values()]),
-            np.concatenate(filled) if weights else None,
-        )
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What each key holds: "id", "text" or "number". In `ids`, text is its hash and a number is its bits."""
+        kinds = self._kinds or bytes(len(self.keys))
+        return {key: Kind(kind).public_name for key, kind in zip(self.keys, kinds, strict=True)}
+
+    @property
+    def numbers(self) -> Array:
+        """Each value as a float64, in the order of `ids`. Integer ids are converted, and text is an error."""
+        if self._kinds is None:
+            return self.ids.astype(np.float64)
+        parts = []
+        for key, kind in zip(self.keys, self._kinds, strict=True):
+            values = self[key].ids
+            if kind == Kind.TEXT and len(values):
+                raise TypeError(f"{key!r} holds text, which has no numbers")
+            parts.append(values.view(np.float64) if kind == Kind.NUMBERS else values)
+        return np.concatenate(parts, dtype=np.float64)
 
     @property
     def lengths(self) -> Array:
@@ -123,13 +122,21 @@ class Batch(Jagged):
     def replace(
         self, *, ids: ArrayLike = _UNCHANGED, offsets: ArrayLike = _UNCHANGED, weights: ArrayLike | None = _UNCHANGED
     ) -> Self:
-        """A batch with the same keys and some arrays replaced. `weights=None` removes the weights."""
-        return type(self)(
-            self.keys,
+        """A batch with the same keys and some arrays replaced. `weights=None` removes the weights.
+
+        New `ids` make every key one of ids; otherwise the keys keep their kinds.
+        """
+        return self._remade(
             self.ids if ids is _UNCHANGED else ids,
             self.offsets if offsets is _UNCHANGED else offsets,
             self.weights if weights is _UNCHANGED else weights,
+            self._kinds if ids is _UNCHANGED else None,
         )
+
+    def _remade(self, ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None, kinds: bytes | None) -> Self:
+        # What was prepared stays so, or a lookup would pass its rows through the processors again.
+        preparation = self._preparation and self._preparation.after_change()
+        return _restored(type(self), (self.keys, ids, offsets, weights), kinds, preparation)
 
     def keep(self, mask: ArrayLike) -> Self:
         """A batch with only the ids, and their weights, where the boolean `mask` is true."""
@@ -140,7 +147,7 @@ class Batch(Jagged):
             )
         kept = np.flatnonzero(mask)
         offsets = np.searchsorted(kept, check_offsets(self.offsets, len(ids)))
-        return self.replace(ids=ids[kept], offsets=offsets, weights=None if weights is None else weights[kept])
+        return self._remade(ids[kept], offsets, None if weights is None else weights[kept], self._kinds)
 
     def __contains__(self, key: object) -> bool:
         return self._place_of(key) is not None
@@ -153,24 +160,15 @@ class Batch(Jagged):
         return f"Batch(keys={listing(self.keys)}, size={self.size}, {len(self.ids)} ids{weighted})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.keys, self.ids, self.offsets, self.weights)
+        arrays = self.keys, self.ids, self.offsets, self.weights
+        return _restored, (type(self), arrays, self._kinds, self._preparation)
 
 
-def _flatten(column: Any, what: str, clean: Any) -> tuple[Array, Array]:
-    """The (values, lengths) of a sequence of bags."""
-    if isinstance(column, str | Mapping) or not isinstance(column, Collection):
-        raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
-    require.ordered(column, what)
-    if getattr(column, "ndim", None) == 2:
-        values = clean(column, what)
-        return values.reshape(-1), np.full(len(values), values.shape[1])
-    bags: Sequence[Array] = [clean(bag, f"{what}, sample {sample}: bag") for sample, bag in enumerate(column)]
-    for sample, bag in enumerate(bags):
-        if bag.ndim != 1:
-            raise ValueError(
-                f"{what}, sample {sample}: a bag must be a flat list such as [7], not {bag.tolist()!r:.60}"
-            )
-    lengths = np.array([len(bag) for bag in bags], np.int64)
-    if clean is as_integers:
-        return coerce.join_integers(bags, what), lengths
-    return np.concatenate([np.empty(0, np.float32), *bags]), lengths
+def _restored(cls: type[_Batch], arrays: tuple[Any, ...], kinds: bytes | None, preparation: object) -> _Batch:
+    batch = builders.with_kinds(cls(*arrays), kinds)
+    batch._preparation = preparation
+    return batch
+
+
+def _number_keys(numbers: Iterable[str]) -> dict[str, AsNumbers]:
+    return dict.fromkeys([numbers] if isinstance(numbers, str) else numbers, AsNumbers.ALWAYS)

@@ -6,9 +6,14 @@ cdef struct Slot:
     int64_t row  # negative in an empty slot
 
 
-cdef struct Slots:  # open addressing, at most half full
+cdef struct Slots:  # open addressing, at most half full. Model files hold these, so docs/formats.md describes them
     Slot* slots
-    uint64_t mask
+    uint64_t count  # at most 2**32
+
+
+cdef enum:
+    # A search gives up after this many slots, so a damaged table cannot hold it. Chance never gets near.
+    MOST_PROBES = 1024
 
 
 cdef inline uint64_t scatter(int64_t id) noexcept nogil:
@@ -18,14 +23,27 @@ cdef inline uint64_t scatter(int64_t id) noexcept nogil:
     return bits ^ bits >> 32
 
 
-cdef inline Slot* find_slot(Slots table, int64_t id) noexcept nogil:
-    """The slot that holds `id`, or else the empty one where it belongs."""
-    cdef uint64_t place = scatter(id) & table.mask
-    while table.slots[place].row >= 0 and table.slots[place].id != id:
-        place = (place + 1) & table.mask
-    return &table.slots[place]
+cdef inline Slot* first_slot(Slots table, int64_t id) noexcept nogil:
+    return table.slots + ((scatter(id) & 0xFFFFFFFFULL) * table.count >> 32)
+
+
+cdef inline Slot* find_slot(Slots table, int64_t id, int64_t probes) noexcept nogil:
+    """The slot that holds `id`, or else the empty one where it belongs. NULL if `probes` slots hold other ids."""
+    cdef Slot* slot = first_slot(table, id)
+    while slot.row >= 0 and slot.id != id:
+        probes -= 1
+        if probes == 0:
+            return NULL
+        slot = slot + 1 if slot + 1 < table.slots + table.count else table.slots
+    return slot
+
+
+cdef inline int64_t row_of(Slots table, int64_t id) noexcept nogil:
+    """Negative if there is none."""
+    cdef Slot* slot = find_slot(table, id, MOST_PROBES)
+    return -1 if slot == NULL else slot.row
 
 
 cdef class IdMap:
-    cdef object storage
+    cdef readonly object slots
     cdef Slots table

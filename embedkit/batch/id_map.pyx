@@ -1,37 +1,78 @@
 """A hash table from 64-bit ids to rows."""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport INT64_MAX, uintptr_t
+
+from .._native.runtime.abi cimport prefetch_far
 
 import numpy as np
 
 cnp.import_array()
 
+cdef enum:
+    SLOTS_AHEAD = 32
+    IDS_BETWEEN_SIGNALS = 1 << 20
+
+MOST_IDS = 2**31 - 1
+
 
 cdef class IdMap:
-    def __init__(self, capacity):
-        slots = 1 << (2 * max(capacity, 1) - 1).bit_length()
-        self.storage = np.full((slots, 2), -1, np.int64)
-        self.table = Slots(slots=<Slot*>cnp.PyArray_DATA(self.storage), mask=slots - 1)
+    """Over `slots`, an int64 array with an id and a row in each of its rows, whatever they hold."""
+
+    def __cinit__(self, cnp.ndarray slots not None):
+        shape = (<object>slots).shape
+        is_plain = slots.dtype == np.int64 and cnp.PyArray_ISCARRAY_RO(slots)
+        if not (is_plain and shape[1:] == (2,) and 0 < shape[0] <= 2**32):
+            raise ValueError(f"a hash table must be aligned int64 pairs, not {slots.dtype} of shape {shape}")
+        self.slots = slots
+        self.table = Slots(slots=<Slot*>cnp.PyArray_DATA(slots), count=shape[0])
+
+    def add(self, cnp.ndarray ids not None, cnp.ndarray rows not None):
+        """Map contiguous int64 `ids` to `rows`. Returns the position of the first id that is already there, if any."""
+        cdef const int64_t* keys = <const int64_t*>cnp.PyArray_DATA(ids)
+        cdef const int64_t* values = <const int64_t*>cnp.PyArray_DATA(rows)
+        cdef int64_t i = 0, stop, count = min(ids.shape[0], rows.shape[0])
+        cdef Slot* slot = NULL
+        if not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>self.slots):
+            raise ValueError("this hash table is read-only")
+        while i < count:
+            PyErr_CheckSignals()
+            stop = min(count, i + IDS_BETWEEN_SIGNALS)
+            with nogil:
+                while i < stop:
+                    prefetch_far(<uintptr_t>first_slot(self.table, keys[min(i + SLOTS_AHEAD, count - 1)]))
+                    slot = find_slot(self.table, keys[i], MOST_PROBES)
+                    if slot == NULL or slot.row >= 0:
+                        break
+                    slot[0] = Slot(id=keys[i], row=values[i])
+                    i += 1
+            if slot == NULL:
+                raise ValueError(f"ids[{i}] and {MOST_PROBES} others fall in one place of the hash table")
+            if i < stop:
+                return i
+        return None
+
+    def rows_of(self, cnp.ndarray ids not None):
+        """The row of each of the contiguous int64 `ids`, or a negative number."""
+        cdef cnp.ndarray rows = np.empty(ids.shape[0], np.int64)
+        cdef int64_t i
+        with nogil:
+            for i in range(ids.shape[0]):
+                (<int64_t*>cnp.PyArray_DATA(rows))[i] = row_of(self.table, (<int64_t*>cnp.PyArray_DATA(ids))[i])
+        return rows
 
 
-def build(cnp.ndarray ids, cnp.ndarray rows):
-    """A map from int64 `ids` to int64 `rows`, and the position of the first repeated id, if any."""
-    cdef IdMap id_map = IdMap(len(ids))
-    cdef const int64_t* keys = <const int64_t*>cnp.PyArray_DATA(ids)
-    cdef const int64_t* values = <const int64_t*>cnp.PyArray_DATA(rows)
-    cdef Slot* slot
-    cdef int64_t i
-    for i in range(ids.shape[0]):
-        slot = find_slot(id_map.table, keys[i])
-        if slot.row >= 0:
-            return id_map, i
-        slot[0] = Slot(id=keys[i], row=values[i])
-    return id_map, None
+def empty(capacity):
+    """A map with room for this many ids."""
+    if capacity > MOST_IDS:
+        raise ValueError(f"a hash table holds at most {MOST_IDS:,} ids, not {capacity:,}")
+    return IdMap(np.full((2 * capacity + 1, 2), -1, np.int64))
 
 
 def distinct(cnp.ndarray ids):
     """The distinct values of contiguous int64 `ids`, in order of appearance, and each id's place among them."""
-    cdef IdMap id_map = IdMap(len(ids))
+    cdef IdMap id_map = empty(len(ids))
     values, places = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
     cdef const int64_t* keys = <const int64_t*>cnp.PyArray_DATA(ids)
     cdef int64_t* value = <int64_t*>cnp.PyArray_DATA(values)
@@ -40,7 +81,7 @@ def distinct(cnp.ndarray ids):
     cdef Slot* slot
     with nogil:
         for i in range(ids.shape[0]):
-            slot = find_slot(id_map.table, keys[i])
+            slot = find_slot(id_map.table, keys[i], INT64_MAX)
             if slot.row < 0:
                 slot.id = value[count] = keys[i]
                 slot.row = count

@@ -15,6 +15,12 @@ cdef class Selection:
     cdef Origin* origins
 
 
+cdef enum:  # the rows of a tally
+    UNKNOWN_IDS
+    SKIPPED_IDS
+    TALLIES
+
+
 cdef struct Cut:  # which ids of each bag to copy
     int64_t length
     bint from_end
@@ -26,14 +32,22 @@ cdef class Jagged(KeyedBags):
     cdef ndarray offset_array
     cdef ndarray weight_array
     cdef Bags whole
+    cdef bytes key_kinds  # None if every key is of the kind that the type of the ids says
     # ...or it is a view of keys in other batches, which gets arrays only when asked for them.
+    # A source with one sample counts for every sample of the view.
     cdef tuple sources
     cdef Selection selection
     cdef Jagged flattened
+    cdef dict repeated_keys  # copies of such keys, with a bag for each sample
     cdef dict key_places  # made when a key is first asked for by name
+    cdef ndarray tally  # what the kernel that made it left out, for the engine to take: (TALLIES, keys), or None
+    cdef public object _preparation  # set on the result of Engine.prepare
 
     cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept
-    cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights)
+    cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights, bytes kinds)
+    cdef Jagged alone(self, Py_ssize_t key)
+    cdef Jagged repeated(self, Py_ssize_t key)
+    cdef bint has_kinds(self) noexcept
     cdef int reject_offsets(self, Py_ssize_t key) except -1
     cdef int check_out_apart(self, ndarray out) except -1
     cdef bint has_weights(self) noexcept
@@ -44,5 +58,5 @@ cdef class Jagged(KeyedBags):
 
 
 cdef Jagged blank(cls)
-cdef Jagged view(tuple sources, Selection selection)
+cdef Jagged view(tuple sources, Selection selection, int64_t size)
 cdef tuple as_keys(keys)

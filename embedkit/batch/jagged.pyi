@@ -1,14 +1,16 @@
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
 from .._checks.coerce import Array
 from .._native.runtime.arrays import KeyedBags
 
-class Selection: ...
+class Selection:
+    def __new__(cls, keys: tuple[str, ...], origins: list[tuple[int, int]] | None) -> Self: ...
 
 class Jagged(KeyedBags):
+    _preparation: Any
     def __init__(
         self, keys: Iterable[str], ids: ArrayLike, offsets: ArrayLike | None, weights: ArrayLike | None = None
     ) -> None: ...
@@ -18,5 +20,7 @@ class Jagged(KeyedBags):
     def offsets(self) -> Array: ...
     @property
     def weights(self) -> Array | None: ...
+    @property
+    def _kinds(self) -> bytes | None: ...
     def __getitem__(self, key: str, /) -> Self: ...
     def _place_of(self, key: object) -> int | None: ...

@@ -1,11 +1,11 @@
 """The storage behind `Batch`: bags of ids under keys, in TorchRec's layout."""
 
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy
 
-from .._native.runtime.abi cimport bag_start, bag_stop, id_at, lengths_within
+from .._native.runtime.abi cimport UNSIGNED_IDS, bag_start, bag_stop, id_at, lengths_within, unlikely
 from .._native.runtime.arrays cimport (
     as_integers, as_offsets, bags_of, check_apart, new_vector, safe_to_keep, shortened, weights_for,
 )
@@ -31,12 +31,13 @@ cdef tuple as_keys(keys):
 cdef class Selection:
     """Where each key of a view comes from: (index of the source batch, index of its key)."""
 
-    def __cinit__(self, tuple keys not None, list origins not None):
+    def __cinit__(self, tuple keys not None, list origins):
+        """With no `origins`, the caller fills them in."""
         self.keys = keys
-        self.origins = <Origin*>PyMem_Malloc(len(origins) * sizeof(Origin))
+        self.origins = <Origin*>PyMem_Calloc(len(keys), sizeof(Origin))
         if self.origins == NULL:
             raise MemoryError
-        for i, (source, key) in enumerate(origins):
+        for i, (source, key) in enumerate((origins or [])[:len(keys)]):
             self.origins[i] = Origin(source=source, key=key)
 
     def __dealloc__(self):
@@ -47,11 +48,10 @@ cdef Jagged blank(cls):
     return Jagged.__new__(cls)
 
 
-cdef Jagged view(tuple sources, Selection selection):
-    cdef Jagged first = <Jagged>sources[0]
-    cdef Jagged batch = blank(type(first))
+cdef Jagged view(tuple sources, Selection selection, int64_t size):
+    cdef Jagged batch = blank(type(sources[0]))
     batch.keys = selection.keys
-    batch.size = first.size
+    batch.size = size
     batch.sources = sources
     batch.selection = selection
     return batch
@@ -126,18 +126,42 @@ cdef class Jagged(KeyedBags):
         self.weight_array = weights
         self.whole = bags_of(ids, offsets, weights)
 
-    cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights):
+    cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights, bytes kinds):
         """The same keys over arrays that a kernel made, which need no check."""
         cdef Jagged batch = blank(type(self))
         batch.hold(self.keys, ids, offsets, weights)
+        batch.key_kinds = kinds
         return batch
+
+    cdef Jagged alone(self, Py_ssize_t key):
+        return view((self,), Selection((self.keys[key],), [(0, key)]), self.size).flat()
+
+    cdef Jagged repeated(self, Py_ssize_t key):
+        """A view's key whose source has one sample, with that bag in every sample."""
+        cdef Origin origin = self.selection.origins[key]
+        cdef Jagged one
+        if self.repeated_keys is None:
+            self.repeated_keys = {}
+        if key not in self.repeated_keys:
+            one = (<Jagged>self.sources[origin.source]).alone(origin.key)
+            weights = None if one.weight_array is None else np.tile(one.weight_array, self.size)
+            offsets = np.arange(self.size + 1) * len(one.id_array)
+            # Not an assignment: another thread may already be reading a copy of its own from here.
+            self.repeated_keys.setdefault(
+                key, one.derive(np.tile(one.id_array, self.size), offsets, weights, one.key_kinds)
+            )
+        return self.repeated_keys[key]
 
     cdef int bags(self, Py_ssize_t key, Bags* bags) except -1:
         cdef Origin origin
         if self.selection is not None:
             origin = self.selection.origins[key]
+            if unlikely((<Jagged>self.sources[origin.source]).size != self.size):
+                return self.repeated(key).bags(0, bags)
             return (<Jagged>self.sources[origin.source]).bags(origin.key, bags)
         bags[0] = self.whole
+        if self.key_kinds is not None:
+            bags.kind = (<const char*>self.key_kinds)[key]
         bags.offsets = <const char*>bags.offsets + key * self.size * (8 if bags.wide_offsets else 4)
         bags.begin = bag_start(bags, 0)
         bags.end = bag_start(bags, self.size)
@@ -172,6 +196,14 @@ cdef class Jagged(KeyedBags):
                     return True
         return self.weight_array is not None
 
+    cdef bint has_kinds(self) noexcept:
+        """False if every key holds ids, of its array's type. A view is judged by its sources."""
+        if self.selection is not None:
+            for source in self.sources:
+                if (<Jagged>source).has_kinds():
+                    return True
+        return self.key_kinds is not None
+
     cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1:
         """Whether `copy` would cut nothing."""
         cdef Py_ssize_t key
@@ -196,13 +228,16 @@ cdef class Jagged(KeyedBags):
         """A batch with arrays of its own. Unweighted keys beside weighted ones get weights of 1."""
         cdef Py_ssize_t key, key_count = len(self.keys)
         cdef int64_t count = 0, filled = 0
-        cdef bint wide = False, unsigned_ids = True, weighted = False
+        cdef bint wide = False, unsigned_ids = True, weighted = False, has_kinds = self.has_kinds()
+        cdef bytearray kinds = bytearray(key_count) if has_kinds else None
         cdef Bags bags, target
         for key in range(key_count):
             self.bags(key, &bags)
             count += bags.end - bags.begin
             wide |= bags.wide_ids
-            unsigned_ids &= bags.unsigned_ids
+            unsigned_ids &= bags.kind == UNSIGNED_IDS
+            if has_kinds:
+                kinds[key] = bags.kind
             weighted |= bags.weights != NULL
         ids = new_vector(count, cnp.NPY_UINT64 if unsigned_ids else cnp.NPY_INT64 if wide else cnp.NPY_INT32)
         weights = new_vector(count, cnp.NPY_FLOAT32) if weighted else None
@@ -217,7 +252,10 @@ cdef class Jagged(KeyedBags):
             filled = append_bags(&target, stops + key * self.size, filled, bags, self.size, cuts[key * cut_per_key])
             if filled < 0:
                 self.reject_offsets(key)
-        return self.derive(shortened(ids, filled), offsets, shortened(weights, filled))
+        has_kinds = has_kinds and not unsigned_ids and any(kinds)
+        return self.derive(
+            shortened(ids, filled), offsets, shortened(weights, filled), bytes(kinds) if has_kinds else None
+        )
 
     @property
     def ids(self):
@@ -234,6 +272,11 @@ cdef class Jagged(KeyedBags):
         """One float32 for each id, read-only; None in an unweighted batch."""
         return read_only(self.flat().weight_array)
 
+    @property
+    def _kinds(self):
+        """Each key's `Kind`, or None if the type of `ids` says it all."""
+        return self.flat().key_kinds if self.has_kinds() else None
+
     cpdef _place_of(self, key):
         """The index of `key` among the keys, or None."""
         if self.key_places is None:
@@ -244,4 +287,4 @@ cdef class Jagged(KeyedBags):
         place = self._place_of(key)
         if place is None:
             raise KeyError(f"the batch has no key {key!r:.200}; it has {listing(self.keys, near=key)}")
-        return view((self,), Selection((key,), [(0, place)])).flat()
+        return self.alone(place)

@@ -1,6 +1,7 @@
 """`embedkit info` and `embedkit inspect`."""
 
 from argparse import ArgumentParser, Namespace
+from collections import defaultdict
 
 from .. import __version__
 from .._checks.errors import blaming
@@ -9,7 +10,7 @@ from .._native.runtime import threads
 from ..engine.layout import OutputLayout
 from ..registry import registry
 from ..storage.container import Container
-from ..storage.reader import VERSION, VERSION_KEY, ModelFile
+from ..storage.reader import VERSION_KEY, ModelFile
 from ..text import show_bytes, show_table
 from .common import Report
 
@@ -50,6 +51,10 @@ def _checkpoint_report(container: Container) -> Report:
     return Report({"tensors": data}, f"A checkpoint, not an embedkit model.\n\n{table}")
 
 
+def _keys(key: str | list[str]) -> str:
+    return key if isinstance(key, str) else ", ".join(map(str, key))
+
+
 def inspect(arguments: Namespace) -> Report:
     """List a model's tables and features, or a checkpoint's tensors."""
     with blaming(arguments.file):
@@ -60,21 +65,38 @@ def inspect(arguments: Namespace) -> Report:
         if arguments.verify:
             model.verify()
     tables = [entry | {"bytes": model.specs[entry["name"]].nbytes} for entry in model.manifest["tables"]]
-    layout = OutputLayout({entry["name"]: model.specs[entry["table"]].dim for entry in model.manifest["features"]})
-    features = []
-    for entry in model.manifest["features"]:
-        processors, span = [model.manifest["processors"][i] for i in entry["processors"]], layout.columns[entry["name"]]
-        features.append(entry | {"processors": processors, "columns": [span.start, span.stop]})
+    entries = model.manifest["features"]
+    layout = OutputLayout(
+        {entry["name"]: model.specs[entry["table"]].dim * (entry["length"] or 1) for entry in entries}
+    )
+    processors = [entry | {"bytes": model.bytes_of(entry)} for entry in model.manifest["processors"]]
+    features, users = [], defaultdict(list)
+    for entry in entries:
+        span = layout.columns[entry["name"]]
+        features.append(
+            entry | {"processors": [processors[i] for i in entry["processors"]], "columns": [span.start, span.stop]}
+        )
+        for index in entry["processors"]:
+            users[index].append(entry["name"])
+    vocabularies = [
+        {"features": users[i], "bytes": p["bytes"]} for i, p in enumerate(processors) if p["name"] == "remap"
+    ]
     table_rows = [[t["name"], t["rows"], t["dim"], t["format"], show_bytes(t["bytes"])] for t in tables]
     feature_rows = [
-        [f["name"], "{}:{}".format(*f["columns"]), f["table"], f["key"], f["pooling"],
-         "" if f["padding_id"] is None else f["padding_id"], ", ".join(p["name"] for p in f["processors"])]
+        [f["name"], "{}:{}".format(*f["columns"]), f["table"], _keys(f["key"]),
+         f["pooling"] or f"sequence of {f['length']}", "" if f["padding_id"] is None else f["padding_id"],
+         ", ".join(p["name"] for p in f["processors"])]
         for f in features
     ]  # fmt: skip
     parts = [
-        f"Format version {VERSION}. Table checksums {'are right' if arguments.verify else 'were not checked'}.",
+        f"Format version {model.version}. Checksums {'are right' if arguments.verify else 'were not checked'}.",
         show_table(["table", "rows", "dim", "format", "size"], table_rows),
         show_table(["feature", "columns", "table", "key", "pooling", "padding", "processors"], feature_rows),
     ]
-    data = {"format_version": VERSION, "verified": arguments.verify, "tables": tables, "features": features}
-    return Report(data, "\n\n".join(parts))
+    if vocabularies:
+        rows = [[", ".join(v["features"]), show_bytes(v["bytes"])] for v in vocabularies]
+        parts.append(show_table(["vocabulary of", "size"], rows))
+    total = sum(entry["bytes"] for entry in [*tables, *processors])
+    parts.append(f"Tables and processors take {show_bytes(total)}.")
+    data = {"format_version": model.version, "verified": arguments.verify, "tables": tables, "features": features}
+    return Report(data | {"vocabularies": vocabularies, "bytes": total}, "\n\n".join(parts))

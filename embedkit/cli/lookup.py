@@ -4,11 +4,12 @@ from argparse import ArgumentParser, Namespace
 
 from .._checks import require
 from .._checks.errors import Context, blaming, context_of
-from ..batch import Batch
 from ..batch.arrow import pyarrow, require_columns
 from ..files import replacing
 from ..pipeline import Call, Pipeline, record
+from ..processors import Remap
 from ..storage.model import load
+from ..text import show_table
 from .common import Report, assignments, progress, refuse_overwriting
 from .writers import group_rows, npy_writer, parquet_writer
 
@@ -17,7 +18,7 @@ BATCH_VALUES = 1 << 22  # bounds the default batch's output, however wide the mo
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model")
-    parser.add_argument("input", help="a Parquet file with a column of ids, or of lists of ids, for each key")
+    parser.add_argument("input", help="a Parquet file with a column of values, or of lists of values, for each key")
     parser.add_argument(
         "output", help="a .parquet file with a column FEATURE_embedding for each feature, or a .npy matrix"
     )
@@ -42,7 +43,10 @@ def lookup(arguments: Namespace) -> Report:
     size = (
         min(8192, BATCH_VALUES // engine.width + 1) if size is None else require.whole_number(size, "--batch-size", 1)
     )
-    keys, weights = list(dict.fromkeys(f.key for f in engine.features)), assignments(arguments.weights, "--weights")
+    keys, weights = (
+        [key for feature in engine.features for key in feature.keys],
+        assignments(arguments.weights, "--weights"),
+    )
     columns = list(dict.fromkeys([*keys, *weights.values(), *arguments.keep]))
     with blaming(arguments.input):
         # Without a buffer size, pyarrow reads each row group whole.
@@ -52,7 +56,7 @@ def lookup(arguments: Namespace) -> Report:
     rows, done = source.metadata.num_rows, 0
     kept = [schema.field(name) for name in dict.fromkeys(arguments.keep)]
     group_size = max(min(size, rows), group_rows(engine, rows))
-    pooled = Call(engine.lookup, Call(Batch.from_arrow, record, keys, weights))
+    pooled = Call(engine.lookup, Call(engine.read, record, weights))
     with (
         replacing(arguments.output) as file,
         npy_writer(file, engine, rows) if to_npy else parquet_writer(file, engine, kept, group_size) as write,
@@ -70,4 +74,13 @@ def lookup(arguments: Namespace) -> Report:
             raise ValueError(str(Context((where, *places[1:]), cause))) from error
     data = {"output": arguments.output, "rows": done, "width": engine.width, "skipped_ids": engine.skipped_ids}
     skipped = f", leaving out {engine.skipped_ids:,} bad ids" if engine.skipped_ids else ""
-    return Report(data, f"Wrote {done:,} rows of {engine.width} values to {arguments.output}{skipped}")
+    text = f"Wrote {done:,} rows of {engine.width} values to {arguments.output}{skipped}"
+    stats = {name: its | {"unknown_share": its["unknown"] / max(its["ids"], 1)} for name, its in engine.stats().items()}
+    remapped = [f.name for f in engine.features if any(isinstance(processor, Remap) for processor in f.processors)]
+    if remapped:
+        shares = [
+            [n, f"{stats[n]['ids']:,}", f"{stats[n]['unknown']:,}", f"{stats[n]['unknown_share']:.2%}"]
+            for n in remapped
+        ]
+        text += "\n\n" + show_table(["feature", "ids", "unknown", "share"], shares)
+    return Report(data | {"features": stats}, text)

@@ -1,11 +1,15 @@
 """Gives a backend only what it says that it can take, so that one written for an earlier release keeps working."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
+from ..batch import Batch
 from ..feature import Feature, tables_of
 from ..formats import COMPACT, INT8
 from ..protocols import Backend, label
+from .chains import after_chains
+from .sequences import as_pooled_features
 
 USUAL_FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")  # of a backend that lists none
 
@@ -23,3 +27,13 @@ def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[
             )
         copies[name] = table.astype(INT8.name)
     return [replace(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]
+
+
+def compile_for(
+    backend: Backend, features: Sequence[Feature], bad_ids: str, threads: int | None
+) -> tuple[Callable[[Batch, Any], int], tuple[type, ...]]:
+    """The backend's function for prepared batches of these features, and the other types of `out` that it takes."""
+    pooled, spread = as_pooled_features(in_known_formats(after_chains(features), backend))
+    lookup = backend.compile(tuple(pooled), bad_ids=bad_ids, threads=threads)
+    out_types = tuple(getattr(lookup, "out_types", ()))
+    return lookup if spread is None else lambda batch, out: lookup(spread(batch), out), out_types

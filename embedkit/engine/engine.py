@@ -12,14 +12,18 @@ from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
+from ..batch.arrow import Frame
 from ..feature import Feature, tables_of
 from ..protocols import Backend
 from ..registry import registry
 from ..table import Table, storage_of
-from .adapting import in_known_formats
-from .chains import after_chains, plan_chains, warn_of_missing_rows
+from .adapting import compile_for
+from .chains import warn_of_missing_rows
 from .layout import OutputLayout
-from .request import Preparer, Runner
+from .matching import Matcher
+from .preparation import LearnerInput, Preparation, Recipe
+from .reading import Reader
+from .request import Preparer, Runner, same_bags
 
 
 class Engine:
@@ -47,22 +51,94 @@ class Engine:
         chosen = registry.factory("backend", backend)() if isinstance(backend, str) else backend
         if isinstance(chosen, type) or not hasattr(chosen, "compile"):
             raise TypeError(f"backend must be a name, or an instance with a compile method, not {chosen!r}")
-        names, keys = tuple(feature.name for feature in features), tuple(feature.key for feature in features)
         warn_of_missing_rows(features)
-        self._preparer = Preparer(names, keys, plan_chains(features))
+        skip = bad_ids == "skip"
+        self._recipe, self._reader = Recipe(features, skip), Reader(features, skip)
+        self._preparer = Preparer(features, Matcher(features, skip), self._reader, self._recipe.unwrap)
         self._runner = Runner(
-            chosen.compile(tuple(in_known_formats(after_chains(features), chosen)), bad_ids=bad_ids, threads=threads),
-            self.width,
+            *compile_for(chosen, features, bad_ids, threads),
+            tuple(self._layout.columns.values()),
             tuple(table.data for table in self._tables.values()),
             tuple(loan for table in self._tables.values() if (loan := storage_of(table).loan)),
         )
 
-    def lookup(self, batch: Batch, *, out: Array | None = None) -> Array:
-        """The pooled vectors, side by side in the order of `features`: shape (batch.size, width).
+    def lookup(self, batch: Batch | Frame, *, out: Array | None = None, shared: Batch | Frame | None = None) -> Array:
+        """Each sample's vectors, side by side in the order of `features`.
 
-        `out` may be float32, float16 or bfloat16, and may be a block of columns of a wider matrix.
+        Args:
+            batch: A `Batch`, a dict of columns as for `Batch.from_lists`, a pyarrow, Polars or pandas
+                table, or the result of `prepare`. Only the keys that features read are looked at.
+            out: An array to fill: float32, float16 or bfloat16, and perhaps columns of a wider matrix.
+            shared: One sample whose keys count for every sample of `batch`. Its features are processed
+                and pooled once.
+
+        Returns:
+            `out`, or a new float32 array, of shape (samples, width).
+
+        Raises:
+            IndexError: An id is outside its table.
+            TypeError: A key holds another kind of value than its feature takes.
+            ValueError: A key is missing, or is both in `batch` and in `shared`.
+
+        Example:
+            >>> table = ek.Table("items", [[1.0], [2.0], [3.0]])
+            >>> engine = ek.Engine([ek.Feature("seen", table), ek.Feature("item", table)])
+            >>> engine.lookup({"item": [0, 2]}, shared={"seen": [[1, 2]]}).tolist()
+            [[5.0, 1.0], [5.0, 3.0]]
         """
-        return self._runner.run(self._preparer.prepare(batch), out)
+        return self._runner.run(self._preparer, batch, shared, out)
+
+    def prepare(self, batch: Batch | Frame, *, shared: Batch | Frame | None = None) -> Batch:
+        """Run the processors, and no more. It reads no table, so it may run ahead on another thread.
+
+        Args:
+            batch: As for `lookup`.
+            shared: As for `lookup`.
+
+        Returns:
+            A batch of rows with a key for each feature. `lookup` and `Trainer.step` take it as it is,
+            and an engine with other processors refuses it.
+
+        Example:
+            >>> titles = ek.processors.Remap(["Heat", "Alien"])
+            >>> engine = ek.Engine([ek.Feature("seen", ek.Table("films", np.eye(2)), processors=[titles])])
+            >>> engine.prepare({"seen": [["Alien", "Up"]]})["seen"].ids.tolist()
+            [1]
+        """
+        trace: list[Any] = []
+        request = self._preparer.prepare(batch, shared, trace)
+        if isinstance(batch, Batch) and batch._preparation is not None:
+            return batch
+        self._preparer.count(request)
+        prepared = same_bags(request.batch)
+        prepared._preparation = Preparation(self._recipe, [LearnerInput(*entry) for entry in trace])
+        return prepared
+
+    def read(self, columns: Frame, weights: Mapping[str, str] | None = None) -> Batch:
+        """The batch that `lookup` would make of raw columns, with weights if you name their columns.
+
+        Args:
+            columns: A dict of columns, or a pyarrow, Polars or pandas table.
+            weights: `{key: the name of the column with its weights}`.
+
+        Returns:
+            A batch with the keys that the features read, and no processor run.
+        """
+        if isinstance(columns, Batch):
+            raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
+        batch, _, skipped_nulls = self._reader(columns, None, weights)
+        self._preparer.skipped += skipped_nulls
+        return batch
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """What the features have been given, over all calls so far that succeeded.
+
+        Returns:
+            `{feature: {"ids": n, "unknown": n}}`: the ids in its key, or its first key, apart from
+            padding; and those that a `Remap` did not know. A shared sample counts once.
+        """
+        counts = zip(self._features, self._preparer.ids.tolist(), self._preparer.unknown.tolist(), strict=True)
+        return {feature.name: {"ids": ids, "unknown": unknown} for feature, ids, unknown in counts}
 
     def to_arrow(self, pooled: ArrayLike) -> Any:
         """A lookup's result as a `pyarrow.RecordBatch`, with a float32 column `FEATURE_embedding` for each feature."""
@@ -91,14 +167,16 @@ class Engine:
     @property
     def skipped_ids(self) -> int:
         """How many bad ids all calls so far have left out."""
-        return self._runner.skipped
+        return self._runner.skipped + self._preparer.skipped
 
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
         """An engine with every table in `format`, or with the tables of `{name: format}` converted."""
         wanted = formats_by_table(format, self._tables)
         tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
         features = [replace(feature, table=tables[feature.table.name]) for feature in self._features]
-        return Engine(features, **self._options)
+        engine = Engine(features, **self._options)
+        engine._recipe.token = self._recipe.token
+        return engine
 
     def __repr__(self) -> str:
         features = "".join(f"\n    {feature!r}," for feature in self._features)
@@ -106,7 +184,10 @@ class Engine:
         return f"Engine([{features}\n], {options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Engine, **self._options), (self._features,)
+        return partial(Engine, **self._options), (self._features,), {"token": self._recipe.token}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
 
 
 def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, object]) -> Mapping[str, str]:

@@ -19,7 +19,7 @@ class OutputLayout:
 
     @classmethod
     def of(cls, features: Iterable[Feature]) -> Self:
-        return cls({feature.name: feature.table.dim for feature in features})
+        return cls({feature.name: feature.table.dim * (feature.length or 1) for feature in features})
 
     def to_arrow(self, pooled: Array) -> Any:
         if pooled.shape[1:] != (self.width,):

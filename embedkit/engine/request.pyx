@@ -5,136 +5,225 @@ A `Runner` checks `out` and calls the backend. Both are compiled because at batc
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t
+from numpy cimport ndarray
 
-from .._native.runtime.arrays cimport check_apart, check_out
-from ..batch.jagged cimport Jagged, Selection, view
+from .._native.runtime.abi cimport UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
+from .._native.runtime.arrays cimport check_apart, check_out, data_of
+from ..batch.jagged cimport SKIPPED_IDS, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
-from .._checks.names import listing
+import numpy as np
+
+from ..batch.kinds import reject_kind
 
 cnp.import_array()
 
-
-cdef class Stage:
-    """One processor of a chain. `blame(batch, error, result)` raises for a call that went wrong."""
-
-    cdef object processor, blame
-
-    def __init__(self, processor, blame):
-        self.processor = processor
-        self.blame = blame
-
-    cpdef Jagged run(self, Jagged batch):
-        try:
-            result = self.processor(batch)
-        except Exception as error:
-            self.blame(batch, error, None)
-            raise
-        cdef Jagged checked = <Jagged>result if isinstance(result, Jagged) else None
-        if checked is None or checked.size != batch.size or checked.keys != batch.keys:
-            self.blame(batch, None, result)
-        return checked
-
-
-cdef class Chain:
-    """Stages that run on the bags of several features at once. `members` holds the indexes of those features."""
-
-    cdef list members, stages
-
-    def __init__(self, members, stages):
-        self.members = list(members)
-        self.stages = list(stages)
-
-    cdef Jagged run(self, Jagged batch):
-        for stage in self.stages:
-            batch = (<Stage?>stage).run(batch)
-        return batch
+include "stages.pxi"
 
 
 cdef class Match:
-    """Where the features are found in batches that have these keys."""
+    """Where the features are found in requests that have these keys. `matching.py` works it out.
 
-    cdef tuple keys
-    cdef list chain_inputs  # a Selection for each chain, or None for one that takes such a batch as it is
-    cdef Selection features  # None when such a batch already is what the backend takes
+    The sources that its selections name are the batch, then the shared batch if any, then each chain's result.
+    """
+
+    cdef tuple keys, shared_keys
+    cdef list chains
+    cdef list chain_inputs  # a Selection for each chain, or None for one that takes the batch as it is
+    cdef list chains_shared  # whether each chain runs on the one shared sample
+    cdef Selection inputs  # each feature's first key
+    cdef Selection features  # None when the batch already is what the backend takes
+
+    def __init__(self, keys, shared_keys, chains, chain_inputs, chains_shared, inputs, features):
+        self.keys, self.shared_keys, self.inputs, self.features = keys, shared_keys, inputs, features
+        self.chains, self.chain_inputs, self.chains_shared = chains, chain_inputs, chains_shared
+
+
+cdef class Request:
+    """One call, with its processors run. What it adds to the engine's counts waits here until the call succeeds."""
+
+    cdef readonly Jagged batch
+    cdef Match match  # None if it was prepared, and so counted, before
+    cdef tuple sources
+    cdef list tallies  # of (the features' indexes, a kernel's tally)
+    cdef int64_t skipped_nulls
+
+
+cdef struct Padding:
+    int64_t id
+    int64_t used
 
 
 cdef class Preparer:
-    """Turns a user's batch into one with a key for each feature, in order, and with its processors run."""
+    """Turns a user's request into a batch with a key for each feature, in order, and with its processors run.
 
-    cdef tuple names, keys
-    cdef list chains
-    cdef Match match  # for the latest batch, since a server sends the same keys every time
+    `match_keys(keys, shared keys)` gives a `Match`. `read(batch, shared)` turns raw columns into two batches and a
+    count of the nulls that it skipped. `unwrap(batch)` checks a prepared batch, and gives the batch inside it.
+    """
 
-    def __init__(self, names, keys, chains):
-        self.names = names
-        self.keys = keys
-        self.chains = chains
+    cdef tuple features
+    cdef object match_keys, read, unwrap
+    cdef Match match  # for the latest request, since a server sends the same keys every time
+    cdef ndarray paddings
+    cdef readonly ndarray ids, unknown
+    cdef public int64_t skipped
 
-    cdef Match match_keys(self, tuple keys):
+    def __init__(self, features, match_keys, read, unwrap):
+        self.features, self.match_keys, self.read, self.unwrap = features, match_keys, read, unwrap
+        self.paddings = np.array([(f.padding_id or 0, f.padding_id is not None) for f in features], np.int64)
+        self.ids, self.unknown = np.zeros(len(features), np.int64), np.zeros(len(features), np.int64)
+
+    cdef Match match_for(self, tuple keys, tuple shared_keys):
         cdef Match match = self.match  # read once: another thread may replace it
-        cdef Chain chain
-        if match is not None and (keys is match.keys or keys == match.keys):
-            return match
-        places = {key: i for i, key in enumerate(keys)}
-        for name, key in zip(self.names, self.keys):
-            if key not in places:
-                raise ValueError(
-                    f"feature {name!r} reads key {key!r}, which the batch lacks; it has {listing(keys, near=key)}"
-                )
-        origins = [(0, places[key]) for key in self.keys]
-        match = Match()
-        match.keys = keys
-        match.chain_inputs = []
-        for source, chain in enumerate(self.chains, 1):
-            names = tuple([self.names[i] for i in chain.members])
-            whole = names == keys == self.keys
-            match.chain_inputs.append(None if whole else Selection(names, [origins[i] for i in chain.members]))
-            for place, i in enumerate(chain.members):
-                origins[i] = (source, place)
-        if self.chains or not keys == self.keys == self.names:
-            match.features = Selection(self.names, origins)
-        self.match = match
+        if match is None or not (
+            (keys is match.keys or keys == match.keys)
+            and (shared_keys is match.shared_keys or shared_keys == match.shared_keys)
+        ):
+            self.match = match = self.match_keys(keys, shared_keys)
         return match
 
-    cpdef Jagged prepare(self, request):
-        if not isinstance(request, Jagged) or (<Jagged>request).keys is None:
-            raise TypeError(f"lookup takes a Batch, not {type(request).__name__}; see Batch.from_lists")
-        cdef Jagged batch = <Jagged>request
-        cdef Match match = self.match_keys(batch.keys)
-        if match.features is None:
-            return batch
-        cdef tuple alone = (batch,)
-        cdef list sources = [batch]
+    cdef int require_rows(self, Jagged batch) except -1:
+        cdef Bags bags
+        cdef Py_ssize_t key
+        for key in range(len(batch.keys)):
+            batch.bags(key, &bags)
+            if not holds_ids(&bags):
+                reject_kind(batch.keys[key], bags.kind, f"table {self.features[key].table.name!r}")
+        return 0
+
+    cdef Jagged run_chains(self, Request request, list trace):
+        cdef Match match = request.match
+        cdef list sources = list(request.sources)
+        cdef int64_t size = request.batch.size
         cdef Py_ssize_t i
-        for i in range(len(self.chains)):
-            selection = match.chain_inputs[i]
-            given = batch if selection is None else view(alone, <Selection>selection)
-            sources.append((<Chain>self.chains[i]).run(given))
-        return view(tuple(sources), match.features)
+        for i in range(len(match.chains)):
+            selection, given = match.chain_inputs[i], request.batch
+            if selection is not None:
+                given = view(request.sources, <Selection>selection, 1 if match.chains_shared[i] else size)
+            sources.append((<Chain>match.chains[i]).run(given, request, trace))
+        return view(tuple(sources), match.features, size)
+
+    cpdef Request prepare(self, batch, shared, list trace=None):
+        """With `trace`, each stage that can learn appends (the features' indexes, its place in them, its input)."""
+        cdef Request request = Request.__new__(Request)
+        if shared is not None or not isinstance(batch, Jagged) or (<Jagged>batch).keys is None:
+            batch, shared, request.skipped_nulls = self.read(batch, shared)
+        request.batch = <Jagged?>batch
+        if request.batch._preparation is not None:
+            request.batch = self.unwrap(batch)
+        else:
+            request.match = self.match_for(request.batch.keys, None if shared is None else (<Jagged?>shared).keys)
+            request.sources = (batch,) if shared is None else (batch, shared)
+            if request.match.features is not None:
+                request.batch = self.run_chains(request, trace)
+        if request.batch.has_kinds():
+            self.require_rows(request.batch)
+        return request
+
+    cdef int64_t ids_reaching(self, Jagged source, Py_ssize_t key, Padding padding) except -1:
+        cdef Bags bags
+        cdef int64_t i, count = 0
+        source.bags(key, &bags)
+        if not padding.used or not holds_ids(&bags):
+            return bags.end - bags.begin
+        for i in range(bags.begin, bags.end):
+            count += id_at(&bags, i) != padding.id
+        return count
+
+    cpdef int count(self, Request request) except -1:
+        """Add a request to the totals. The GIL is held from each read to its write."""
+        if request.match is None:
+            return 0
+        cdef int64_t* ids = <int64_t*>data_of(self.ids)
+        cdef const Padding* paddings = <const Padding*>data_of(self.paddings)
+        cdef Jagged first = <Jagged>request.sources[0]
+        cdef const void* offsets = first.whole.offsets if first.selection is None else NULL
+        cdef Origin origin
+        cdef Py_ssize_t i
+        for i in range(len(self.features)):
+            origin = request.match.inputs.origins[i]
+            if offsets == NULL or origin.source or paddings[i].used:
+                ids[i] += self.ids_reaching(<Jagged>request.sources[origin.source], origin.key, paddings[i])
+            else:  # the usual case, in two reads
+                ids[i] += read_integer(offsets, (origin.key + 1) * first.size, first.whole.wide_offsets)
+                ids[i] -= read_integer(offsets, origin.key * first.size, first.whole.wide_offsets)
+        self.skipped += request.skipped_nulls
+        if request.tallies is not None:
+            for members, tally in request.tallies:
+                for i, member in enumerate(members):
+                    (<int64_t*>data_of(self.unknown))[<Py_ssize_t>member] += tally_at(tally, UNKNOWN_IDS, i)
+                    self.skipped += tally_at(tally, SKIPPED_IDS, i)
+        return 0
+
+
+cdef inline int64_t tally_at(ndarray tally, int row, Py_ssize_t key) noexcept:
+    return (<int64_t*>cnp.PyArray_GETPTR2(tally, row, key))[0]
+
+
+def same_bags(Jagged batch not None):
+    """A view of all of a batch, which is not marked as prepared."""
+    if batch.selection is not None:
+        return view(batch.sources, batch.selection, batch.size)
+    return batch.derive(batch.id_array, batch.offset_array, batch.weight_array, batch.key_kinds)
+
+
+cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
+    """The keys of a view whose sources have this many samples, with empty bags for the others."""
+    cdef Selection selection = Selection.__new__(Selection, batch.keys, None)
+    cdef Jagged empty = Jagged.__new__(Jagged)
+    cdef Py_ssize_t key
+    empty.hold(("",), np.empty(0, np.int32), np.zeros(size + 1, np.int32), None)
+    for key in range(len(batch.keys)):
+        selection.origins[key] = batch.selection.origins[key]
+        if (<Jagged>batch.sources[selection.origins[key].source]).size != size:
+            selection.origins[key] = Origin(source=len(batch.sources), key=0)
+    return view(batch.sources + (empty,), selection, size)
 
 
 cdef class Runner:
     """Looks up prepared batches with a backend's function, and counts the ids that it skips."""
 
-    cdef tuple tables, loans, foreign_outs
+    cdef tuple tables, loans, foreign_outs, columns
     cdef object width, lookup
     cdef readonly int64_t skipped
 
-    def __init__(self, lookup, width, tables, loans):
-        self.lookup = lookup
-        self.width = width
-        self.tables = tables
-        self.loans = loans
-        self.foreign_outs = tuple(getattr(lookup, "out_types", ()))
+    def __init__(self, lookup, out_types, columns, tables, loans):
+        self.lookup, self.foreign_outs, self.tables, self.loans = lookup, out_types, tables, loans
+        self.columns, self.width = columns, columns[len(columns) - 1].stop
 
-    cpdef run(self, Jagged prepared, out):
+    cdef list shared_features(self, Jagged batch):
+        """The indexes of the features that have one bag for all the samples, or None."""
+        cdef list shared = None
+        cdef Py_ssize_t key
+        for key in range(len(batch.keys) if batch.size > 1 and batch.selection is not None else 0):
+            if (<Jagged>batch.sources[batch.selection.origins[key].source]).size != batch.size:
+                shared = shared or []
+                shared.append(key)
+        return shared
+
+    cdef int64_t run_with_shared(self, Jagged batch, list shared, out) except? -1:
+        """Two calls of the backend, so that any backend pools the shared features only once."""
+        row = np.empty((1, self.width), out.dtype)
+        cdef int64_t skipped = self.lookup(only_keys_of_size(batch, 1), row) or 0
+        skipped += self.lookup(only_keys_of_size(batch, batch.size), out) or 0
+        for key in shared:
+            out[:, self.columns[key]] = row[:, self.columns[key]]
+        return skipped
+
+    cpdef run(self, Preparer preparer, request, shared_request, out):
+        cdef Request prepared = preparer.prepare(request, shared_request)
+        cdef Jagged batch = prepared.batch
+        cdef list shared = self.shared_features(batch)
+        cdef int64_t skipped
         for loan in self.loans:  # here, because any backend may have kept a view of a table
             loan.check()
         if out is None:
-            out = check_out(None, (prepared.size, self.width), None)
-        elif not (self.foreign_outs and isinstance(out, self.foreign_outs)):
-            check_apart(check_out(out, (prepared.size, self.width), None), self.tables)
-            prepared.check_out_apart(out)
-        cdef int64_t skipped = self.lookup(prepared, out) or 0
+            out = check_out(None, (batch.size, self.width), None)
+        elif self.foreign_outs and isinstance(out, self.foreign_outs):
+            shared = None  # only the backend can write to it, so it gets the shared bags repeated
+        else:
+            check_apart(check_out(out, (batch.size, self.width), None), self.tables)
+            batch.check_out_apart(out)
+        skipped = (self.lookup(batch, out) or 0) if shared is None else self.run_with_shared(batch, shared, out)
+        preparer.count(prepared)
         self.skipped += skipped  # the GIL is held from the read to the write
         return out

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from ..protocols import Processor, hookimpl
-from .modulo import Modulo
-from .remap import Remap
+from .bucketize import Bucketize
+from .modulo import Cross, Hash, Modulo
+from .remap import Remap, restore_remap
 from .truncate import Truncate
 from .weights import PositionWeighted, Unweighted
 
-__all__ = ["Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted"]
+__all__ = ["Bucketize", "Cross", "Hash", "Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted"]
 
 
 @hookimpl
@@ -17,6 +18,9 @@ def embedkit_processors() -> dict[str, Callable[..., Processor]]:
         "truncate": Truncate,
         "position_weighted": PositionWeighted,
         "modulo": Modulo,
-        "remap": Remap,
+        "remap": restore_remap,
+        "hash": Hash,
+        "bucketize": Bucketize,
+        "cross": Cross,
         "unweighted": Unweighted,
     }

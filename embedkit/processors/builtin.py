@@ -10,6 +10,9 @@ from ..protocols import KernelPart, Mergeable, Processor, ProcessorState
 
 
 class BuiltIn(Mergeable):
+    combines_keys = False
+    _takes: str | None = None  # the kind of value that it turns into rows; None if it passes any kind on
+
     def __init__(self, state: ProcessorState, part: KernelPart) -> None:
         self._state, self._part = state, part
         self._kernel = part.kernel([part.options])
@@ -50,6 +53,18 @@ def largest_id_after(chain: Iterable[Processor]) -> int | None:
         else:
             largest = None
     return largest
+
+
+def kind_taken_by(chain: Iterable[Processor]) -> str | None:
+    """What a key must hold to pass `chain` and name rows: "id", "text" or "number". None if several would do."""
+    for processor in chain:
+        if getattr(processor, "takes_numbers", False):
+            return "number"
+        if not isinstance(processor, BuiltIn) or processor.__kernel_part__() is None or processor.combines_keys:
+            return None
+        if processor._takes is not None:
+            return processor._takes
+    return "id"
 
 
 def frozen_vector(values: Array, what: str) -> Array:

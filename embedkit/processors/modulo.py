@@ -1,18 +1,54 @@
-"""Folding any id into a table."""
+"""Folding any id, text or combination of them into a table."""
+
+from collections.abc import Callable
+from typing import Any
 
 from .._checks import require
-from ..protocols import KernelPart, ProcessorState
+from ..protocols import KernelPart, Processor, ProcessorState
 from .builtin import BuiltIn
-from .kernels import ModuloKernel
+from .kernels import CrossKernel, HashKernel, ModuloKernel
 
 
-class Modulo(BuiltIn):
-    """Maps any 64-bit id to the row `id % buckets`, as Python computes it."""
-
-    def __init__(self, buckets: int) -> None:
+class _Folding(BuiltIn):
+    def _fold(self, name: str, kernel: Callable[[list[Any]], Processor], buckets: int) -> None:
         buckets = require.whole_number(buckets, "buckets", 1)
-        super().__init__(ProcessorState("modulo", {"buckets": buckets}), KernelPart(ModuloKernel, buckets))
+        BuiltIn.__init__(self, ProcessorState(name, {"buckets": buckets}), KernelPart(kernel, buckets))
 
     def _largest_id(self, given: int | None) -> int:
         last: int = self._state.options["buckets"] - 1
-        return last if given is None else min(given, last)
+        return last if given is None or self._takes != "id" else min(given, last)
+
+
+class Modulo(_Folding):
+    """Maps any 64-bit id to the row `id % buckets`, as Python computes it."""
+
+    _takes = "id"
+
+    def __init__(self, buckets: int) -> None:
+        self._fold("modulo", ModuloKernel, buckets)
+
+
+class Hash(_Folding):
+    """Maps text to the row `hash % buckets`, which is Spark's `pmod(xxhash64(column), buckets)`.
+
+    The hash is the signed XXH64 of the text's UTF-8 bytes, with seed 42.
+    """
+
+    _takes = "text"
+
+    def __init__(self, buckets: int) -> None:
+        self._fold("hash", HashKernel, buckets)
+
+
+class Cross(_Folding):
+    """Maps every combination of one value from each key to a row. Their weights multiply.
+
+    It comes first in a feature whose `key` is a tuple, of ids or text. XXH64 is chained over each
+    id's eight little-endian bytes from seed 42, and the signed result is taken modulo `buckets`.
+    A sample may have a million combinations, and a batch a hundred million.
+    """
+
+    combines_keys = True
+
+    def __init__(self, buckets: int) -> None:
+        self._fold("cross", CrossKernel, buckets)

@@ -8,16 +8,14 @@ cdef class UnpadKernel(ProcessorKernel):
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat = batch.flat()
-        cdef ndarray ids = new_vector(flat.whole.end, cnp.NPY_UINT64 if flat.whole.unsigned_ids else cnp.NPY_INT64)
-        cdef ndarray offsets = new_vector(len(flat.keys) * flat.size + 1, cnp.NPY_INT64)
-        cdef ndarray weights = None if flat.weight_array is None else new_vector(flat.whole.end, cnp.NPY_FLOAT32)
-        cdef Clean out = clean_of(ids, offsets, weights)
+        cdef Output out = Output(flat, True)
         cdef Bags bags
+        cdef Filter rule
         cdef Py_ssize_t key
-        out.offsets[0] = 0
         for key in range(len(flat.keys)):
-            flat.bags(key, &bags)
-            if bags.begin < out.offsets[0] or compact(out, bags, flat.size, (<Filter*>self.options)[key]) < 0:
+            out.take_key(flat, key, &bags)
+            rule = (<Filter*>self.options)[key * self.per_key]
+            rule.padded &= holds_ids(&bags)
+            if compact(out.rest, bags, flat.size, rule) < 0:
                 flat.reject_offsets(key)
-            out.offsets += flat.size
-        return flat.derive(shortened(ids, out.offsets[0]), offsets, shortened(weights, out.offsets[0]))
+        return out.finish()

@@ -9,7 +9,7 @@ cdef class UnweightKernel(ProcessorKernel):
         if not batch.has_weights():
             return batch
         flat = batch.flat()
-        return flat.derive(flat.id_array, flat.offset_array, None)
+        return flat.derive(flat.id_array, flat.offset_array, None, flat.key_kinds)
 
 
 cdef struct Positions:
@@ -86,4 +86,4 @@ cdef class PositionKernel(ProcessorKernel):
                 if place < bags.end:
                     offsets = flat.offset_array[key * flat.size:(key + 1) * flat.size]
                     faults.reject_product(flat.keys[key], offsets, place, flat.weight_array)
-        return flat.derive(flat.id_array, flat.offset_array, weights)
+        return flat.derive(flat.id_array, flat.offset_array, weights, flat.key_kinds)

@@ -75,7 +75,7 @@ def _feature_bands(features: Sequence[Feature], bands: Mapping[str, Sequence[_Ba
     for key, feature in enumerate(features):
         first = columns[feature.name].start
         for band in bands[feature.table.name]:
-            pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else feature.pooling
+            pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else str(feature.pooling)
             yield _FeatureBand(
                 key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop]
             )
@@ -151,7 +151,7 @@ class _ShardedLookup:
                 elif pooled is not out:
                     out[:] = pooled[:, holder.columns]
             if counts is not None:
-                routing.merge(partials, counts, feature.pooling, out)
+                routing.merge(partials, counts, str(feature.pooling), out)
 
     def __call__(self, batch: Batch, out: Array) -> int:
         result = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)

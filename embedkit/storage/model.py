@@ -25,9 +25,9 @@ def save(engine: Engine, path: StrPath) -> None:
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
     """An engine from a model file, built with `engine_options`.
 
-    Tables are memory-mapped, so processes share them; `mmap=False` reads them into private memory.
+    Tables and vocabularies are memory-mapped, so processes share them; `mmap=False` reads them into private memory.
     Replace a mapped file only by `save` or by renaming, never by copying over it.
-    `verify` reads every table to check its checksum.
+    `verify` reads all of them to check their checksums.
     """
     with blaming(os.fspath(path), ValueError):
         model = ModelFile(Container(path))

@@ -12,14 +12,25 @@ from ..registry import make_processor
 from ..table import FilePlace, Table, TableSpec, mapped_table
 from .container import DTYPES, Container, Tensor, parse_json
 
-VERSION = 1
+VERSION = 2
+ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a vocabulary is treated like a table
 VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY = "embedkit_version", "embedkit_manifest", "embedkit_manifest_crc32"
 
 _SECTIONS: dict[str, dict[str, Any]] = {
     "tables": {"name": str, "rows": int, "dim": int, "format": str},
     "processors": {"name": str, "options": dict, "arrays": dict},
-    "features": {"name": str, "table": str, "key": str, "pooling": str, "padding_id": int | None, "processors": list},
+    "features": {
+        "name": str,
+        "table": str,
+        "key": str | list,
+        "pooling": str | None,
+        "padding_id": int | None,
+        "processors": list,
+        "length": int | None,
+        "pad": str,
+    },
 }
+_ADDED_TO_FEATURES_IN_2 = {"length": None, "pad": "end"}
 
 
 def checksum(chunks: Iterable[Any]) -> str:
@@ -34,9 +45,9 @@ def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "a safetensors file, but not an embedkit model; for a checkpoint, use `embedkit convert --config`"
         )
-    if metadata[VERSION_KEY] != str(VERSION):
+    if metadata[VERSION_KEY] not in [str(version) for version in range(1, VERSION + 1)]:
         raise ValueError(
-            f"it has format version {metadata[VERSION_KEY]!r:.20}, and this embedkit reads version {VERSION}; "
+            f"it has format version {metadata[VERSION_KEY]!r:.20}, and this embedkit reads up to {VERSION}; "
             "upgrade embedkit"
         )
     text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
@@ -46,6 +57,8 @@ def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
     require.typed(manifest.get("tensors"), dict, "the manifest's tensors")
     for section, fields in _SECTIONS.items():
         for index, entry in enumerate(require.typed(manifest.get(section), list, f"the manifest's {section}")):
+            if section == "features" and metadata[VERSION_KEY] == "1" and isinstance(entry, dict):
+                entry.update(_ADDED_TO_FEATURES_IN_2)
             require.section(entry, fields, f"{section}[{index}]", required=fields)
     return manifest
 
@@ -56,6 +69,7 @@ class ModelFile:
     def __init__(self, container: Container) -> None:
         self.container = container
         self.manifest = _manifest(container.metadata)
+        self.version = int(container.metadata[VERSION_KEY])
         for name, entry in self.manifest["tensors"].items():
             tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {name!r}")
             if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
@@ -95,14 +109,22 @@ class ModelFile:
             return mapped_table(spec, rows, FilePlace(self.container.file, self._tensor(name).offset))
         return Table(spec.name, rows, spec.format)
 
-    def _processor(self, entry: dict[str, Any]) -> Processor:
-        self.verify(entry["arrays"].values())  # these are read whole in any case
-        arrays = {key: self.container.array(name, mmap=False) for key, name in entry["arrays"].items()}
+    def bytes_of(self, processor: dict[str, Any]) -> int:
+        """In the arrays of one of the manifest's processors."""
+        return sum(self._tensor(name).nbytes for name in processor["arrays"].values())
+
+    def _processor(self, entry: dict[str, Any], mmap: bool) -> Processor:
+        indexed, arrays = "slots" in entry["arrays"] and entry["name"] == "remap", {}
+        for key, name in entry["arrays"].items():
+            like_a_table = indexed and self._tensor(name).nbytes > ALWAYS_CHECKED_BYTES
+            if not like_a_table:
+                self.verify([name])  # it is read whole in any case
+            arrays[key] = self.container.array(name, mmap=mmap and like_a_table)
         return make_processor(entry["name"], **entry["options"], **arrays)
 
     def features(self, mmap: bool) -> list[Feature]:
         tables = {name: self._table(spec, mmap) for name, spec in self.specs.items()}
-        processors = [self._processor(entry) for entry in self.manifest["processors"]]
+        processors = [self._processor(entry, mmap) for entry in self.manifest["processors"]]
         return [
             Feature(
                 **entry | {"table": tables[entry["table"]], "processors": [processors[i] for i in entry["processors"]]}

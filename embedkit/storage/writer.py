@@ -12,7 +12,7 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..feature import Feature, tables_of
 from ..files import StrPath, replacing
-from ..protocols import Processor, label
+from ..protocols import Indexed, Processor, label
 from ..registry import registry
 from ..table import Table, TableSpec
 from .container import build_header, dtype_code
@@ -47,10 +47,12 @@ def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, _P
     name, options, arrays = processor.state()
     registry.factory("processor", name)  # better to fail now than in whoever loads the file
     json.dumps(dict(options), allow_nan=False)
+    if isinstance(processor, Indexed):
+        arrays = {**arrays, **processor.__index_arrays__()}
     for key, value in arrays.items():
         array = coerce.array(value, key)
         tensors[f"{prefix}.{key}"] = _Pending(
-            dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="))]
+            dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="), copy=False)]
         )
     return {"name": name, "options": dict(options), "arrays": {key: f"{prefix}.{key}" for key in arrays}}
 
@@ -70,6 +72,8 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]
             "key": feature.key,
             "pooling": feature.pooling,
             "padding_id": feature.padding_id,
+            "length": feature.length,
+            "pad": feature.pad,
             "processors": [places[id(processor)] for processor in feature.processors],
         }
         for feature in features

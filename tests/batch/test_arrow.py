@@ -58,7 +58,7 @@ def test_pandas_index_categories_and_unread_columns():
         ({"a": [[1], [2, None]]}, {}, ValueError, "column 'a', sample 1: the list holds a null"),
         ({"a": [1.0, 2.5]}, {}, ValueError, r"column 'a': values\[1\] is 2.5"),
         ({"a": [2.0**60]}, {}, ValueError, "may have been rounded"),
-        ({"a": ["1"]}, {}, TypeError, "column 'a' is string"),
+        ({"a": [True]}, {}, TypeError, "column 'a': it holds bool"),
         ({"a": [[[1]]]}, {}, TypeError, "lists of numbers"),
         ({"a": [1]}, {"keys": ["b"]}, ValueError, r"no column 'b' among \['a'\]"),
         ({"a": [1]}, {"weights": {"a": "w"}}, ValueError, "no column 'w'"),

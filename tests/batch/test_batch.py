@@ -88,7 +88,7 @@ def test_keep_and_replace():
         (lambda: ek.Batch.from_lengths(["a"], IDS, [2, 3]), ValueError, "add up to 5, but there are 6"),
         (lambda: ek.Batch.from_lengths(["a", "b"], IDS, [[1, 1]] * 3), ValueError, r"shape \(2, samples\)"),
         (lambda: ek.Batch.from_lists({"a": [[1]], "b": []}), ValueError, "'b' has 0 samples, but key 'a' has 1"),
-        (lambda: ek.Batch.from_lists({"a": [[1], 2]}), ValueError, "key 'a', sample 1: a bag must be a flat list"),
+        (lambda: ek.Batch.from_lists({"a": [[1], [[2]]]}), ValueError, "key 'a', sample 1: a bag must be a flat list"),
         (lambda: ek.Batch.from_lists({"a": [[1], [0.5]]}), ValueError, r"key 'a', sample 1: bag\[0\] is 0.5"),
         (lambda: ek.Batch.from_lists({"a": [[-1], [2**63]]}), ValueError, "no 64-bit integer type"),
         (lambda: ek.Batch(["a"], [np.float32([2**24 + 1])], None), ValueError, "may have been rounded"),

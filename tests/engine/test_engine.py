@@ -98,7 +98,7 @@ def test_astype_and_pickle_keep_everything_else(rng):
         (lambda: ek.Engine(TWO, bad_ids="ignore"), ValueError, "'raise', 'skip', not 'ignore'"),
         (lambda: ek.Engine(TWO, backend="tpu"), ValueError, "unknown backend 'tpu'; the known ones are: cpu"),
         (lambda: ek.Engine(TWO, backend=object()), TypeError, "compile method"),
-        (lambda: ek.Engine(TWO).lookup({"a": [[0]]}), TypeError, "takes a Batch, not dict"),
+        (lambda: ek.Engine(TWO).lookup([[0]]), TypeError, "or a data frame, not list"),
         (lambda: ek.Engine(TWO).astype({"x": "int8"}), ValueError, "no table 'x'"),
         (lambda: ek.Feature("a", T), TypeError, "feature 'a': table must be a Table"),
         (lambda: ek.Feature("a", TABLE, pooling="min"), ValueError, "feature 'a': pooling"),

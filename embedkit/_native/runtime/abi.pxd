@@ -20,6 +20,12 @@ cdef enum:  # in the order of checks.POOLINGS
     MEAN
     MAX
 
+cdef enum:  # what the 64 bits of a key's ids stand for, in the order of batch.kinds.Kind
+    SIGNED_IDS
+    UNSIGNED_IDS
+    TEXT  # a hash
+    NUMBERS  # a float64
+
 cdef enum:  # kernels return a count, or one of these
     BAD_INPUT = -1
     NO_KERNEL = -2  # for this format
@@ -49,7 +55,7 @@ cdef struct Bags:  # one key's bags, which hold ids[begin:end]
     int64_t end
     int64_t length
     bint wide_ids
-    bint unsigned_ids
+    int kind
     bint wide_offsets
 
 
@@ -123,6 +129,11 @@ cdef inline int64_t bag_stop(const Bags* bags, int64_t bag, int64_t start) noexc
     """Where a bag that begins at `start` ends, or BAD_INPUT: offsets can change after any check."""
     cdef int64_t stop = bag_start(bags, bag + 1)
     return BAD_INPUT if unlikely(stop < start or stop > bags.end) else stop
+
+
+cdef inline bint holds_ids(const Bags* bags) noexcept nogil:
+    """A key with no values is of every kind, since a list of empty bags cannot say which it is."""
+    return bags.kind == SIGNED_IDS or bags.kind == UNSIGNED_IDS or bags.begin == bags.end
 
 
 cdef inline int64_t id_at(const Bags* bags, int64_t position) noexcept nogil:

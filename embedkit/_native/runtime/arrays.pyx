@@ -10,7 +10,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_IsValid
 from libc.stdint cimport int32_t, uint32_t, uintptr_t
 
-from .abi cimport CACHE_LINE, index_type, steps_within
+from .abi cimport CACHE_LINE, SIGNED_IDS, UNSIGNED_IDS, index_type, steps_within
 from .traits cimport BFLOAT16, FLOAT16, FLOAT32
 
 from ..._checks import coerce, faults
@@ -166,7 +166,7 @@ cdef Bags bags_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:
     bags.begin = bags.length = 0
     bags.end = cnp.PyArray_SIZE(ids)
     bags.wide_ids = cnp.PyArray_ITEMSIZE(ids) == 8
-    bags.unsigned_ids = cnp.PyArray_ISUNSIGNED(ids)
+    bags.kind = UNSIGNED_IDS if cnp.PyArray_ISUNSIGNED(ids) else SIGNED_IDS
     bags.wide_offsets = offsets is not None and cnp.PyArray_ITEMSIZE(offsets) == 8
     return bags
 

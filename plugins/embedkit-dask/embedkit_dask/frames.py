@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import embedkit as ek
-
 from .models import Model, check_cluster, engine_of
 
 
@@ -15,8 +13,7 @@ def _lookup(partition: Any, model: Model, keep: list[str], weights: dict[str, st
     from .columns import StorableArray
 
     engine = engine_of(model)
-    keys = list(dict.fromkeys(feature.key for feature in engine.features))
-    vectors = engine.to_arrow(engine.lookup(ek.Batch.from_arrow(partition, keys, weights)))
+    vectors = engine.to_arrow(engine.lookup(engine.read(partition, weights)))
     result = partition[keep].copy()
     for place, dtype in enumerate(result.dtypes):
         if isinstance(dtype, pd.ArrowDtype):

@@ -1,0 +1,71 @@
+"""Finds each feature's keys in a request, by name."""
+
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+from .._checks.names import listing
+from ..batch.jagged import Selection
+from ..feature import Feature
+from .chains import plan_chains
+from .request import Match
+
+KEPT_MATCHES = 16  # an engine may serve several kinds of request by turns
+
+
+def reject_missing_key(features: Sequence[Feature], key: str, present: Collection[str]) -> NoReturn:
+    name = next(feature.name for feature in features if key in feature.keys)
+    raise ValueError(f"feature {name!r} reads key {key!r}, which the batch lacks; it has {listing(present, near=key)}")
+
+
+def reject_key_in_both(key: str) -> NoReturn:
+    raise ValueError(f"the key {key!r} is both in the batch and in shared; leave it out of one")
+
+
+class Matcher:
+    def __init__(self, features: Sequence[Feature], skip_bad_ids: bool) -> None:
+        self._features, self._skip_bad_ids = features, skip_bad_ids
+        self._usual_chains = plan_chains(features, (), skip_bad_ids)
+        self._matches: dict[object, Match] = {}
+
+    def __call__(self, keys: tuple[str, ...], shared_keys: tuple[str, ...] | None) -> Match:
+        if (match := self._matches.get((keys, shared_keys))) is None:
+            if len(self._matches) >= KEPT_MATCHES:
+                self._matches.clear()
+            match = self._matches[keys, shared_keys] = self._match(keys, shared_keys)
+        return match
+
+    def _match(self, keys: tuple[str, ...], shared_keys: tuple[str, ...] | None) -> Match:
+        features, names = self._features, tuple(feature.name for feature in self._features)
+        own = {key: (0, place) for place, key in enumerate(keys)}
+        common = {key: (1, place) for place, key in enumerate(shared_keys or ())}
+        places = own | common
+        for key in (key for feature in features for key in feature.keys):
+            if key not in places:
+                reject_missing_key(features, key, places)
+            if key in own and key in common:
+                reject_key_in_both(key)
+        shared = {index for index, feature in enumerate(features) if all(key in common for key in feature.keys)}
+        chains = plan_chains(features, shared, self._skip_bad_ids) if shared else self._usual_chains
+        firsts = [places[feature.keys[0]] for feature in features]
+        as_given = shared_keys is None and keys == names == tuple(feature.key for feature in features)
+        origins, chain_inputs = list(firsts), list[Selection | None]()
+        for source, chain in enumerate(chains, 1 if shared_keys is None else 2):
+            if isinstance(several := features[chain.members[0]].key, tuple):
+                chain_inputs.append(Selection(several, [places[key] for key in several]))
+            elif as_given and len(chain.members) == len(features):
+                chain_inputs.append(None)
+            else:
+                chain_inputs.append(
+                    Selection(tuple(names[i] for i in chain.members), [firsts[i] for i in chain.members])
+                )
+            for place, index in enumerate(chain.members):
+                origins[index] = source, place
+        return Match(
+            keys,
+            shared_keys,
+            chains,
+            chain_inputs,
+            [chain.members[0] in shared for chain in chains],
+            Selection(names, firsts),
+            None if as_given and not chains else Selection(names, origins),
+        )

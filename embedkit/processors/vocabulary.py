@@ -1,0 +1,149 @@
+"""The raw ids that a `Remap` knows, their rows, and the hash table between them.
+
+All of it is flat arrays, so that a model file can hold it and many processes can map one copy.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._native.runtime.arrays import as_integers
+from .._native.runtime.forks import cached_property
+from ..batch import builders, id_map
+from .builtin import frozen_vector
+
+
+class Texts(NamedTuple):
+    """Strings end to end. Text `i` is `data[offsets[i]:offsets[i + 1]]`, in UTF-8 unless they are `binary`."""
+
+    data: Array
+    offsets: Array
+    binary: bool
+
+    def item(self, i: int) -> str | bytes:
+        raw: bytes = self.data[self.offsets[i] : self.offsets[i + 1]].tobytes()
+        return raw if self.binary else raw.decode()
+
+    def hashes(self) -> Array:
+        return builders.hash_packed(self.data, self.offsets, np.arange(len(self.offsets) - 1))
+
+
+RawIds = Array | Texts
+
+
+def raw_ids(value: Any, what: str) -> RawIds:
+    """A private copy of a user's integers or strings."""
+    items = value if isinstance(value, list | tuple) else coerce.array(require.ordered(value, what), what)
+    if getattr(items, "ndim", 1) != 1 or not len(items) or not isinstance(items[0], str | bytes):
+        return frozen_vector(as_integers(items if isinstance(items, list | tuple) else value, what), what)
+    texts = tuple(items.tolist() if isinstance(items, np.ndarray) else items)
+    packed = builders.pack_texts(texts)
+    if isinstance(packed, int):
+        raise TypeError(f"{what}[{packed}] is {texts[packed]!r:.60}, which is not valid text, as {what}[0] is")
+    packed[0].flags.writeable = packed[1].flags.writeable = False
+    return Texts(*packed, binary=not all(issubclass(kind, str) for kind in set(map(type, texts))))
+
+
+def count_of(ids: RawIds) -> int:
+    return len(ids.offsets) - 1 if isinstance(ids, Texts) else len(ids)
+
+
+def bits_of(ids: RawIds) -> Array:
+    """The ids as a batch holds them, in int64."""
+    return ids.hashes() if isinstance(ids, Texts) else ids.astype(np.int64, copy=False)
+
+
+def item_of(ids: RawIds, i: int) -> object:
+    return ids.item(i) if isinstance(ids, Texts) else int(ids[i])
+
+
+def reject_repeat(ids: RawIds, repeat: int) -> None:
+    """Raise for an id whose 64 bits an earlier one has."""
+    bits = bits_of(ids)
+    first = int(np.argmax(bits == bits[repeat]))
+    earlier, later = item_of(ids, first), item_of(ids, repeat)
+    if earlier == later:
+        raise ValueError(f"ids[{repeat}] repeats {later!r:.80}, which is also ids[{first}]")
+    raise ValueError(f"ids[{first}], {earlier!r:.80}, and ids[{repeat}], {later!r:.80}, have the same hash; rename one")
+
+
+def _checked_rows(value: Any, count: int) -> Array:
+    rows = frozen_vector(as_integers(value, "rows"), "rows")
+    if len(rows) != count:
+        raise ValueError(f"there are {count} ids, but {len(rows)} rows")
+    if (i := coerce.first_true(rows.astype(np.int64) < 0)) is not None:
+        raise ValueError(f"rows[{i}] is {rows[i]}, which is no row; leave a pruned id out of both arrays")
+    return rows
+
+
+def _stored_vector(array: Any, what: str, *dtypes: type) -> Array:
+    if (
+        not isinstance(array, np.ndarray)
+        or array.ndim != 1
+        or array.dtype not in dtypes
+        or not (array.flags.c_contiguous and array.flags.aligned)
+    ):
+        raise ValueError(f"{what} must be a contiguous 1-D array of {' or '.join(np.dtype(t).name for t in dtypes)}")
+    return array
+
+
+def stored_texts(text: Any, offsets: Any, binary: bool) -> Texts:
+    offsets = _stored_vector(offsets, "text_offsets", np.int64)
+    if not len(offsets):
+        raise ValueError("text_offsets is empty")
+    return Texts(_stored_vector(text, "text", np.uint8), offsets, bool(binary))
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    ids: RawIds
+    rows: Array | None  # None if id `i` has row `i`
+    table: id_map.IdMap
+    largest_row: int
+
+    @classmethod
+    def build(cls, ids: RawIds, rows: Any) -> Self:
+        count = count_of(ids)
+        rows = None if rows is None else _checked_rows(rows, count)
+        table, targets = id_map.empty(count), np.arange(count) if rows is None else rows.astype(np.int64)
+        if (repeat := table.add(bits_of(ids), targets)) is not None:
+            reject_repeat(ids, repeat)
+        table.slots.flags.writeable = False
+        return cls(ids, rows, table, int(targets.max(initial=-1)))
+
+    @classmethod
+    def stored(cls, ids: RawIds, rows: Any, slots: Any, largest_row: Any) -> Self:
+        """From a model file's arrays, in constant time. Only their shapes are checked, which keeps lookups safe."""
+        integers = np.int32, np.int64, np.uint64
+        ids = ids if isinstance(ids, Texts) else _stored_vector(ids, "ids", *integers)
+        if rows is not None and len(_stored_vector(rows, "rows", *integers)) != count_of(ids):
+            raise ValueError(f"there are {count_of(ids)} ids, but {len(rows)} rows")
+        if len(_stored_vector(largest_row, "largest_row", np.int64)) != 1:
+            raise ValueError("largest_row must be one number")
+        table = id_map.IdMap(slots)
+        if len(slots) <= count_of(ids):
+            raise ValueError(f"there are {count_of(ids)} ids, but only {len(slots)} slots")
+        return cls(ids, rows, table, int(largest_row[0]))
+
+    @property
+    def kind(self) -> str | None:
+        """What a key must hold; None while there are no ids."""
+        return None if not count_of(self.ids) else "text" if isinstance(self.ids, Texts) else "id"
+
+    @cached_property
+    def _by_row(self) -> tuple[Array, Array]:
+        """The rows in order, and the places of their ids."""
+        assert self.rows is not None
+        order = np.argsort(self.rows, kind="stable")
+        return self.rows[order].astype(np.int64), order
+
+    def places_of(self, rows: Array) -> Array:
+        """The place of each row's first id, or -1."""
+        if self.rows is None or not len(self.rows):
+            return np.where((rows >= 0) & (rows < count_of(self.ids)), rows, -1)
+        known, places = self._by_row
+        found = np.minimum(np.searchsorted(known, rows), len(known) - 1)
+        return np.where(known[found] == rows, places[found], -1)
