@@ -1,6 +1,6 @@
 """The kernels as functions on arrays."""
 
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -206,6 +206,42 @@ def embedding(
     return out
 
 
+class UnaryCall(NamedTuple):
+    """The checked arguments that a unary lookup and its backward pass share."""
+
+    values: Array  # (tasks, rows)
+    layout: Layout
+    shape: tuple[int, ...]  # of the weights as they were given
+    table_offsets: Array
+    ids: Array
+    offsets: Array
+    samples: int
+    inputs: tuple[object, ...]  # which `out` must not overlap
+
+    @classmethod
+    def checked(cls, weights: ArrayLike, table_offsets: ArrayLike, ids: ArrayLike, offsets: ArrayLike | None) -> Self:
+        given, layout = formats.float_values(weights, "weights")
+        if given.ndim < 2 or given.shape[2:] not in ((), (1,)):
+            raise ValueError(f"weights must have shape (tasks, rows) or (tasks, rows, 1), not {given.shape}")
+        inputs = given, table_offsets, ids, offsets
+        values = given[..., 0] if given.ndim == 3 else given
+        table_offsets = check_offsets(table_offsets, values.shape[1], "table_offsets", "rows")
+        ids, offsets, _, bags = lookup.check_bags(ids, offsets, None)
+        if offsets is None:
+            ids, offsets = ids.reshape(-1), np.arange(bags + 1) * ids.shape[1]
+        tables = len(table_offsets) - 1
+        if tables == 0 or bags % tables:
+            faults.reject_bag_count(bags, tables, "tables")
+        arrays = table_offsets, ids, offsets
+        return cls(values, layout, given.shape, *arrays, bags // tables, (*inputs, *arrays))
+
+    def reject_ids(self) -> NoReturn:
+        for table, rows in enumerate(np.diff(self.table_offsets)):
+            starts = self.offsets[table * self.samples : (table + 1) * self.samples + 1]
+            faults.check_ids(self.ids[starts[0] : starts[-1]], starts - starts[0], rows, None, "", f"table {table}")
+        faults.reject_changed()
+
+
 def unary_embedding_bag(
     weights: ArrayLike,
     table_offsets: ArrayLike,
@@ -221,25 +257,11 @@ def unary_embedding_bag(
     float64). Table `t` owns rows `table_offsets[t]` to `table_offsets[t + 1]`, its ids count from 0,
     and bag `t * samples + s` belongs to it.
     """
-    values, layout = formats.float_values(weights, "weights")
-    if values.ndim < 2 or values.shape[2:] not in ((), (1,)):
-        raise ValueError(f"weights must have shape (tasks, rows) or (tasks, rows, 1), not {values.shape}")
-    inputs = values, table_offsets, ids, offsets
-    values = values[..., 0] if values.ndim == 3 else values
-    table_offsets = check_offsets(table_offsets, values.shape[1], "table_offsets", "rows")
-    ids, offsets, _, bags = lookup.check_bags(ids, offsets, None)
-    if offsets is None:
-        ids, offsets = ids.reshape(-1), np.arange(bags + 1) * ids.shape[1]
-    tables = len(table_offsets) - 1
-    if tables == 0 or bags % tables:
-        faults.reject_bag_count(bags, tables, "tables")
-    samples = bags // tables
-    out = _output(out, (len(values), samples, tables), layout.dtype, *inputs, table_offsets, ids, offsets)
+    call = UnaryCall.checked(weights, table_offsets, ids, offsets)
+    values, layout = call.values, call.layout
+    out = _output(out, (len(values), call.samples, len(call.table_offsets) - 1), layout.dtype, *call.inputs)
     if values.dtype != layout.dtype:
         values = formats.native_copy(values, layout)
-    if not unary.pool(values, table_offsets, ids, offsets, out, threads):
-        for table, rows in enumerate(np.diff(table_offsets)):
-            starts = offsets[table * samples : (table + 1) * samples + 1]
-            faults.check_ids(ids[starts[0] : starts[-1]], starts - starts[0], rows, None, "", f"table {table}")
-        faults.reject_changed()
+    if not unary.pool(values, call.table_offsets, call.ids, call.offsets, out, threads):
+        call.reject_ids()
     return out

@@ -129,3 +129,39 @@ def batch_for(rng, features, size, longest=6, weighted=False):
 def as_lists(batch, values=None):
     values = batch.ids if values is None else values
     return [values[start:stop].tolist() for start, stop in pairwise(batch.offsets)]
+
+
+def backward(table, ids, offsets, grad, pooling="sum", weights=None, padding_id=None):
+    """The table's dense gradient, which rows were touched, and the weights' gradients. Bad ids are left out."""
+    rows, ids, grad = decode(table.data, table.format), np.asarray(ids), np.asarray(grad, np.float64)
+    weights = np.ones(len(ids)) if weights is None else np.asarray(weights, np.float64)
+    dense, touched, weight_grads = np.zeros_like(rows), np.zeros(len(rows), bool), np.zeros(len(ids))
+    for bag, (start, stop) in enumerate(pairwise(offsets)):
+        used = [i for i in range(start, stop) if ids[i] != padding_id and 0 <= ids[i] < table.rows]
+        if not used:
+            continue
+        shares = np.full((len(used), table.dim), 1 / len(used) if pooling == "mean" else 1.0)
+        if pooling == "max":
+            shares = np.arange(len(used))[:, None] == (rows[ids[used]] * weights[used, None]).argmax(axis=0)
+        np.add.at(dense, ids[used], shares * grad[bag] * weights[used, None])
+        touched[ids[used]], weight_grads[used] = True, (shares * grad[bag] * rows[ids[used]]).sum(axis=1)
+    return dense, touched, weight_grads
+
+
+def optimize(optimizer, values, state, grad, touched, step):
+    """One step of the optimizer, in place, on float64 values. `state` is two arrays of their shape."""
+    name, g, lr = type(optimizer).__name__, grad[touched], optimizer.lr
+    if name == "Adam":
+        first, second = optimizer.betas
+        state[0][touched] = first * state[0][touched] + (1 - first) * g
+        state[1][touched] = second * state[1][touched] + (1 - second) * g**2
+        g = (
+            (1 - second**step) ** 0.5
+            / (1 - first**step)
+            * state[0][touched]
+            / (state[1][touched] ** 0.5 + optimizer.eps)
+        )
+    elif name != "SGD":
+        state[0][touched] += g**2 if name == "Adagrad" else (g**2).mean(axis=1, keepdims=True)
+        g = g / (state[0][touched] ** 0.5 + optimizer.eps)
+    values[touched] = values[touched] * (1 - lr * optimizer.weight_decay) - lr * g

@@ -2,7 +2,7 @@
 # Functions marked inline always are, so a constant argument yields a specialized loop.
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, NAN
+from libc.math cimport INFINITY, NAN, sqrtf
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
@@ -16,6 +16,10 @@ include "formats/factors.pxi"
 include "formats/tags.pxi"
 include "formats/convert.pxi"
 include "ids.pxi"
+include "backward/terms.pxi"
+include "backward/sort.pxi"
+include "backward/rounding.pxi"
+include "backward/update.pxi"
 include "pool/runs.pxi"
 include "pool/tiles.pxi"
 include "pool/sweeps.pxi"
@@ -28,5 +32,7 @@ include "quantize/range_search.pxi"
 include "quantize/compact.pxi"
 include "quantize/quantize.pxi"
 
-cdef Kernels exported = Kernels(lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert)
+cdef Kernels exported = Kernels(
+    lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert, collect=collect, update=update,
+)
 kernels = PyCapsule_New(&exported, "embedkit.kernels", NULL)

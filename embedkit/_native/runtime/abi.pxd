@@ -34,6 +34,7 @@ cdef enum:
     CACHE_LINE = 64
     AHEAD = 96  # the most ids between a row's prefetch and its use
     NEAR_TABLE_BYTES = 1 << 21
+    TERMS_AHEAD = 8  # the same for a gradient's sources
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
 
@@ -78,8 +79,58 @@ cdef struct Unary:  # one table of scalar weights, for one task
     int64_t out_stride
 
 
+cdef struct Use:  # one feature's part in a table's gradient
+    Pooling feature  # its column is that in `grad`
+    Bags bags
+    Rows grad  # float32, with a row for each bag
+    float* weight_grads  # to fill, one for each id; or NULL
+
+
+cdef struct Term:  # one id's part:  the gradient of `row` += weight * sources[source]
+    uint32_t row  # the table's number of rows, if the id was left out
+    uint32_t source
+    float weight
+
+
+cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
+    Rows table
+    const Use* uses
+    int64_t use_count
+    bint wanted  # if not, its uses are only checked and given their weights' gradients
+    float* sources  # `source_pitch` floats apart
+    Term* terms  # one for each id, and then TERMS_AHEAD that are only read for prefetching
+    Term* spare  # as many
+    int64_t term_count
+    # The results of `collect`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
+    uint32_t* starts
+    int64_t row_count
+
+
+cdef enum:  # in the order of descriptors.RULES
+    WRITE_OUT
+    SGD
+    ADAGRAD
+    ROWWISE_ADAGRAD
+    ADAM
+
+
+cdef struct Update:  # what to do with a table's gradient
+    int rule
+    float rate
+    float keep  # the share of a row that weight decay leaves
+    float eps
+    float betas[2]
+    float one_minus_betas[2]
+    uint64_t noise  # the seed of stochastic rounding, for this table and step
+    float* state[2]  # for WRITE_OUT, the first takes the rows' gradients
+    int64_t* rows  # for WRITE_OUT
+
+
 cdef struct Kernels:  # each returns a count, or a negative status
     int lanes
+    int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
+    # Distinct rows first..last of a collected gradient.
+    int64_t (*update)(const Gradient*, const Update*, int64_t first, int64_t last, void* scratch) noexcept nogil
     # Bags first..last into the same rows of `out`. Counts the ids that it skipped.
     # With `stream`, whole cache lines of `out` may be written around the caches.
     int64_t (*pool)(
@@ -100,6 +151,20 @@ cdef inline int64_t pool_scratch_bytes(int64_t dim, int out_format) noexcept nog
 cdef inline int64_t quantize_scratch_bytes(int64_t dim, bint optimize, int lanes) noexcept nogil:
     """A transposed group of rows."""
     return lanes * 4 * dim if optimize else 0
+
+
+cdef inline int64_t source_pitch(int64_t dim) noexcept nogil:
+    """Whole cache lines, which are also whole vectors."""
+    return (dim + 15) // 16 * 16
+
+
+cdef inline int64_t source_count(const Use* use) noexcept nogil:
+    return use.bags.end - use.bags.begin if use.feature.mode == MAX else use.grad.count
+
+
+cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
+    """Four rows of float32."""
+    return 16 * source_pitch(dim)
 
 
 cdef inline bint is_large(const Rows* table) noexcept nogil:
