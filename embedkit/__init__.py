@@ -8,6 +8,7 @@ from . import backends, processors
 from .batch import Batch
 from .engine import Engine
 from .feature import Feature
+from .gradients import embedding_bag_backward, unary_embedding_bag_backward
 from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
 from .protocols import Backend, Processor, ProcessorState, hookimpl
 from .registry import make_processor
@@ -29,6 +30,7 @@ __all__ = [
     "choose_formats",
     "embedding",
     "embedding_bag",
+    "embedding_bag_backward",
     "from_bfloat16",
     "hookimpl",
     "interop",
@@ -41,16 +43,18 @@ __all__ = [
     "sharding",
     "testing",
     "to_bfloat16",
+    "training",
     "unary_embedding_bag",
+    "unary_embedding_bag_backward",
     "unpack",
 ]
 
 if TYPE_CHECKING:
-    from . import interop, pipeline, sharding, testing
+    from . import interop, pipeline, sharding, testing, training
 else:
 
     def __getattr__(name: str) -> ModuleType:
         # A server that only loads a model should not wait for these.
-        if name in ("interop", "pipeline", "sharding", "testing"):
+        if name in ("interop", "pipeline", "sharding", "testing", "training"):
             return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

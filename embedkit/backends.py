@@ -51,6 +51,11 @@ class CpuBackend:
         return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 
 
+def is_cpu_backend(backend: object) -> bool:
+    """Whether an engine with this `backend` reads its tables where they lie, and so sees changes to them."""
+    return backend == "cpu" or type(backend) is CpuBackend
+
+
 @hookimpl
 def embedkit_backends() -> dict[str, Callable[[], Backend]]:
     return {"cpu": CpuBackend}

@@ -1,8 +1,10 @@
 """Groups an engine's features by processor chain, and words the errors of a chain."""
 
 from collections.abc import Collection, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from .._checks.errors import blaming, warn
 from .._checks.names import a_few, listing
@@ -39,6 +41,15 @@ def run_checked(processor: Processor, batch: Batch, combined_key: str | None = N
 
 def can_learn(processor: Processor) -> bool:
     return hasattr(processor, "parameters") and hasattr(processor, "backward")
+
+
+def with_own_learners(features: Sequence[Feature]) -> list[Feature]:
+    """With a copy of each processor that can learn, so that training one engine does not change another."""
+    copies: dict[int, Any] = {}
+    return [
+        replace(feature, processors=tuple(deepcopy(p, copies) if can_learn(p) else p for p in feature.processors))
+        for feature in features
+    ]
 
 
 def _has_chain(feature: Feature) -> bool:

@@ -18,7 +18,7 @@ from ..protocols import Backend
 from ..registry import registry
 from ..table import Table, storage_of
 from .adapting import compile_for
-from .chains import warn_of_missing_rows
+from .chains import warn_of_missing_rows, with_own_learners
 from .layout import OutputLayout
 from .matching import Matcher
 from .preparation import LearnerInput, Preparation, Recipe
@@ -173,7 +173,7 @@ class Engine:
         """An engine with every table in `format`, or with the tables of `{name: format}` converted."""
         wanted = formats_by_table(format, self._tables)
         tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
-        features = [replace(feature, table=tables[feature.table.name]) for feature in self._features]
+        features = [replace(feature, table=tables[feature.table.name]) for feature in with_own_learners(self._features)]
         engine = Engine(features, **self._options)
         engine._recipe.token = self._recipe.token
         return engine
@@ -188,6 +188,20 @@ class Engine:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
+
+
+def options_of(engine: Engine) -> Mapping[str, Any]:
+    """The keyword arguments that it was built with."""
+    return engine._options
+
+
+def prepare_for_step(engine: Engine, batch: object, shared: object) -> tuple[Batch, list[LearnerInput] | None]:
+    """What a lookup pooled, and what its learners were given. The lookup has already counted it."""
+    trace: list[Any] = []
+    bags = engine._preparer.prepare(batch, shared, trace).batch
+    if isinstance(batch, Batch) and batch._preparation is not None:
+        return bags, batch._preparation.learner_inputs
+    return bags, [LearnerInput(*entry) for entry in trace]
 
 
 def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, object]) -> Mapping[str, str]:

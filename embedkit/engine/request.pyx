@@ -227,3 +227,13 @@ cdef class Runner:
         preparer.count(prepared)
         self.skipped += skipped  # the GIL is held from the read to the write
         return out
+
+
+def split_shared(Jagged batch not None):
+    """A prepared batch as (the features of each sample, those of the one shared sample or None).
+
+    Both have every key, with empty bags for the features of the other.
+    """
+    if batch.selection is None or batch.size == 1 or all([source.size == batch.size for source in batch.sources]):
+        return batch, None
+    return only_keys_of_size(batch, batch.size), only_keys_of_size(batch, 1)

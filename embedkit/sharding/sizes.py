@@ -1,6 +1,7 @@
 """Exact byte counts for tables, shards, their buffers and their caches."""
 
 import math
+from typing import Any
 
 from ..formats import FLOAT32, LAYOUTS, layout_of, layout_of_columns
 from ..table import TableSpec
@@ -10,6 +11,7 @@ __all__ = [
     "cache_bytes",
     "input_bytes",
     "is_cached",
+    "optimizer_bytes",
     "output_bytes",
     "resident_bytes",
     "shard_bytes",
@@ -29,6 +31,11 @@ def tensor_bytes(rows: int, dim: int, format: str) -> int:
 def shard_bytes(spec: TableSpec, rows: range, columns: range) -> int:
     """Bytes in a shard. Every column shard has its own copy of the scales and biases, and so is never compact."""
     return len(rows) * layout_of_columns(LAYOUTS[spec.format], spec.dim, columns).row_bytes(len(columns))
+
+
+def optimizer_bytes(spec: TableSpec, optimizer: Any) -> int:
+    """Bytes in the state that one of `embedkit.training`'s optimizers keeps for a table. It is always float32."""
+    return sum(FLOAT32.itemsize * math.prod(shape) for shape in optimizer.__state_shapes__(spec.rows, spec.dim))
 
 
 def _ids(spec: TableSpec, rows: range, batch_size: int) -> int:

@@ -6,11 +6,12 @@ from typing import Any
 
 from .. import formats
 from .._checks import require
+from .._checks.coerce import Array
 from ..feature import Feature
 from ..protocols import Processor
 from ..registry import make_processor
 from ..table import FilePlace, Table, TableSpec, mapped_table
-from .container import DTYPES, Container, Tensor, parse_json
+from .container import DTYPES, Container, Tensor, dtype_code, parse_json
 
 VERSION = 2
 ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a vocabulary is treated like a table
@@ -101,6 +102,12 @@ class ModelFile:
             chunks = (self.container.file.read(tensor.offset + p.start, p.stop - p.start) for p in parts)
             if checksum(chunks) != self.manifest["tensors"][name].get("crc32"):
                 raise ValueError(f"damaged: tensor {name!r} does not match its checksum")
+
+    def read_into(self, out: Array, name: str) -> None:
+        tensor = self._tensor(name)
+        if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), out.shape):
+            raise ValueError(f"tensor {name!r} is {tensor}, not {dtype_code(out.dtype)}{list(out.shape)}")
+        self.container.file.read_into(out, tensor.offset)
 
     def _table(self, spec: TableSpec, mmap: bool) -> Table:
         name = f"tables.{spec.name}"

@@ -22,6 +22,11 @@ from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checksum
 Observer = Callable[[Table, Table], None]
 
 
+class TrainingState(NamedTuple):
+    settings: Mapping[str, Any]
+    arrays: Mapping[str, Array]
+
+
 class _Pending(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
@@ -88,6 +93,7 @@ def write_model(
     *,
     optimize: bool = False,
     observe: Observer | None = None,
+    training: TrainingState | None = None,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, _Pending] = {}
@@ -101,6 +107,10 @@ def write_model(
             (spec.rows, layout.row_items(spec.dim)),
             _table_chunks(table, spec, optimize, observe),
         )
+    if training is not None:
+        manifest["training"] = training.settings
+        for name, array in training.arrays.items():
+            tensors[f"training.{name}"] = _Pending(dtype_code(array.dtype), array.shape, [array])
     manifest["tensors"] = {
         name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": checksum([])} for name, tensor in tensors.items()
     }
