@@ -118,3 +118,63 @@ def agree(contenders):
         result = result.float().numpy() if isinstance(result, torch.Tensor) else result.astype(np.float32)
         np.testing.assert_allclose(result, expected, rtol=0, atol=0.02 * np.abs(expected).max(), err_msg=name)
     return contenders
+
+
+def training_tbe(tables, optimizer, lr):
+    """FBGEMM's trainable tables, with bounds checks off. Its backward pass makes the step."""
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        ComputeDevice,
+        SplitTableBatchedEmbeddingBagsCodegen,
+    )
+
+    kinds = {"SGD": "EXACT_SGD", "Adagrad": "EXACT_ADAGRAD", "RowwiseAdagrad": "EXACT_ROWWISE_ADAGRAD"}
+    module = SplitTableBatchedEmbeddingBagsCodegen(
+        [(table.rows, table.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for table in tables],
+        optimizer=EmbOptimType[kinds[optimizer]],
+        learning_rate=lr,
+        eps=1e-8,
+        bounds_check_mode=BoundsCheckMode.NONE,
+        device="cpu",
+    )
+    for weights, table in zip(module.split_embedding_weights(), tables, strict=True):
+        weights.detach().copy_(tensor(table.data))
+
+    def step(grad, ids, offsets, weights=None):
+        with torch.enable_grad():
+            module(ids, offsets, weights).backward(grad)
+
+    return step, module.split_embedding_weights()
+
+
+def sparse_adam(tables, lr):
+    """PyTorch's sparse gradients and `SparseAdam`, called as `training_tbe` is."""
+    weights = [torch.nn.Parameter(tensor(table.data).clone()) for table in tables]
+    optimizer = torch.optim.SparseAdam(weights, lr)
+
+    def step(grad, ids, offsets, per_id=None):
+        pooled, size = [], len(grad)
+        with torch.enable_grad():
+            for index, table in enumerate(weights):
+                starts = offsets[index * size : (index + 1) * size + 1]
+                span = slice(starts[0], starts[-1])
+                options = {
+                    "mode": "sum",
+                    "sparse": True,
+                    "per_sample_weights": None if per_id is None else per_id[span],
+                }
+                pooled.append(F.embedding_bag(ids[span], table, starts[:-1] - starts[0], **options))
+            optimizer.zero_grad()
+            torch.cat(pooled, dim=1).backward(grad)
+        optimizer.step()
+
+    return step, weights
+
+
+def training_peer(tables, optimizer, lr):
+    """The fastest peer that has this optimizer: (its name, a function that steps, its tables)."""
+    return (
+        ("PyTorch", *sparse_adam(tables, lr))
+        if optimizer == "Adam"
+        else ("FBGEMM", *training_tbe(tables, optimizer, lr))
+    )

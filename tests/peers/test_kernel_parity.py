@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from reference import BITS, FLOATS, POOLINGS, T
+from reference import FLOATS, POOLINGS, T
 
 import embedkit as ek
 from benchmarks import peers
@@ -16,7 +16,7 @@ def operator(format, action):
     return getattr(torch.ops.quantized, f"embedding_bag_{PREPACK[format]}_{action}")
 
 
-@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("format", PREPACK)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("dim", [4, 12, 64, 100, 264])
 def test_prepack_and_unpack_give_the_same_bytes(rng, format, dtype, dim):
@@ -62,7 +62,7 @@ def test_float_lookups(rng, pooling, padding_id, dtype):
     np.testing.assert_array_equal(ek.embedding(table, ids), F.embedding(ids, table).float().detach())
 
 
-@pytest.mark.parametrize("format", ["float32", *BITS])
+@pytest.mark.parametrize("format", ["float32", *PREPACK])
 def test_weighted_sums(rng, format):
     table = reference.table(rng, 20, 36, format)
     ids, offsets = reference.bags(rng, 20, rng.integers(0, 9, 50))
