@@ -99,3 +99,58 @@ def test_a_sound_backend_conforms():
 def test_a_faulty_backend_is_caught(backend, message):
     with pytest.raises(AssertionError, match=message):
         check_backend(backend)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        ek.processors.Cross(7),
+        ek.processors.Hash(7),
+        ek.processors.Bucketize([2.5, 7]),
+        ek.processors.Remap(["4", "9"]),
+        ek.processors.PositionWeighted([0.5, 0, -30]),
+        ek.processors.PositionWeighted([0.5, 2, 3], replace=True),
+    ],
+    ids=repr,
+)
+def test_processors_of_every_kind_conform(processor):
+    check_processor(processor)
+
+
+def test_a_processor_may_need_weights_or_combine_keys():
+    def heavy(batch):
+        return batch.keep(batch.weights > 1)
+
+    def first_if_larger(batch):
+        return batch["a"].keep(batch["a"].ids > batch["b"].ids)
+
+    check_processor(heavy, needs_weights=True)
+    check_processor(first_if_larger, combines_keys=True)
+    with pytest.raises(AssertionError, match="must combine them into one"):
+        check_processor(lambda batch: batch, combines_keys=True)
+    with pytest.raises(AssertionError, match="depend on the other bags"):
+        check_processor(lambda b: b["a"].replace(weights=b["b"].ids - b["b"].ids.min(initial=9)), combines_keys=True)
+
+
+def learner(change=lambda given, own: (given, own), **methods):
+    class Learner(ek.processors.PositionWeighted):
+        def backward(self, batch, grad):
+            return change(*super().backward(batch, grad))
+
+    return type("Learner", (Learner,), methods)([0.5, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("processor", "message"),
+    [
+        (learner(lambda given, own: (given, {"weights": 1.05 * own["weights"]})), r"for weights\[\d\], where a small"),
+        (learner(lambda given, own: (None, own)), "its input's weights"),
+        (learner(lambda given, own: (given, {})), "but the parameters are"),
+        (learner(parameters=lambda self: {"weights": np.ones(3, np.float32)}), "where a small change gives 0"),
+        (learner(parameters=lambda self: {"weights": np.ones(3)}), "must be a writable, contiguous float32"),
+        (learner(state=lambda self: ek.ProcessorState("position_weighted", {"weights": [0.5, 2, 3]})), "has learned"),
+    ],
+)
+def test_a_faulty_backward_is_caught(processor, message):
+    with pytest.raises(AssertionError, match=message):
+        check_processor(processor)
