@@ -1,29 +1,115 @@
-"""Weights that decay with age, for bags ordered from oldest to newest."""
+"""Weights that decay with age: by position in a bag, or by real timestamps."""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import embedkit as ek
 
-__all__ = ["Recency"]
+__all__ = ["Recency", "TimeDecay"]
+
+Array = NDArray[Any]
 
 
 class Recency:
-    """Leaves the last id of a bag as it is, and halves the weight every `half_life` ids before it."""
+    """Leaves the last id of a bag as it is, and halves the weight every `half_life` ids before it.
 
-    def __init__(self, half_life: float) -> None:
-        if not 0 < half_life < float("inf"):
-            raise ValueError(f"half_life must be a positive number, not {half_life!r}")
-        self.half_life = float(half_life)
+    A `Trainer` learns the logarithm of a factor on the half-life, so that it stays positive.
+    """
+
+    def __init__(self, half_life: float, *, log_factor: Any = (0,)) -> None:
+        self._log_factor = np.zeros(1, np.float32)
+        self.half_life = half_life
+        self._log_factor[:] = log_factor
+
+    @property
+    def half_life(self) -> float:
+        """With what has been learned."""
+        return self._first_half_life * math.exp(self._log_factor[0])
+
+    @half_life.setter
+    def half_life(self, value: float) -> None:
+        if not 0 < value < float("inf"):
+            raise ValueError(f"half_life must be a positive number, not {value!r}")
+        self._first_half_life, self._log_factor[0] = float(value), 0
+
+    def _ages(self, batch: ek.Batch) -> tuple[ek.Batch, Array]:
+        """The bags to weigh, and the age of each of their ids."""
+        return batch, np.repeat(batch.lengths, batch.lengths) - 1 - batch.positions
 
     def __call__(self, batch: ek.Batch) -> ek.Batch:
-        age = np.repeat(batch.lengths, batch.lengths) - 1 - batch.positions
-        decay = np.exp2(-age / self.half_life)
-        return batch.replace(weights=decay if batch.weights is None else decay * batch.weights)
+        bags, ages = self._ages(batch)
+        decay = np.exp2(-ages / self.half_life)
+        return bags.replace(weights=decay if bags.weights is None else decay * bags.weights)
+
+    def parameters(self) -> dict[str, Array]:
+        return {"log_factor": self._log_factor}
+
+    def backward(self, batch: ek.Batch, grad: Array) -> tuple[Array | None, dict[str, Array]]:
+        bags, ages = self._ages(batch)
+        halvings = ages / self.half_life
+        through_decay = grad * np.exp2(-halvings)
+        own = math.log(2) * np.sum(through_decay * halvings * (1 if bags.weights is None else bags.weights))
+        # The weights of any further keys, which come after these, have no effect.
+        given = None if batch.weights is None else np.pad(through_decay, (0, len(batch.ids) - len(grad)))
+        return given, {"log_factor": np.array([own])}
+
+    def _learned(self) -> dict[str, Array]:
+        return {"log_factor": self._log_factor} if self._log_factor[0] else {}
 
     def state(self) -> ek.ProcessorState:
-        return ek.ProcessorState("recency", {"half_life": self.half_life})
+        return ek.ProcessorState("recency", {"half_life": self._first_half_life}, self._learned())
+
+
+class TimeDecay(Recency):
+    """Halves a weight every `half_life` seconds before the newest time in its bag.
+
+    It comes first in a feature with `key=(ids, times)`, where times are whole Unix seconds, one for each id. With a
+    third key that has one time for each sample, ages count from that instead, and a later time has age 0.
+    A processor that learns must end its chain, and a `Remap` often follows this one, so it learns only with `learn`.
+    """
+
+    combines_keys = True
+
+    def __init__(self, half_life: float, *, learn: bool = False, log_factor: Any = (0,)) -> None:
+        super().__init__(half_life, log_factor=log_factor)
+        self.learn = bool(learn)
+
+    def _ages(self, batch: ek.Batch) -> tuple[ek.Batch, Array]:
+        if len(batch.keys) not in (2, 3):
+            raise ValueError(f"it takes the keys (ids, times) or (ids, times, now), not {batch.keys}")
+        bags, lengths = batch[batch.keys[0]], batch[batch.keys[0]].lengths.astype(np.int64)
+        times = _seconds(batch, batch.keys[1], lengths)
+        if len(batch.keys) == 3:
+            now = np.repeat(_seconds(batch, batch.keys[2], np.ones_like(lengths)), lengths)
+        else:
+            newest = np.maximum.reduceat(times, bags.offsets[:-1][lengths > 0].astype(np.int64))
+            now = np.repeat(newest, lengths[lengths > 0])
+        # Subtracted as integers, since a float32 has steps of two minutes here. Unsigned, so that nothing overflows.
+        return bags, (now.view(np.uint64) - np.minimum(times, now).view(np.uint64)).astype(np.float64)
+
+    def parameters(self) -> dict[str, Array]:
+        return super().parameters() if self.learn else {}
+
+    def state(self) -> ek.ProcessorState:
+        return ek.ProcessorState(
+            "time_decay", {"half_life": self._first_half_life, "learn": self.learn}, self._learned()
+        )
+
+
+def _seconds(batch: ek.Batch, key: str, lengths: Array) -> Array:
+    times = batch[key]
+    if len(times.ids) and times.kinds[key] != "id":
+        raise TypeError(f"{key!r} must hold whole Unix seconds or timestamps, not {times.kinds[key]}")
+    if (wrong := times.lengths != lengths).any():
+        sample = wrong.argmax()
+        raise ValueError(f"sample {sample} has {times.lengths[sample]} times in {key!r}, and needs {lengths[sample]}")
+    return times.ids.astype(np.int64)
 
 
 @ek.hookimpl
-def embedkit_processors() -> dict[str, type[Recency]]:
-    return {"recency": Recency}
+def embedkit_processors() -> dict[str, Callable[..., Recency]]:
+    return {"recency": Recency, "time_decay": TimeDecay}

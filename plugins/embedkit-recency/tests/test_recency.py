@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 import embedkit as ek
 from embedkit.testing import check_processor
+from embedkit.training import Adam, Trainer
 
 
 def test_it_conforms():
@@ -16,3 +18,42 @@ def test_weights_halve_with_age():
 def test_half_life_must_be_positive():
     with pytest.raises(ValueError, match="half_life"):
         ek.make_processor("recency", half_life=0)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_time_decay_conforms(learn):
+    check_processor(ek.make_processor("time_decay", half_life=3, learn=learn))
+
+
+def test_time_decay_is_exact_to_the_second_and_is_saved(tmp_path):
+    start, titles = 1_798_000_001, ek.processors.Remap(["a", "b", "c"])
+    chain, table = [ek.make_processor("time_decay", half_life=1), titles], ek.Table("t", np.eye(3))
+    keys = {"since newest": ("seen", "at"), "since now": ("seen", "at", "now")}
+    ek.save(
+        ek.Engine([ek.Feature(name, table, key=key, processors=chain) for name, key in keys.items()]), tmp_path / "m"
+    )
+    request = {"seen": [[], ["a", "b", "c"]], "at": [[], [start + 1, start + 3, start]]}
+    result = ek.load(tmp_path / "m").lookup(request, shared={"now": [start + 2]})
+    assert result.tolist() == [[0] * 6, [0.25, 1, 0.125, 0.5, 1, 0.25]]
+
+
+def test_times_must_match_their_ids():
+    decay = ek.make_processor("time_decay", half_life=1)
+    with pytest.raises(ValueError, match="sample 1 has 1 times in 'at', and needs 2"):
+        decay(ek.Batch.from_lists({"seen": [[1], [2, 3]], "at": [[5], [6]]}))
+    with pytest.raises(TypeError, match="'at' must hold whole Unix seconds"):
+        decay(ek.Batch.from_lists({"seen": [[1]], "at": [["2026-01-01"]]}))
+
+
+def test_the_half_life_is_learned_and_saved(tmp_path):
+    rng = np.random.default_rng(0)
+    table, recency = ek.Table("t", rng.normal(size=(20, 8))), ek.make_processor("recency", half_life=9)
+    truth = ek.Engine([ek.Feature("seen", table, processors=[ek.make_processor("recency", half_life=2)])])
+    trainer = Trainer(ek.Engine([ek.Feature("seen", table, processors=[recency])]), {}, processors=Adam(0.05))
+    for _ in range(200):
+        batch = {"seen": rng.integers(0, 20, (16, 6))}
+        trainer.step(batch, trainer.engine.lookup(batch) - truth.lookup(batch))
+    trainer.save(tmp_path / "m")
+    assert (
+        ek.load(tmp_path / "m").features[0].processors[0].half_life == recency.half_life == pytest.approx(2, abs=0.01)
+    )
