@@ -12,6 +12,7 @@ from .gradients import embedding_bag_backward, unary_embedding_bag_backward
 from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
 from .protocols import Backend, Processor, ProcessorState, hookimpl
 from .registry import make_processor
+from .search import score, top_k
 from .sizing import choose_formats
 from .storage.model import load, save
 from .table import Table, TableSpec
@@ -40,9 +41,11 @@ __all__ = [
     "prepack",
     "processors",
     "save",
+    "score",
     "sharding",
     "testing",
     "to_bfloat16",
+    "top_k",
     "training",
     "unary_embedding_bag",
     "unary_embedding_bag_backward",

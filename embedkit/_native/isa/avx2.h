@@ -26,6 +26,19 @@ EK_INLINE mask vless(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
 EK_INLINE mask vequal(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
 EK_INLINE vec vselect(mask where, vec yes, vec no) { return _mm256_blendv_ps(no, yes, where); }
 EK_INLINE int vall(mask where) { return _mm256_movemask_ps(where) == 0xFF; }
+EK_INLINE uint32_t vbits(mask where) { return _mm256_movemask_ps(where); }
+
+/* A blend does the work of a second shuffle, and more of the CPU's units can do one. */
+EK_INLINE vec fold_two(vec a, vec b) { return vadd(_mm256_blend_ps(a, b, 0xCC), _mm256_shuffle_ps(a, b, 0x4E)); }
+
+EK_INLINE vec vfold_four(const vec *a) {
+    vec first = fold_two(a[0], a[1]), second = fold_two(a[2], a[3]);
+    return vadd(_mm256_shuffle_ps(first, second, 0x88), _mm256_shuffle_ps(first, second, 0xDD));
+}
+
+EK_INLINE vec vsum_folded(const vec *a) {
+    return vadd(_mm256_blend_ps(a[0], a[1], 0xF0), _mm256_permute2f128_ps(a[0], a[1], 0x21));
+}
 
 /* maxps returns its second operand when either is NaN, so only a NaN in `b` needs help. */
 EK_INLINE vec vmax_nan(vec a, vec b) {
@@ -68,6 +81,7 @@ EK_INLINE vec spread_codes(uint32_t word, int bits) {
 
 EK_INLINE vec vload_u4(const void *p) { return spread_codes(u32_at(p), 4); }
 EK_INLINE vec vload_u2(const void *p) { return spread_codes(u32_at(p), 2); }
+EK_INLINE vec vdecode_u4(const void *p, vec scale, vec bias) { return vfma_once(vload_u4(p), scale, bias); }
 
 /* Masking in place needs no shift. Even lanes take four codes of the first eight, odd lanes of the next. */
 EK_INLINE vec vload_mixed_u4(const void *p, int which) {

@@ -34,6 +34,18 @@ EK_INLINE mask vless(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ)
 EK_INLINE mask vequal(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
 EK_INLINE vec vselect(mask where, vec yes, vec no) { return _mm512_mask_blend_ps(where, no, yes); }
 EK_INLINE int vall(mask where) { return where == 0xFFFF; }
+EK_INLINE uint32_t vbits(mask where) { return where; }
+
+/* A blend does the work of a second shuffle, and more of the CPU's units can do one. */
+EK_INLINE vec fold_two(vec a, vec b) { return vadd(_mm512_mask_blend_ps(0xCCCC, a, b), _mm512_shuffle_ps(a, b, 0x4E)); }
+EK_INLINE vec fold_quads(vec a, vec b) { return vadd(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD)); }
+
+EK_INLINE vec vfold_four(const vec *a) {
+    vec first = fold_two(a[0], a[1]), second = fold_two(a[2], a[3]);
+    return vadd(_mm512_shuffle_ps(first, second, 0x88), _mm512_shuffle_ps(first, second, 0xDD));
+}
+
+EK_INLINE vec vsum_folded(const vec *a) { return fold_quads(fold_quads(a[0], a[1]), fold_quads(a[2], a[3])); }
 
 /* maxps returns its second operand when either is NaN, so only a NaN in `b` needs help. */
 EK_INLINE vec vmax_nan(vec a, vec b) { return _mm512_mask_max_ps(b, vequal(b, b), b, a); }
@@ -61,6 +73,14 @@ EK_INLINE vec vload_u4(const void *p) {
 #define NIBBLE_SHIFT(j) ((j) % 2 * 4)
     __m512i bytes = _mm512_shuffle_epi8(_mm512_set1_epi64(u64_at(p)), BY_LANE(BYTE_OF_CODE));
     return low_codes(_mm512_srlv_epi32(bytes, BY_LANE(NIBBLE_SHIFT)), 4);
+}
+
+/* The sixteen values are worked out once for a row, and then looked up. Each lane gets the word with its code. */
+EK_INLINE vec vdecode_u4(const void *p, vec scale, vec bias) {
+#define WORD_SHIFT(j) ((j) % 8 * 4)
+    __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(u32_at(p)), 0xFF00, u32_at((const char *)p + 4));
+    vec values = vfma(_mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15), scale, bias);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, BY_LANE(WORD_SHIFT)), values);
 }
 
 EK_INLINE vec vload_u2(const void *p) {

@@ -38,6 +38,17 @@ EK_INLINE vec vselect(mask where, vec yes, vec no) {
     return (vec){vbslq_f32(where.low, yes.low, no.low), vbslq_f32(where.high, yes.high, no.high)};
 }
 
+EK_INLINE uint32_t vbits(mask where) {
+    return vaddvq_u32((where.low & (uint32x4_t){1, 2, 4, 8}) | (where.high & (uint32x4_t){16, 32, 64, 128}));
+}
+
+EK_INLINE vec vfold_four(const vec *a) {
+    return (vec){vpaddq_f32(vpaddq_f32(a[0].low, a[1].low), vpaddq_f32(a[2].low, a[3].low)),
+                 vpaddq_f32(vpaddq_f32(a[0].high, a[1].high), vpaddq_f32(a[2].high, a[3].high))};
+}
+
+EK_INLINE vec vsum_folded(const vec *a) { return (vec){vaddq_f32(a[0].low, a[0].high), vaddq_f32(a[1].low, a[1].high)}; }
+
 EK_INLINE float vmin_across(vec a) { return vminvq_f32(vminq_f32(a.low, a.high)); }
 EK_INLINE float vmax_across(vec a) { return vmaxvq_f32(vmaxq_f32(a.low, a.high)); }
 

@@ -62,6 +62,25 @@ EK_INLINE int vall(mask where) {
     return (all[0] & all[1] & all[2] & all[3]) != 0;
 }
 
+EK_INLINE uint32_t vbits(mask where) {
+    i32x4 bits = {0};
+    EACH_QUAD bits |= where.quads[q] & ((i32x4){1, 2, 4, 8} << 4 * q);
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+EK_INLINE f32x4 add_pairs(f32x4 a, f32x4 b) { return (f32x4){a[0], a[2], b[0], b[2]} + (f32x4){a[1], a[3], b[1], b[3]}; }
+
+EK_INLINE vec vfold_four(const vec *a)
+    QUADWISE(vec, add_pairs(add_pairs(a[0].quads[q], a[1].quads[q]), add_pairs(a[2].quads[q], a[3].quads[q])))
+
+EK_INLINE f32x4 add_quads(vec a) {
+    f32x4 sum = a.quads[0];
+    for (int q = 1; q < LANES / 4; q++) sum += a.quads[q];
+    return sum;
+}
+
+EK_INLINE vec vsum_folded(const vec *a) QUADWISE(vec, add_quads(a[q]))
+
 EK_INLINE float vmin_across(vec a) {
     f32x4 x = a.quads[0];
     for (int q = 1; q < LANES / 4; q++) x = vmin_quad(x, a.quads[q]);

@@ -41,6 +41,11 @@ cdef extern from * nogil:
     mask vequal(vec a, vec b)
     vec vselect(mask where, vec yes, vec no)
     bint vall(mask where)
+    uint32_t vbits(mask where)  # bit j is lane j
+
+    # The sums of the lanes of LANES vectors, in two steps. Every vector's lanes are added in the same order.
+    vec vfold_four(const vec* a)  # in each quad of lanes, that quad's sum in a[0], a[1], a[2] and a[3]
+    vec vsum_folded(const vec* folded)  # from LANES / 4 of those, the whole sums in order
 
     # Each of these reads or writes LANES columns.
     vec vload_f32(const void* p)
@@ -50,6 +55,7 @@ cdef extern from * nogil:
     vec vload_i8(const void* p)
     vec vload_u4(const void* p)
     vec vload_u2(const void* p)  # may read two bytes more, which a row's trailer provides
+    vec vdecode_u4(const void* p, vec scale, vec bias)  # vfma_once of vload_u4, for factors alike in all lanes
     void vstore_f32(void* p, vec a)
     void vstream_f32(void* p, vec a)  # aligned; where the CPU can, it does not first fetch the line
     void end_streaming()  # makes those stores visible to other threads

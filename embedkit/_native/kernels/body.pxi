@@ -2,11 +2,12 @@
 # Functions marked inline always are, so a constant argument yields a specialized loop.
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, NAN, sqrtf
+from libc.math cimport INFINITY, NAN, sqrt, sqrtf
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from ..runtime.abi cimport *
+from ..runtime.ranks cimport rank_of, score_of
 from ..runtime.traits cimport *
 from .simd cimport *
 
@@ -31,8 +32,14 @@ include "quantize/grids.pxi"
 include "quantize/range_search.pxi"
 include "quantize/compact.pxi"
 include "quantize/quantize.pxi"
+include "score/dots.pxi"
+include "score/extremes.pxi"
+include "score/score.pxi"
+include "score/selection.pxi"
+include "score/search.pxi"
 
 cdef Kernels exported = Kernels(
     lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert, collect=collect, update=update,
+    score=score_ids, search=search_rows,
 )
 kernels = PyCapsule_New(&exported, "embedkit.kernels", NULL)

@@ -37,6 +37,7 @@ cdef enum:
     TERMS_AHEAD = 8  # the same for a gradient's sources
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
+    SCORED_ROWS = 64  # the most in a block, which has a bit for each in one word
 
 
 cdef struct Rows:
@@ -126,6 +127,23 @@ cdef struct Update:  # what to do with a table's gradient
     int64_t* rows  # for WRITE_OUT
 
 
+cdef struct Queries:  # float32 rows that start on cache lines, and are filled up to the next with zeros
+    const float* data
+    int64_t padded_dim
+
+
+cdef struct TopK:  # for the best rows of a table, which may be one stretch of a longer one
+    Rows table
+    int64_t first_row  # the number of its first row in the longer table
+    Queries queries  # for a cosine, each has length 1 or 0
+    bint cosine
+    const char* allowed  # a truth value for each row of `table`, or NULL
+    const int64_t* excluded  # each query's rows in rising order, or NULL
+    const int64_t* excluded_offsets
+    uint64_t* heaps  # `k` ranks for each query; see ranks.pxd
+    int64_t k
+
+
 cdef struct Kernels:  # each returns a count, or a negative status
     int lanes
     int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
@@ -141,6 +159,15 @@ cdef struct Kernels:  # each returns a count, or a negative status
     int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize, void* scratch) noexcept nogil
     # From any format to float32, from float32 to a 16-bit float, or from int8_compact to int8. Counts the rows.
     int64_t (*convert)(const Rows* source, const Rows* target) noexcept nogil
+    # out[i] = row ids[i] times its bag's query, for i in start..stop, which begin in `bag`.
+    # The offsets are checked int64 values that no other thread can change.
+    int64_t (*score)(
+        const Rows*, const Bags*, Queries, int64_t bag, int64_t start, int64_t stop, char* out, void* scratch
+    ) noexcept nogil
+    # Offers rows start..stop to the heaps of queries first..last.
+    int64_t (*search)(
+        const TopK*, int64_t first, int64_t last, int64_t start, int64_t stop, void* scratch
+    ) noexcept nogil
 
 
 cdef inline int64_t pool_scratch_bytes(int64_t dim, int out_format) noexcept nogil:
@@ -165,6 +192,11 @@ cdef inline int64_t source_count(const Use* use) noexcept nogil:
 cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
     """Four rows of float32."""
     return 16 * source_pitch(dim)
+
+
+cdef inline int64_t score_scratch_bytes(Queries queries, bint search) noexcept nogil:
+    """One unpacked row, and for a search a block of them."""
+    return 4 * queries.padded_dim * (1 + search * SCORED_ROWS)
 
 
 cdef inline bint is_large(const Rows* table) noexcept nogil:

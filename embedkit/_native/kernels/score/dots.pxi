@@ -1,0 +1,165 @@
+# The dot products of a block of up to SCORED_ROWS rows with one query, or with a few at once:
+#
+#     for each four rows:
+#         for each vector of columns:  totals[query, row] += the row's values * the query's      (in registers)
+#         fold the four rows' totals into one vector
+#     add up the lanes of the folded vectors, for LANES rows at a time
+#
+# Codes are turned into the very values that `unpack` gives before they are multiplied. It would be quicker to take
+# scale * sum(codes * query) + bias * sum(query), but those two terms can cancel and leave mostly rounding error.
+#
+# Every pair of a row and a query goes through the same operations in the same order, wherever it lies in a block and
+# whether or not the row was unpacked first. So a score depends on nothing but its row and its query.
+
+cdef enum:
+    FOURS = SCORED_ROWS >> 2  # in a block
+    QUERY_TILE = LANES >> 2  # queries whose totals, for four rows each, take half of the registers
+
+
+cdef struct ScoredBlock:
+    const uintptr_t* rows
+    const uintptr_t* upcoming  # upcoming[i] is the row to prefetch while rows[i] is read
+    int64_t reach  # the bytes from that row's start in which every cache line's worth gets a prefetch
+    int64_t count  # from 1 to SCORED_ROWS
+    int64_t dim
+    int format
+
+
+cdef inline vec load_values(const char* p, Factors factors, int format) noexcept nogil:
+    if format == INT4:
+        return vdecode_u4(p, factors.scale, factors.bias)
+    return unpacked(load(p, format), factors, format)
+
+
+cdef inline void dot_four_rows(
+    vec* totals, const uintptr_t* rows, int64_t dim, Queries queries, int query_count, int format
+) noexcept nogil:
+    """totals[4 * query + row] gets the products of that pair, to be added up across its lanes."""
+    cdef Factors factors[4]
+    cdef vec columns[QUERY_TILE]
+    cdef vec values
+    cdef RowEnd end
+    cdef int64_t k, whole = dim // LANES
+    cdef int row, query
+    for row in range(4):
+        factors[row] = load_factors(<const char*>rows[row], bytes_of(dim, format), format)
+        for query in range(query_count):
+            totals[4 * query + row] = vsplat(0)
+    for k in range(whole):
+        for query in range(query_count):
+            columns[query] = vload_f32(queries.data + query * queries.padded_dim + k * LANES)
+        for row in range(4):
+            values = load_values(<const char*>rows[row] + k * vector_bytes(format), factors[row], format)
+            for query in range(query_count):
+                totals[4 * query + row] = vfma(values, columns[query], totals[4 * query + row])
+    if query_count == 1 and dim % LANES:  # several queries only meet unpacked rows, which are padded as they are
+        end = row_end(dim, format, True)
+        for row in range(4):
+            values = unpacked(load_end(<const char*>rows[row], end, format), factors[row], format)
+            totals[row] = vfma(values, vload_f32(queries.data + whole * LANES), totals[row])
+
+
+cdef inline bint sum_folded(float* sums, vec* folded, int64_t count) noexcept nogil:
+    """Writes whole vectors. Returns True only if every sum is finite."""
+    cdef vec some, every = vsplat(0)
+    cdef int64_t i
+    for i in range((count + 3) // 4, vectors_in(count) * (LANES // 4)):
+        folded[i] = vsplat(0)
+    for i in range(vectors_in(count)):
+        some = vsum_folded(folded + i * (LANES // 4))
+        vstore_f32(sums + i * LANES, some)
+        every = vadd(every, some)
+    return vall(vequal(vsub(every, every), vsplat(0)))
+
+
+cdef bint dot_stored_as(Tag* tag, float* dots, const ScoredBlock* shared_block, Queries query) noexcept nogil:
+    cdef ScoredBlock block = shared_block[0]
+    cdef vec folded[FOURS]
+    cdef vec totals[4]
+    cdef uintptr_t rows[4]
+    cdef int64_t four, offset
+    cdef int row
+    for four in range((block.count + 3) // 4):
+        for row in range(4):
+            rows[row] = block.rows[min(4 * four + row, block.count - 1)]  # the last row fills up the last four
+        offset = 0
+        while offset < block.reach:
+            for row in range(4):
+                prefetch_far(block.upcoming[4 * four + row] + offset)
+            offset += CACHE_LINE
+        dot_four_rows(totals, rows, block.dim, query, 1, format_of(tag))
+        folded[four] = vfold_four(totals)
+    return sum_folded(dots, folded, block.count)
+
+
+cdef int dot_stored(float* dots, const ScoredBlock* block, Queries query) noexcept nogil:
+    """One query's dots with rows as they are stored. Returns whether all are surely finite, or NO_KERNEL."""
+    if block.format == FLOAT32:
+        return dot_stored_as(<Float32*>NULL, dots, block, query)
+    if block.format == FLOAT16:
+        return dot_stored_as(<Float16*>NULL, dots, block, query)
+    if block.format == BFLOAT16:
+        return dot_stored_as(<BFloat16*>NULL, dots, block, query)
+    if block.format == INT8:
+        return dot_stored_as(<Int8*>NULL, dots, block, query)
+    if block.format == INT4:
+        return dot_stored_as(<Int4*>NULL, dots, block, query)
+    if block.format == INT2:
+        return dot_stored_as(<Int2*>NULL, dots, block, query)
+    if block.format == INT8_COMPACT:
+        return dot_stored_as(<Int8Compact*>NULL, dots, block, query)
+    return NO_KERNEL
+
+
+cdef inline bint dot_unpacked(
+    float* dots, const float* values, int64_t count, Queries queries, int query_count
+) noexcept nogil:
+    """dots[query * SCORED_ROWS + row], for rows laid out like the queries. Returns whether all are surely finite."""
+    cdef vec folded[QUERY_TILE][FOURS]
+    cdef vec totals[4 * QUERY_TILE]
+    cdef uintptr_t rows[4]
+    cdef int64_t four
+    cdef int row, query
+    cdef bint finite = True
+    for four in range((count + 3) // 4):
+        for row in range(4):
+            rows[row] = <uintptr_t>(values + (4 * four + row) * queries.padded_dim)
+        dot_four_rows(totals, rows, vectors_in(queries.padded_dim) * LANES, queries, query_count, FLOAT32)
+        for query in range(query_count):
+            folded[query][four] = vfold_four(totals + 4 * query)
+    for query in range(query_count):
+        finite &= sum_folded(dots + query * SCORED_ROWS, folded[query], count)
+    return finite
+
+
+cdef inline void sum_squares(float* sums, const float* values, int64_t count, int64_t padded_dim) noexcept nogil:
+    cdef vec folded[FOURS]
+    cdef vec totals[4]
+    cdef vec some
+    cdef int64_t four, k
+    cdef int row
+    for four in range((count + 3) // 4):
+        for row in range(4):
+            totals[row] = vsplat(0)
+        for k in range(padded_dim // LANES):
+            for row in range(4):
+                some = vload_f32(values + (4 * four + row) * padded_dim + k * LANES)
+                totals[row] = vfma(some, some, totals[row])
+        folded[four] = vfold_four(totals)
+    sum_folded(sums, folded, count)
+
+
+cdef inline Queries queries_from(Queries queries, int64_t first) noexcept nogil:
+    queries.data += first * queries.padded_dim
+    return queries
+
+
+cdef inline int64_t unpack_rows(
+    float* values, int64_t padded_dim, const Rows* table, uintptr_t first, int64_t count
+) noexcept nogil:
+    """`count` neighbouring rows, from the address of the first."""
+    cdef Rows source = table[0], target = Rows(
+        data=<char*>values, count=count, dim=table.dim, stride=4 * padded_dim, row_bytes=4 * table.dim, format=FLOAT32
+    )
+    source.data, source.count = <char*>first, count
+    return convert(&source, &target)

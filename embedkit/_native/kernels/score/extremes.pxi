@@ -1,0 +1,45 @@
+# Rows whose values are too large or too small for sums in float32. They are rare, and are worked out again in float64,
+# where no product of two float32 values overflows or underflows.
+#
+# A dot that overflowed on its way is infinite or NaN, and so shows itself. A row whose length cannot be trusted is
+# given a NaN for it, so that its cosines do the same.
+
+cdef float LEAST_SQUARES = 2.0 ** -80  # from here up, squares that underflowed are too small to matter
+
+
+cdef double dot_in_float64(const float* a, const float* b, int64_t dim) noexcept nogil:
+    cdef double total = 0
+    cdef int64_t column
+    for column in range(dim):
+        total += <double>a[column] * b[column]
+    return total
+
+
+cdef void mend_scores(
+    float* scores, const ScoredBlock* block, const Rows* table, const float* query, bint cosine, float* values
+) noexcept nogil:
+    """Work out again each score that is not finite. `values` has room for one row."""
+    cdef int64_t i
+    cdef double score
+    for i in range(block.count):
+        if not -FLT_MAX <= scores[i] <= FLT_MAX:
+            unpack_rows(values, table.dim, table, block.rows[i], 1)
+            score = dot_in_float64(values, query, table.dim)
+            scores[i] = <float>(score / sqrt(dot_in_float64(values, values, table.dim)) if cosine else score)
+
+
+cdef bint invert_lengths(float* inverses, const float* values, int64_t count, int64_t padded_dim) noexcept nogil:
+    """1 / length for unpacked rows, or 0 for a zero row. Returns False if some row was given NaN."""
+    cdef float squares[SCORED_ROWS]
+    cdef const float* row
+    cdef int64_t i
+    cdef bint trusted = True
+    sum_squares(squares, values, count, padded_dim)
+    for i in range(vectors_in(count)):
+        vstore_f32(inverses + i * LANES, vdiv(vsplat(1), vsqrt(vload_f32(squares + i * LANES))))
+    for i in range(count):
+        if unlikely(not LEAST_SQUARES <= squares[i] <= FLT_MAX):
+            row = values + i * padded_dim
+            inverses[i] = 0 if dot_in_float64(row, row, padded_dim) == 0 else NAN
+            trusted &= inverses[i] == 0
+    return trusted
