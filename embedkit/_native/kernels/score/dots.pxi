@@ -17,9 +17,9 @@ cdef enum:
 
 
 cdef struct ScoredBlock:
-    const uintptr_t* rows
+    const uintptr_t* rows  # filled up to a multiple of four, with any of the table's rows
     const uintptr_t* upcoming  # upcoming[i] is the row to prefetch while rows[i] is read
-    int64_t reach  # the bytes from that row's start in which every cache line's worth gets a prefetch
+    int64_t reach  # how many of that row's bytes to prefetch, which may be none
     int64_t count  # from 1 to SCORED_ROWS
     int64_t dim
     int format
@@ -32,12 +32,13 @@ cdef inline vec load_values(const char* p, Factors factors, int format) noexcept
 
 
 cdef inline void dot_four_rows(
-    vec* totals, const uintptr_t* rows, int64_t dim, Queries queries, int query_count, int format
+    vec* totals, vec* squares, const uintptr_t* rows, int64_t dim, Queries queries, int query_count, int format
 ) noexcept nogil:
-    """totals[4 * query + row] gets the products of that pair, to be added up across its lanes."""
+    """totals[4 * query + row] gets that pair's products, and squares[row], unless NULL, the row's squares."""
     cdef Factors factors[4]
     cdef vec columns[QUERY_TILE]
     cdef vec values
+    cdef mask in_row
     cdef RowEnd end
     cdef int64_t k, whole = dim // LANES
     cdef int row, query
@@ -45,6 +46,8 @@ cdef inline void dot_four_rows(
         factors[row] = load_factors(<const char*>rows[row], bytes_of(dim, format), format)
         for query in range(query_count):
             totals[4 * query + row] = vsplat(0)
+        if squares:
+            squares[row] = vsplat(0)
     for k in range(whole):
         for query in range(query_count):
             columns[query] = vload_f32(queries.data + query * queries.padded_dim + k * LANES)
@@ -52,11 +55,18 @@ cdef inline void dot_four_rows(
             values = load_values(<const char*>rows[row] + k * vector_bytes(format), factors[row], format)
             for query in range(query_count):
                 totals[4 * query + row] = vfma(values, columns[query], totals[4 * query + row])
+            if squares:
+                squares[row] = vfma(values, values, squares[row])
     if query_count == 1 and dim % LANES:  # several queries only meet unpacked rows, which are padded as they are
         end = row_end(dim, format, True)
+        in_row = vless(vload_f32(LANE_NUMBERS), vsplat(dim % LANES))
         for row in range(4):
             values = unpacked(load_end(<const char*>rows[row], end, format), factors[row], format)
+            if has_bias(format):  # which is what a missing code stands for
+                values = vselect(in_row, values, vsplat(0))
             totals[row] = vfma(values, vload_f32(queries.data + whole * LANES), totals[row])
+            if squares:
+                squares[row] = vfma(values, values, squares[row])
 
 
 cdef inline bint sum_folded(float* sums, vec* folded, int64_t count) noexcept nogil:
@@ -72,42 +82,55 @@ cdef inline bint sum_folded(float* sums, vec* folded, int64_t count) noexcept no
     return vall(vequal(vsub(every, every), vsplat(0)))
 
 
-cdef bint dot_stored_as(Tag* tag, float* dots, const ScoredBlock* shared_block, Queries query) noexcept nogil:
-    cdef ScoredBlock block = shared_block[0]
-    cdef vec folded[FOURS]
+cdef inline void fold_stored(
+    vec* folded, vec* folded_squares, ScoredBlock block, Queries query, int format, bint with_squares
+) noexcept nogil:
     cdef vec totals[4]
-    cdef uintptr_t rows[4]
+    cdef vec squares[4]
     cdef int64_t four, offset
     cdef int row
     for four in range((block.count + 3) // 4):
-        for row in range(4):
-            rows[row] = block.rows[min(4 * four + row, block.count - 1)]  # the last row fills up the last four
         offset = 0
         while offset < block.reach:
             for row in range(4):
                 prefetch_far(block.upcoming[4 * four + row] + offset)
             offset += CACHE_LINE
-        dot_four_rows(totals, rows, block.dim, query, 1, format_of(tag))
+        dot_four_rows(totals, &squares[0] if with_squares else NULL, block.rows + 4 * four, block.dim, query, 1, format)
         folded[four] = vfold_four(totals)
+        if with_squares:
+            folded_squares[four] = vfold_four(squares)
+
+
+cdef bint dot_stored_as(Tag* tag, float* dots, float* squares, const ScoredBlock* block, Queries query) noexcept nogil:
+    cdef vec folded[FOURS]
+    cdef vec folded_squares[FOURS]
+    if squares:
+        fold_stored(folded, folded_squares, block[0], query, format_of(tag), True)
+        sum_folded(squares, folded_squares, block.count)
+    else:
+        fold_stored(folded, NULL, block[0], query, format_of(tag), False)
     return sum_folded(dots, folded, block.count)
 
 
-cdef int dot_stored(float* dots, const ScoredBlock* block, Queries query) noexcept nogil:
-    """One query's dots with rows as they are stored. Returns whether all are surely finite, or NO_KERNEL."""
+cdef int dot_stored(float* dots, float* squares, const ScoredBlock* block, Queries query) noexcept nogil:
+    """One query's dots with rows as they are stored, and unless `squares` is NULL, each row's dot with itself.
+
+    Returns whether all of `dots` are surely finite, or NO_KERNEL.
+    """
     if block.format == FLOAT32:
-        return dot_stored_as(<Float32*>NULL, dots, block, query)
+        return dot_stored_as(<Float32*>NULL, dots, squares, block, query)
     if block.format == FLOAT16:
-        return dot_stored_as(<Float16*>NULL, dots, block, query)
+        return dot_stored_as(<Float16*>NULL, dots, squares, block, query)
     if block.format == BFLOAT16:
-        return dot_stored_as(<BFloat16*>NULL, dots, block, query)
+        return dot_stored_as(<BFloat16*>NULL, dots, squares, block, query)
     if block.format == INT8:
-        return dot_stored_as(<Int8*>NULL, dots, block, query)
+        return dot_stored_as(<Int8*>NULL, dots, squares, block, query)
     if block.format == INT4:
-        return dot_stored_as(<Int4*>NULL, dots, block, query)
+        return dot_stored_as(<Int4*>NULL, dots, squares, block, query)
     if block.format == INT2:
-        return dot_stored_as(<Int2*>NULL, dots, block, query)
+        return dot_stored_as(<Int2*>NULL, dots, squares, block, query)
     if block.format == INT8_COMPACT:
-        return dot_stored_as(<Int8Compact*>NULL, dots, block, query)
+        return dot_stored_as(<Int8Compact*>NULL, dots, squares, block, query)
     return NO_KERNEL
 
 
@@ -124,29 +147,12 @@ cdef inline bint dot_unpacked(
     for four in range((count + 3) // 4):
         for row in range(4):
             rows[row] = <uintptr_t>(values + (4 * four + row) * queries.padded_dim)
-        dot_four_rows(totals, rows, vectors_in(queries.padded_dim) * LANES, queries, query_count, FLOAT32)
+        dot_four_rows(totals, NULL, rows, vectors_in(queries.padded_dim) * LANES, queries, query_count, FLOAT32)
         for query in range(query_count):
             folded[query][four] = vfold_four(totals + 4 * query)
     for query in range(query_count):
         finite &= sum_folded(dots + query * SCORED_ROWS, folded[query], count)
     return finite
-
-
-cdef inline void sum_squares(float* sums, const float* values, int64_t count, int64_t padded_dim) noexcept nogil:
-    cdef vec folded[FOURS]
-    cdef vec totals[4]
-    cdef vec some
-    cdef int64_t four, k
-    cdef int row
-    for four in range((count + 3) // 4):
-        for row in range(4):
-            totals[row] = vsplat(0)
-        for k in range(padded_dim // LANES):
-            for row in range(4):
-                some = vload_f32(values + (4 * four + row) * padded_dim + k * LANES)
-                totals[row] = vfma(some, some, totals[row])
-        folded[four] = vfold_four(totals)
-    sum_folded(sums, folded, count)
 
 
 cdef inline Queries queries_from(Queries queries, int64_t first) noexcept nogil:

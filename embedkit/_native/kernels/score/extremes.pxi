@@ -4,7 +4,7 @@
 # A dot that overflowed on its way is infinite or NaN, and so shows itself. A row whose length cannot be trusted is
 # given a NaN for it, so that its cosines do the same.
 
-cdef float LEAST_SQUARES = 2.0 ** -80  # from here up, squares that underflowed are too small to matter
+cdef float LEAST_SQUARES = 2.0 ** -80  # above this, squares that underflowed are too small to matter
 
 
 cdef double dot_in_float64(const float* a, const float* b, int64_t dim) noexcept nogil:
@@ -28,18 +28,20 @@ cdef void mend_scores(
             scores[i] = <float>(score / sqrt(dot_in_float64(values, values, table.dim)) if cosine else score)
 
 
-cdef bint invert_lengths(float* inverses, const float* values, int64_t count, int64_t padded_dim) noexcept nogil:
-    """1 / length for unpacked rows, or 0 for a zero row. Returns False if some row was given NaN."""
-    cdef float squares[SCORED_ROWS]
-    cdef const float* row
+cdef bint invert_lengths(
+    float* inverses, const float* squares, const ScoredBlock* block, const Rows* table, float* values
+) noexcept nogil:
+    """1 / length for each row, or 0 for a zero row. Returns False if some row was given NaN."""
+    cdef vec some
     cdef int64_t i
-    cdef bint trusted = True
-    sum_squares(squares, values, count, padded_dim)
-    for i in range(vectors_in(count)):
-        vstore_f32(inverses + i * LANES, vdiv(vsplat(1), vsqrt(vload_f32(squares + i * LANES))))
-    for i in range(count):
-        if unlikely(not LEAST_SQUARES <= squares[i] <= FLT_MAX):
-            row = values + i * padded_dim
-            inverses[i] = 0 if dot_in_float64(row, row, padded_dim) == 0 else NAN
+    cdef bint trusted = True, usual = True
+    for i in range(vectors_in(block.count)):
+        some = vload_f32(squares + i * LANES)
+        usual &= vall(vless(vsplat(LEAST_SQUARES), some)) & vall(vless(some, vsplat(INFINITY)))
+        vstore_f32(inverses + i * LANES, vdiv(vsplat(1), vsqrt(some)))
+    for i in range(0 if usual else block.count):
+        if not LEAST_SQUARES < squares[i] < INFINITY:
+            unpack_rows(values, table.dim, table, block.rows[i], 1)
+            inverses[i] = 0 if dot_in_float64(values, values, table.dim) == 0 else NAN
             trusted &= inverses[i] == 0
     return trusted

@@ -9,29 +9,29 @@ cdef int64_t score_ids(
     void* scratch,
 ) noexcept nogil:
     cdef const int64_t* offsets = <const int64_t*>bags.offsets
+    cdef IdRule every_id = IdRule(padding_id=0, padded=False, skip_bad_ids=False)
     cdef CheckedIds checked
     cdef float dots[SCORED_ROWS]
-    cdef uintptr_t upcoming[SCORED_ROWS]
+    cdef uintptr_t rows[SCORED_ROWS]
     cdef ScoredBlock block
     cdef int64_t i, done, finite, ahead = ids_ahead(table)
     checked.skipped = 0
-    block.upcoming = upcoming
+    block.rows = rows
     block.dim, block.format, block.reach = table.dim, table.format, 0
     if is_large(table):  # a row that does not start on a cache line can end in one more
         block.reach = table.row_bytes + (CACHE_LINE - 1 if (<uintptr_t>table.data | table.stride) % CACHE_LINE else 0)
-    memset(upcoming, 0, sizeof(upcoming))
     while start < stop:
-        if not check_ids(&checked, table, IdRule(0, False, False), bags, start, min(stop - start, <int64_t>MOST_CHECKED)):
+        if not check_ids(&checked, table, every_id, bags, start, min(stop - start, <int64_t>MOST_CHECKED)):
             return BAD_INPUT
         done = 0
         while done < checked.count:
             while offsets[bag + 1] <= start:
                 bag += 1
-            block.rows = checked.addresses + done
             block.count = min(<int64_t>SCORED_ROWS, checked.count - done, offsets[bag + 1] - start)
-            for i in range(block.count):  # a copy, since these are read four at a time, and so past the last
-                upcoming[i] = block.rows[i + ahead]
-            finite = dot_stored(dots, &block, queries_from(queries, bag))
+            for i in range((block.count + 3) // 4 * 4):
+                rows[i] = checked.addresses[done + min(i, block.count - 1)]
+            block.upcoming = checked.addresses + done + ahead - 3  # so that a last, short four stays in the array
+            finite = dot_stored(dots, NULL, &block, queries_from(queries, bag))
             if finite < 0:
                 return finite
             if not finite:

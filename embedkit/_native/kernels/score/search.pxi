@@ -1,24 +1,26 @@
 # Searching a range of rows for a range of queries:
 #
 #     for each block of allowed rows:
-#         one query:           score the rows as they are stored                      (dots.pxi)
-#         several, or cosines: unpack the block once, where it stays in the L1 cache,
-#                              and score it with QUERY_TILE queries at a time
-#         offer each query's scores to its heap                                       (selection.pxi)
+#         one query:  score the rows as they are stored                                               (dots.pxi)
+#         several:    unpack the block once, into the L1 cache, and score it with QUERY_TILE at a time
+#         offer each query's scores to its heap                                                       (selection.pxi)
+#
+# One query mostly waits for memory. Its blocks take rows from the four quarters of the range in turn, because the
+# hardware fetches four streams at once faster than one, with or without our prefetches.
 
 cdef enum:
     UNPACKED_BYTES = 1 << 14  # half of a small L1 cache
 
 
 cdef struct Searcher:  # one call's state
-    const TopK* task
-    ScoredBlock block
+    float scores[QUERY_TILE * SCORED_ROWS]
+    float squares[SCORED_ROWS]
+    float inverse_lengths[SCORED_ROWS]
     int64_t numbers[SCORED_ROWS]  # of the block's rows
     uintptr_t addresses[SCORED_ROWS]
-    uintptr_t upcoming[SCORED_ROWS]
-    float scores[QUERY_TILE * SCORED_ROWS]
-    float inverse_lengths[SCORED_ROWS]
+    ScoredBlock block
     bint lengths_trusted
+    const TopK* task
     float* spare_row
     float* unpacked
 
@@ -28,35 +30,26 @@ cdef inline int64_t take_rows(Searcher* searcher, int64_t start, int64_t stop, i
     cdef const char* allowed = searcher.task.allowed
     cdef Rows table = searcher.task.table
     cdef int64_t i, count = 0
-    cdef uintptr_t address = address_of(&table, start), ahead = ids_ahead(&table) * table.stride
-    if allowed == NULL:
-        count = min(most, stop - start)
-        for i in range(SCORED_ROWS):
-            searcher.numbers[i], searcher.addresses[i], searcher.upcoming[i] = start + i, address, address + ahead
-            address += table.stride
-        start += count
-    else:
-        while start < stop and count < most:
-            searcher.numbers[count] = start
-            count += allowed[start] != 0
-            start += 1
-        for i in range(count):
-            searcher.addresses[i] = address_of(&table, searcher.numbers[i])
-            searcher.upcoming[i] = searcher.addresses[i] + ahead
+    while start < stop and count < most:
+        searcher.numbers[count] = start
+        count += allowed == NULL or allowed[start] != 0
+        start += 1
+    for i in range((count + 3) // 4 * 4):
+        searcher.addresses[i] = address_of(&table, searcher.numbers[min(i, count - 1)])
     searcher.block.count = count
     return start
 
 
-cdef inline int64_t unpack_block(Searcher* searcher) noexcept nogil:
+cdef int score_stored(Searcher* searcher, int64_t query) noexcept nogil:
+    """As `dot_stored`, and for cosines it also finds the rows' lengths."""
     cdef const TopK* task = searcher.task
-    cdef int64_t i, count = searcher.block.count, padded_dim = task.queries.padded_dim
-    cdef int64_t together = count if searcher.numbers[count - 1] - searcher.numbers[0] == count - 1 else 1
-    for i in range(count // together):
-        if unpack_rows(searcher.unpacked + i * padded_dim, padded_dim, &task.table, searcher.addresses[i], together) < 0:
-            return NO_KERNEL
-    if task.cosine:
-        searcher.lengths_trusted = invert_lengths(searcher.inverse_lengths, searcher.unpacked, count, padded_dim)
-    return 0
+    cdef float* squares = &searcher.squares[0] if task.cosine else NULL
+    cdef int finite = dot_stored(searcher.scores, squares, &searcher.block, queries_from(task.queries, query))
+    if task.cosine and finite >= 0:
+        searcher.lengths_trusted = invert_lengths(
+            searcher.inverse_lengths, squares, &searcher.block, &task.table, searcher.spare_row
+        )
+    return finite
 
 
 cdef inline void offer_dots(Searcher* searcher, int64_t query, float* scores, bint finite) noexcept nogil:
@@ -75,50 +68,74 @@ cdef inline void offer_dots(Searcher* searcher, int64_t query, float* scores, bi
     keep_best(task, query, scores, searcher.numbers, searcher.block.count)
 
 
-cdef void search_unpacked(Searcher* searcher, int64_t first, int64_t last) noexcept nogil:
+cdef int64_t search_stored(Searcher* searcher, int64_t query) noexcept nogil:
+    cdef int finite = score_stored(searcher, query)
+    if finite < 0:
+        return finite
+    offer_dots(searcher, query, searcher.scores, finite)
+    return 0
+
+
+cdef inline int64_t search_quarters(Searcher* searcher, int64_t query, int64_t start, int64_t blocks) noexcept nogil:
+    """Search this many whole blocks' worth of rows, all allowed, from `start` on."""
+    cdef int64_t i, _block, step = FOURS * searcher.task.table.stride
+    searcher.block.count = SCORED_ROWS
+    for i in range(SCORED_ROWS):
+        searcher.numbers[i] = start + i % 4 * blocks * FOURS + i // 4
+        searcher.addresses[i] = address_of(&searcher.task.table, searcher.numbers[i])
+    for _block in range(blocks):
+        if search_stored(searcher, query) < 0:
+            return NO_KERNEL
+        for i in range(SCORED_ROWS):
+            searcher.numbers[i] += FOURS
+            searcher.addresses[i] += step
+    return 0
+
+
+cdef int64_t search_unpacked(Searcher* searcher, int64_t first, int64_t last) noexcept nogil:
+    cdef const TopK* task = searcher.task
     cdef Queries queries
-    cdef int64_t i, taken
+    cdef int64_t i, taken, count = searcher.block.count, padded_dim = task.queries.padded_dim
+    cdef int64_t together = count if searcher.numbers[count - 1] - searcher.numbers[0] == count - 1 else 1
+    cdef uintptr_t row
     cdef bint finite
+    for i in range(count // together):
+        row = searcher.addresses[i]
+        if unpack_rows(searcher.unpacked + i * padded_dim, padded_dim, &task.table, row, together) < 0:
+            return NO_KERNEL
+    if task.cosine and score_stored(searcher, first) < 0:  # only for the lengths
+        return NO_KERNEL
     while first < last:
-        queries = queries_from(searcher.task.queries, first)
+        queries = queries_from(task.queries, first)
         taken = QUERY_TILE if last - first >= QUERY_TILE else 1
         if taken == 1:
-            finite = dot_unpacked(searcher.scores, searcher.unpacked, searcher.block.count, queries, 1)
+            finite = dot_unpacked(searcher.scores, searcher.unpacked, count, queries, 1)
         else:
-            finite = dot_unpacked(searcher.scores, searcher.unpacked, searcher.block.count, queries, QUERY_TILE)
+            finite = dot_unpacked(searcher.scores, searcher.unpacked, count, queries, QUERY_TILE)
         for i in range(taken):
             offer_dots(searcher, first + i, searcher.scores + i * SCORED_ROWS, finite)
         first += taken
+    return 0
 
 
 cdef int64_t search_rows(
     const TopK* task, int64_t first, int64_t last, int64_t start, int64_t stop, void* scratch
 ) noexcept nogil:
     cdef Searcher searcher
-    cdef int64_t status, padded_dim = task.queries.padded_dim, most = SCORED_ROWS
-    cdef bint as_stored = last - first == 1 and not task.cosine
+    cdef int64_t status = 0, padded_dim = task.queries.padded_dim, most = SCORED_ROWS, blocks = (stop - start) // most
     memset(&searcher, 0, sizeof(searcher))
     searcher.task, searcher.lengths_trusted = task, True
     searcher.spare_row, searcher.unpacked = <float*>scratch, <float*>scratch + padded_dim
     searcher.block.rows = searcher.addresses
-    searcher.block.upcoming = searcher.upcoming
-    searcher.block.reach = task.table.row_bytes if is_large(&task.table) else 0
     searcher.block.dim, searcher.block.format = task.table.dim, task.table.format
-    if not as_stored:
+    if last - first > 1:
         most = min(most, max(1, UNPACKED_BYTES // (4 * padded_dim * LANES)) * LANES)
         memset(searcher.unpacked, 0, most * 4 * padded_dim)  # unpacking leaves each row's padding alone
-    while start < stop:
+    elif task.allowed == NULL:
+        status = search_quarters(&searcher, first, start, blocks)
+        start += blocks * SCORED_ROWS
+    while start < stop and status == 0:
         start = take_rows(&searcher, start, stop, most)
-        if searcher.block.count == 0:
-            break
-        if as_stored:
-            status = dot_stored(searcher.scores, &searcher.block, queries_from(task.queries, first))
-        else:
-            status = unpack_block(&searcher)
-        if status < 0:
-            return status
-        if as_stored:
-            offer_dots(&searcher, first, searcher.scores, status)
-        else:
-            search_unpacked(&searcher, first, last)
-    return 0
+        if searcher.block.count:
+            status = search_unpacked(&searcher, first, last) if last - first > 1 else search_stored(&searcher, first)
+    return status
