@@ -27,7 +27,7 @@ def machine():
     cpu = f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family', 'unknown')})"
     virtual = ", virtual machine" if "hypervisor" in fields.get("flags", "") else ""
     versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec")
+        f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu")
     )
     yield {
         "Hardware": f"{cpu}, {os.cpu_count()} cores{virtual}",

@@ -20,7 +20,7 @@ METRICS = ("dot", "cosine")
 
 
 def _unit_length(queries: Array) -> Array:
-    """Each row of a float64 matrix at length 1, or 0. Dividing by its largest value first keeps the squares in range."""
+    """Each row of a float64 matrix at length 1, or 0. Dividing by its largest value keeps the squares in range."""
     largest = np.abs(queries).max(axis=1, keepdims=True)
     scaled = queries / np.where(largest, largest, 1)
     lengths: Array = np.maximum(np.sqrt(np.square(scaled).sum(axis=1, keepdims=True)), 1)

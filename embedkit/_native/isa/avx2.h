@@ -82,6 +82,8 @@ EK_INLINE vec spread_codes(uint32_t word, int bits) {
 EK_INLINE vec vload_u4(const void *p) { return spread_codes(u32_at(p), 4); }
 EK_INLINE vec vload_u2(const void *p) { return spread_codes(u32_at(p), 2); }
 EK_INLINE vec vdecode_u4(const void *p, vec scale, vec bias) { return vfma_once(vload_u4(p), scale, bias); }
+EK_INLINE vec vto_decoded_order(vec a) { return a; }
+EK_INLINE vec vfrom_decoded_order(vec a) { return a; }
 
 /* Masking in place needs no shift. Even lanes take four codes of the first eight, odd lanes of the next. */
 EK_INLINE vec vload_mixed_u4(const void *p, int which) {

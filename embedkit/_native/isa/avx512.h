@@ -75,13 +75,18 @@ EK_INLINE vec vload_u4(const void *p) {
     return low_codes(_mm512_srlv_epi32(bytes, BY_LANE(NIBBLE_SHIFT)), 4);
 }
 
-/* The sixteen values are worked out once for a row, and then looked up. Each lane gets the word with its code. */
+/* The sixteen values are worked out once for a row, and then looked up. A broadcast load is free, and gives even
+ * lanes the first eight codes and odd lanes the rest. */
 EK_INLINE vec vdecode_u4(const void *p, vec scale, vec bias) {
-#define WORD_SHIFT(j) ((j) % 8 * 4)
-    __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(u32_at(p)), 0xFF00, u32_at((const char *)p + 4));
+#define WORD_SHIFT(j) ((j) / 2 * 4)
     vec values = vfma(_mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15), scale, bias);
-    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, BY_LANE(WORD_SHIFT)), values);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(_mm512_set1_epi64(u64_at(p)), BY_LANE(WORD_SHIFT)), values);
 }
+
+#define DECODED_COLUMN(j) ((j) / 2 + (j) % 2 * 8)
+#define DECODED_LANE(j) ((j) % 8 * 2 + (j) / 8)
+EK_INLINE vec vto_decoded_order(vec a) { return _mm512_permutexvar_ps(BY_LANE(DECODED_COLUMN), a); }
+EK_INLINE vec vfrom_decoded_order(vec a) { return _mm512_permutexvar_ps(BY_LANE(DECODED_LANE), a); }
 
 EK_INLINE vec vload_u2(const void *p) {
 #define PAIR_SHIFT(j) (2 * (j))

@@ -6,6 +6,9 @@ EK_INLINE words wzero(void) { return 0; }
 EK_INLINE int wany_negative(words a) { return a >> 63; }
 
 EK_INLINE vec vdecode_u4(const void *p, vec scale, vec bias) { return vfma_once(vload_u4(p), scale, bias); }
+EK_INLINE vec vto_decoded_order(vec a) { return a; }
+EK_INLINE vec vfrom_decoded_order(vec a) { return a; }
+
 EK_INLINE vec vload_mixed_u4(const void *p, int which) { return vload_u4((const char *)p + LANES / 2 * which); }
 EK_INLINE vec vmixed_scale(vec scale, int which) { return scale; }
 EK_INLINE vec vunmix_u4(vec first, vec second, int which) { return which ? second : first; }

@@ -55,7 +55,6 @@ cdef extern from * nogil:
     vec vload_i8(const void* p)
     vec vload_u4(const void* p)
     vec vload_u2(const void* p)  # may read two bytes more, which a row's trailer provides
-    vec vdecode_u4(const void* p, vec scale, vec bias)  # vfma_once of vload_u4, for factors alike in all lanes
     void vstore_f32(void* p, vec a)
     void vstream_f32(void* p, vec a)  # aligned; where the CPU can, it does not first fetch the line
     void end_streaming()  # makes those stores visible to other threads
@@ -86,6 +85,11 @@ cdef extern from * nogil:
     # The same for bfloat16 values, which keep their size.
     vec vload_mixed_bf16(const void* p, int which)
     vec vunmix_bf16(vec first, vec second, int which)
+
+    # vfma_once of vload_u4 and factors that are alike in every lane, but in whatever lane order is fastest.
+    vec vdecode_u4(const void* p, vec scale, vec bias)
+    vec vto_decoded_order(vec a)
+    vec vfrom_decoded_order(vec a)
 
     # A float16 scale and bias as one vector, in a form that vadd and vmul keep.
     vec vload_half_pair(const void* p)

@@ -1,5 +1,7 @@
 """`top_k` and `score`, against a float64 search of the unpacked table."""
 
+import signal
+import threading
 import tracemalloc
 
 import numpy as np
@@ -25,7 +27,9 @@ def exact_scores(table, queries, metric="dot"):
 def assert_best(table, queries, k, metric="dot", exclude=None, allow=None, threads=None):
     found = ek.top_k(table, queries, k, metric=metric, exclude=exclude, allow=allow, threads=threads)
     assert [(array.shape, array.dtype) for array in found] == [((len(queries), k), kind) for kind in ("i8", "f4")]
-    for query, (rows, scores, exact, slack) in enumerate(zip(*found, *exact_scores(table, queries, metric), strict=True)):
+    for query, (rows, scores, exact, slack) in enumerate(
+        zip(*found, *exact_scores(table, queries, metric), strict=True)
+    ):
         eligible = np.ones(table.rows, bool) if allow is None else allow.copy()
         eligible[[] if exclude is None else exclude[query]] = False
         count = min(k, eligible.sum())
@@ -205,7 +209,9 @@ def test_scoring_beside_an_unreadable_page(rng, format, at_end):
         for count, metric, flags in [(1, "dot", None), (1, "dot", allow), (5, "dot", None), (5, "cosine", allow)]:
             expected = ek.top_k(table, queries[:count], 4, metric=metric, allow=flags)
             flags = None if flags is None else fenced(flags, at_end)
-            assert same_bits(ek.top_k(guarded, fenced(queries[:count], at_end), 4, metric=metric, allow=flags), expected)
+            assert same_bits(
+                ek.top_k(guarded, fenced(queries[:count], at_end), 4, metric=metric, allow=flags), expected
+            )
         ids, offsets = reference.bags(rng, table.rows, rng.choice([1, 3, 30, 600], 5))
         ids[:2] = ids[-2:] = 0, table.rows - 1
         arrays = queries, ids.astype([np.int32, np.int64][dim % 3 % 2]), offsets
@@ -259,3 +265,16 @@ def test_top_k_refuses(changes, error, message):
 def test_score_refuses(changes, error, message):
     with pytest.raises(error, match=message):
         ek.score(**{"table": reference.T, "queries": np.ones((2, 4)), "ids": [0, 1, 2], "offsets": [0, 1, 3]} | changes)
+
+
+@pytest.mark.parametrize("count", [1, 64])
+def test_ctrl_c_ends_a_long_search(count):
+    """The whole search would take minutes."""
+    endless = np.broadcast_to(np.ones(1024, np.float32), (2**32, 1024))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            ek.top_k(endless, np.ones((count, 1024)), 3, threads=2)
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -26,6 +26,7 @@ cdef struct ScoredBlock:
 
 
 cdef inline vec load_values(const char* p, Factors factors, int format) noexcept nogil:
+    """int4 columns come in the lane order of `vdecode_u4`."""
     if format == INT4:
         return vdecode_u4(p, factors.scale, factors.bias)
     return unpacked(load(p, format), factors, format)
@@ -51,12 +52,18 @@ cdef inline void dot_four_rows(
     for k in range(whole):
         for query in range(query_count):
             columns[query] = vload_f32(queries.data + query * queries.padded_dim + k * LANES)
+            if format == INT4:
+                columns[query] = vto_decoded_order(columns[query])
         for row in range(4):
             values = load_values(<const char*>rows[row] + k * vector_bytes(format), factors[row], format)
             for query in range(query_count):
                 totals[4 * query + row] = vfma(values, columns[query], totals[4 * query + row])
             if squares:
                 squares[row] = vfma(values, values, squares[row])
+    for row in range(4 if format == INT4 else 0):  # stored rows meet one query at a time
+        totals[row] = vfrom_decoded_order(totals[row])
+        if squares:
+            squares[row] = vfrom_decoded_order(squares[row])
     if query_count == 1 and dim % LANES:  # several queries only meet unpacked rows, which are padded as they are
         end = row_end(dim, format, True)
         in_row = vless(vload_f32(LANE_NUMBERS), vsplat(dim % LANES))
