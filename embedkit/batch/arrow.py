@@ -130,7 +130,7 @@ def _present(array: Any) -> Array:
 
 def _hashes(texts: Any) -> tuple[Array, Array]:
     """The hashes of the texts that are not null, and which those are."""
-    present = _present(texts)
+    present = _present(getattr(texts, "indices", texts))
     places = np.flatnonzero(present)
     if isinstance(texts, pyarrow().DictionaryArray):
         places, texts = texts.indices.drop_null().to_numpy().astype(np.int64), texts.dictionary

@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 from numpy cimport ndarray
 
-from .._native.runtime.abi cimport BAD_INPUT, Bags, bag_stop, id_at, index_type, steps_within, unlikely
+from .._native.runtime.abi cimport BAD_INPUT, NUMBERS, Bags, bag_stop, id_at, index_type, steps_within, unlikely
 from .._native.runtime.arrays cimport data_of
 
 
@@ -17,6 +17,14 @@ cdef struct Filter:
     int64_t padding_id
     int64_t rows  # ids outside this many rows are left out too, unless it is negative
     bint padded
+
+
+cdef inline int64_t padding_bits(int64_t padding_id, int kind) noexcept nogil:
+    """One float makes a whole column numbers, and that must not change which of its values are padding."""
+    cdef double number = padding_id
+    if kind == NUMBERS:
+        memcpy(&padding_id, &number, 8)
+    return padding_id
 
 
 cdef inline Clean clean_of(ndarray ids, ndarray offsets, ndarray weights) noexcept:

@@ -16,12 +16,13 @@ from .kinds import AsNumbers, Kind
 
 def _holds_objects(value: Any) -> bool:
     """Whether this is an array or a pandas Series of Python objects or of text."""
-    dtype = getattr(value, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype.kind in "OUST"
+    return getattr(getattr(value, "dtype", None), "kind", None) in ("O", "U", "S", "T")
 
 
 def _speaks_arrow(column: Any) -> bool:
-    return not _holds_objects(column) and any(hasattr(column, f"__arrow_c_{form}__") for form in ("array", "stream"))
+    """A pandas Series over a NumPy array does too, but only times are worth needing pyarrow for."""
+    in_numpy = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind != "M"
+    return not in_numpy and any(hasattr(column, f"__arrow_c_{form}__") for form in ("array", "stream"))
 
 
 def _check_column(column: Any, what: str) -> Any:
@@ -65,10 +66,12 @@ def _plain_column(bags: Any, as_numbers: AsNumbers) -> Column | None:
     return Column(batch.ids, np.diff(batch.offsets), kind)
 
 
-def _refuse_mixed_text(bags: list[Any], what: str) -> None:
+def _refuse_text(bags: list[Any], what: str, as_numbers: AsNumbers) -> None:
     """Raise if there is text among bags that the compiled builder would not take."""
     lists = [(sample, bag) for sample, bag in enumerate(bags) if isinstance(bag, list | tuple)]
     text = next((item for _, bag in lists for item in bag if isinstance(item, str | bytes)), None)
+    if text is not None and as_numbers is AsNumbers.ALWAYS:
+        raise TypeError(f"{what} holds text, such as {text!r:.40}, not numbers")
     for sample, bag in enumerate(bags if text is not None else []):
         if isinstance(place := builders.pack_texts(items := tuple(bag)), int):
             cause = "is not valid Unicode" if isinstance(items[place], str) else f"is not text, as {text!r:.40} is"
@@ -78,7 +81,7 @@ def _refuse_mixed_text(bags: list[Any], what: str) -> None:
 def _values(bags: list[Any], what: str, as_numbers: AsNumbers) -> tuple[Array, Kind]:
     if plain := _plain_column(bags, as_numbers):
         return plain.values, plain.kind
-    _refuse_mixed_text(bags, what)
+    _refuse_text(bags, what, as_numbers)
     read = [ids_or_numbers(bag, f"{what}, sample {sample}: bag", as_numbers) for sample, bag in enumerate(bags)]
     parts = [_flat(values, what, sample) for sample, (values, _) in enumerate(read)]
     if any(kind is Kind.NUMBERS and values.size for values, kind in read):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._checks.names import listing
 from ..batch import Batch
 from ..feature import Feature
 from .request import same_bags
@@ -18,6 +19,7 @@ class Recipe:
     def __init__(self, features: Sequence[Feature], skip_bad_ids: bool) -> None:
         self.token = os.urandom(16)
         self._features = features  # which keeps the processors alive, and so their ids unique
+        self._names = tuple(feature.name for feature in features)
         self._steps = [
             (f.name, f.key, f.padding_id, tuple(map(id, f.processors)), f.length and (f.length, skip_bad_ids))
             for f in features
@@ -31,6 +33,10 @@ class Recipe:
         other = prepared._preparation.recipe
         if other.token != self.token and other._steps != self._steps:
             raise ValueError("this batch was prepared by an engine with other features or processors; prepare it again")
+        if prepared.keys != self._names:
+            raise ValueError(
+                f"a prepared batch needs a key for each feature, but this one has {listing(prepared.keys)}"
+            )
         return same_bags(prepared)
 
 

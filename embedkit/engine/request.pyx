@@ -7,8 +7,9 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
-from .._native.runtime.abi cimport UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
+from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
 from .._native.runtime.arrays cimport check_apart, check_out, data_of
+from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
 import numpy as np
@@ -123,8 +124,9 @@ cdef class Preparer:
         cdef Bags bags
         cdef int64_t i, count = 0
         source.bags(key, &bags)
-        if not padding.used or not holds_ids(&bags):
+        if not padding.used or bags.kind == TEXT:
             return bags.end - bags.begin
+        padding.id = padding_bits(padding.id, bags.kind)
         for i in range(bags.begin, bags.end):
             count += id_at(&bags, i) != padding.id
         return count

@@ -13,7 +13,9 @@ from .kernels import BucketizeKernel
 
 
 def _checked_edges(value: ArrayLike) -> Array:
-    edges = coerce.array(value, "edges")
+    # NumPy alone would round a list of small and very large integers to floats.
+    all_whole = isinstance(value, list | tuple) and set(map(type, value)) == {int}
+    edges = coerce.integers(value, "edges") if all_whole else coerce.array(value, "edges")
     if not coerce.is_float(edges.dtype) and edges.dtype.kind not in "iu":
         raise TypeError(f"edges must be numbers, not {edges.dtype}")
     edges = frozen_vector(edges if edges.dtype.kind in "iu" else edges.astype(np.float64), "edges")

@@ -27,7 +27,10 @@ class BuiltIn(Mergeable):
 
     def __call__(self, batch: Batch) -> Batch:
         """The processed batch."""
-        return self._kernel(batch)
+        result = self._kernel(batch)
+        if result is not batch and batch._preparation is not None:  # or a lookup would take its rows for raw ids
+            result._preparation = batch._preparation.after_change()
+        return result
 
     def state(self) -> ProcessorState:
         """The name, options and arrays that a model file stores."""

@@ -16,7 +16,7 @@ from .._native.runtime.abi cimport (
     prefetch_far, steps_within,
 )
 from .._native.runtime.arrays cimport as_offsets, data_of, new_vector, shortened
-from ..batch.filtering cimport Clean, Filter, clean_of, compact
+from ..batch.filtering cimport Clean, Filter, clean_of, compact, padding_bits
 from ..batch.id_map cimport IdMap, Slots, first_slot, row_of
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, blank
 from ..batch.xxh64 cimport SEED, xxh64

@@ -15,7 +15,8 @@ cdef class UnpadKernel(ProcessorKernel):
         for key in range(len(flat.keys)):
             out.take_key(flat, key, &bags)
             rule = (<Filter*>self.options)[key * self.per_key]
-            rule.padded &= holds_ids(&bags)
+            rule.padded &= bags.kind != TEXT
+            rule.padding_id = padding_bits(rule.padding_id, bags.kind)
             if compact(out.rest, bags, flat.size, rule) < 0:
                 flat.reject_offsets(key)
         return out.finish()

@@ -147,3 +147,14 @@ def test_cupy_is_imported_only_for_its_backend():
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "True False\n" and 'backend="cuda"' in result.stderr.splitlines()[-1]
+
+
+def test_a_sequence_beside_a_shared_sample(cupy):
+    titles = ek.processors.Remap(["Heat", "Alien", "Up"])
+    recent = ek.Feature("recent", TABLE, pooling=None, length=3, pad="start", processors=[titles])
+    engine = ek.Engine([recent, FEATURES[0]], backend="cuda")
+    request, shared = {"recent": [["Up", "Heat"], [], ["Alien"]]}, {"a": [[0, 4]]}
+    expected = np.repeat([[0, 3, 1, 6], [0, 0, 0, 6], [0, 0, 2, 6]], 4, axis=1)
+    np.testing.assert_array_equal(engine.lookup(request, shared=shared), expected)
+    on_device = engine.lookup(request, shared=shared, out=cupy.empty((3, 16), np.float32))
+    np.testing.assert_array_equal(on_device.get(), expected)

@@ -332,6 +332,25 @@ def test_a_data_frame_is_looked_up_by_partition(client, path):
         lookup_partitions(frame[["y"]], path)
 
 
+def test_a_sequence_spans_the_workers(client):
+    feature = ek.Feature("f", TABLE, pooling=None, length=3, pad="start")
+    engine = ek.Engine([feature], backend=DaskBackend(client, BY_ROWS))
+    assert engine.lookup(BATCH)[:, ::4].tolist() == [[1, 1000, 2], [0, 0, 0], [0, 0, 601]]
+
+
+def test_raw_text_and_numbers_are_looked_up_by_partition(client, tmp_path):
+    features = [
+        ek.Feature("title", TABLE, processors=[ek.processors.Remap(["Heat", "Alien"])]),
+        ek.Feature("price", TABLE, processors=[ek.processors.Bucketize([1, 10])]),
+    ]
+    ek.save(ek.Engine(features), tmp_path / "raw")
+    columns = {"title": ["Alien", None, "Up", "Heat"], "price": [0.5, 10, np.nan, 2]}
+    result = lookup_partitions(dd.from_pandas(pd.DataFrame(columns), npartitions=2), tmp_path / "raw")
+    result = result.compute(scheduler=client)
+    assert np.stack(result["title_embedding"])[:, 0].tolist() == [2, 0, 0, 1]
+    assert np.stack(result["price_embedding"])[:, 0].tolist() == [1, 3, 0, 2]
+
+
 def test_a_model_that_a_worker_cannot_map_whole_is_refused(client, path, tmp_path):
     large, before = tmp_path / "large", pids(client)
     ek.save(ek.Engine([ek.Feature("f", ek.Table("t", np.zeros((int(0.75 * LIMIT) // 1024, 256), np.float32)))]), large)
