@@ -97,6 +97,7 @@ class Backend(Protocol):
 
     An optional attribute `formats` lists the formats of table that it takes; by default, all but
     int8_compact. A backend that does not list that one is given an exact int8 copy of such a table.
+    One that is tied to tables' sizes has `grown(spec)`, which gives `Engine.updated` a backend for a longer table.
     """
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:

@@ -7,7 +7,7 @@ import numpy as np
 from reference import RELEASED_FORMATS
 
 import embedkit as ek
-from embedkit.processors import Modulo, PositionWeighted, Remap, Truncate, Unweighted
+from embedkit.processors import Bucketize, Cross, Hash, Modulo, PositionWeighted, Remap, Truncate, Unweighted
 
 BATCH = ek.Batch.from_lists({"k": [[0, 1, 2], []]}, {"k": [[1, 2, 4], []]})
 # The first column of each feature, for the first sample; row r holds r + 1.
@@ -27,6 +27,29 @@ def small_model():
         {"pooling": "max", "padding_id": 1, "processors": [Modulo(2), Truncate(3), PositionWeighted([2, 1, 0.25])]},
     ]
     return ek.Engine([ek.Feature(f"f{i}", table, key="k", **options[i]) for i, table in enumerate(tables)])
+
+
+RAW_REQUEST = {"title": [["Amélie", "Big", "Heat"], None], "id": [[2**64 - 1, 7], None], "price": [10.5, None]}
+RAW_FIRST_COLUMNS = [3, 0, 2, 1, 7, 3, 5, 3, 13, 30480]
+METADATA = {"trained on": "années 90", "": "two\nlines"}
+
+
+def small_raw_model():
+    """What version 2 added. It is saved with `METADATA`."""
+    table = ek.Table("t", np.repeat(np.arange(1.0, 4)[:, None], 16, axis=1))
+    compact = ek.Table("compact", np.full((2, 16), 30480.0)).astype("int8_compact")
+    titles = Remap(["Heat", "Amélie", ""])
+    features = [
+        ek.Feature("title", table, processors=[titles]),
+        ek.Feature("recent", table, key="title", pooling=None, length=3, pad="start", processors=[titles]),
+        ek.Feature("binary", table, key="title", processors=[Remap([b"\xff", b"Big"], [0, 2], unknown=1)]),
+        ek.Feature("id", table, processors=[Remap([2**64 - 1, 5], [2, 2])]),
+        ek.Feature("hashed", table, key="title", processors=[Hash(3)]),
+        ek.Feature("price", table, processors=[Bucketize([1, 10.5])]),
+        ek.Feature("pair", table, key=("title", "id"), processors=[Cross(3)]),
+        ek.Feature("compact", compact, key="price", processors=[Bucketize([2**60 + 1])]),
+    ]
+    return ek.Engine(features)
 
 
 def split_file(raw):

@@ -67,11 +67,13 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
+    metadata: dict[str, str] = {}
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
         features = tuple(checkpoint_features(arguments.source, arguments.config, scratch))
     else:
-        features = load(arguments.source, verify=True).features  # new checksums must not bless old damage
+        engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
+        features, metadata = engine.features, engine.metadata
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)
@@ -82,7 +84,7 @@ def convert(arguments: Namespace) -> Report:
                 errors[source.name].add(source, converted)
             advance(source.nbytes)
 
-        write_model(arguments.output, features, wanted, optimize=arguments.optimize, observe=observe)
+        write_model(arguments.output, features, wanted, optimize=arguments.optimize, observe=observe, metadata=metadata)
     entries: list[dict[str, Any]] = [
         {
             "name": name,

@@ -96,7 +96,9 @@ def inspect(arguments: Namespace) -> Report:
     if vocabularies:
         rows = [[", ".join(v["features"]), show_bytes(v["bytes"])] for v in vocabularies]
         parts.append(show_table(["vocabulary of", "size"], rows))
+    if model.metadata:
+        parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.metadata.items()]))
     total = sum(entry["bytes"] for entry in [*tables, *processors])
     parts.append(f"Tables and processors take {show_bytes(total)}.")
     data = {"format_version": model.version, "verified": arguments.verify, "tables": tables, "features": features}
-    return Report(data | {"vocabularies": vocabularies, "bytes": total}, "\n\n".join(parts))
+    return Report(data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.metadata}, "\n\n".join(parts))

@@ -24,6 +24,7 @@ from .matching import Matcher
 from .preparation import LearnerInput, Preparation, Recipe
 from .reading import Reader
 from .request import Preparer, Runner, same_bags
+from .updating import with_update
 
 
 class Engine:
@@ -47,6 +48,7 @@ class Engine:
         require.choice(bad_ids, ("raise", "skip"), "bad_ids")
         check_threads(threads)
         self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
+        self._metadata: dict[str, str] = {}
         self._layout = OutputLayout.of(features)
         chosen = registry.factory("backend", backend)() if isinstance(backend, str) else backend
         if isinstance(chosen, type) or not hasattr(chosen, "compile"):
@@ -169,13 +171,57 @@ class Engine:
         """How many bad ids all calls so far have left out."""
         return self._runner.skipped + self._preparer.skipped
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What `save` was given for the file that this engine came from."""
+        return dict(self._metadata)
+
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
         """An engine with every table in `format`, or with the tables of `{name: format}` converted."""
         wanted = formats_by_table(format, self._tables)
         tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
         features = [replace(feature, table=tables[feature.table.name]) for feature in with_own_learners(self._features)]
-        engine = Engine(features, **self._options)
-        engine._recipe.token = self._recipe.token
+        engine = self._successor(features, self._options["backend"])
+        engine._recipe.token = self._recipe.token  # its learners are copies, but it takes the same prepared batches
+        return engine
+
+    def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":
+        """A new engine in which some rows of one table are replaced or added. This one does not change.
+
+        It copies that table, and its `Remap` if that grows. The other tables are shared.
+
+        Args:
+            feature: The name of a feature.
+            ids: Integers or strings, as its key holds them. Those that its `Remap` lacks get new rows at the
+                table's end, for every feature that has both that table and that `Remap`.
+            vectors: Floats of shape (ids, dim), which are stored in the table's format.
+
+        Returns:
+            An engine with the same options and metadata, whose counts start from zero.
+
+        Raises:
+            IndexError: An id is outside the table, and there is no `Remap` to add it to.
+            TypeError: The ids are of another kind than the feature takes.
+            ValueError: Two ids have one row, a vector does not fit the table, or a sharding plan has no room.
+
+        Example:
+            >>> titles = ek.processors.Remap(["Heat"])
+            >>> engine = ek.Engine([ek.Feature("seen", ek.Table("films", [[1.0]]), processors=[titles])])
+            >>> engine.updated("seen", ["Up"], [[2.0]]).lookup({"seen": ["Heat", "Up"]}).tolist()
+            [[1.0], [2.0]]
+        """
+        features, table = with_update(self._features, feature, ids, vectors)
+        backend = self._options["backend"]
+        if table.rows != self._tables[table.name].rows and hasattr(backend, "grown"):
+            backend = backend.grown(table.spec)
+        return self._successor(features, backend)
+
+    def _successor(self, features: Iterable[Feature], backend: str | Backend) -> "Engine":
+        options: dict[str, Any] = self._options | {"backend": backend}
+        engine = Engine(features, **options)
+        engine._metadata = self._metadata
+        if engine._recipe.equals(self._recipe):
+            engine._recipe.token = self._recipe.token
         return engine
 
     def __repr__(self) -> str:
@@ -184,9 +230,11 @@ class Engine:
         return f"Engine([{features}\n], {options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Engine, **self._options), (self._features,), {"token": self._recipe.token}
+        state = {"token": self._recipe.token, "metadata": self._metadata}
+        return partial(Engine, **self._options), (self._features,), state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._metadata = state["metadata"]
         self._recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
 
 

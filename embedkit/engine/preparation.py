@@ -28,10 +28,12 @@ class Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, ((), False), {"token": self.token}
 
+    def equals(self, other: "Recipe") -> bool:
+        return other.token == self.token or other._steps == self._steps
+
     def unwrap(self, prepared: Batch) -> Batch:
         """The bags of a prepared batch, without the mark, if this recipe prepared it."""
-        other = prepared._preparation.recipe
-        if other.token != self.token and other._steps != self._steps:
+        if not self.equals(prepared._preparation.recipe):
             raise ValueError("this batch was prepared by an engine with other features or processors; prepare it again")
         if prepared.keys != self._names:
             raise ValueError(

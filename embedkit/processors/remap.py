@@ -12,7 +12,7 @@ from .._native.runtime.arrays import as_integers
 from ..protocols import Indexed, KernelPart, ProcessorState
 from .builtin import BuiltIn
 from .kernels import RemapKernel
-from .vocabulary import Texts, Vocabulary, count_of, raw_ids, stored_texts
+from .vocabulary import RawIds, Texts, Vocabulary, count_of, raw_ids, stored_texts
 
 
 class Remap(BuiltIn, Indexed):
@@ -77,6 +77,19 @@ class Remap(BuiltIn, Indexed):
         if not isinstance(self._vocabulary.ids, Texts):
             return super().__reduce__()
         return partial(restore_remap, **self._state.options, **self._state.arrays), (type(self),)
+
+
+def including(remap: Remap, ids: RawIds, first_row: int) -> Remap:
+    """A `Remap` that has all these distinct ids, with rows from `first_row` on for those that are new."""
+    vocabulary = remap._vocabulary.including(ids, first_row)
+    if vocabulary is remap._vocabulary:
+        return remap
+    if (largest := remap._largest_id(None)) >= first_row:
+        raise ValueError(f"{remap!r} already gives row {largest}, past the table's end, where new ids would go")
+    grown = object.__new__(type(remap))
+    vars(grown).update(vars(remap))
+    grown._use(vocabulary, remap._unknown)
+    return grown
 
 
 def remap_of(vocabulary: Vocabulary, unknown: str | int, cls: type[Remap] = Remap) -> Remap:

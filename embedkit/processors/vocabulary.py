@@ -15,6 +15,8 @@ from .._native.runtime.forks import cached_property
 from ..batch import builders, id_map
 from .builtin import frozen_vector
 
+FULLEST = 2 / 3  # a hash table starts half full, so only one addition in many has to build it again
+
 
 class Texts(NamedTuple):
     """Strings end to end. Text `i` is `data[offsets[i]:offsets[i + 1]]`, in UTF-8 unless they are `binary`."""
@@ -23,9 +25,11 @@ class Texts(NamedTuple):
     offsets: Array
     binary: bool
 
+    def bytes_at(self, i: int) -> bytes:
+        return self.data[self.offsets[i] : self.offsets[i + 1]].tobytes()
+
     def item(self, i: int) -> str | bytes:
-        raw: bytes = self.data[self.offsets[i] : self.offsets[i + 1]].tobytes()
-        return raw if self.binary else raw.decode()
+        return self.bytes_at(i) if self.binary else self.bytes_at(i).decode()
 
     def hashes(self) -> Array:
         return builders.hash_packed(self.data, self.offsets, np.arange(len(self.offsets) - 1))
@@ -58,6 +62,25 @@ def bits_of(ids: RawIds) -> Array:
 
 def item_of(ids: RawIds, i: int) -> object:
     return ids.item(i) if isinstance(ids, Texts) else int(ids[i])
+
+
+def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
+    """`ids`, and then those at `places` in `more`. They are of one kind, unless there are no `ids`."""
+    if not isinstance(more, Texts):
+        joined = more[places] if isinstance(ids, Texts) else coerce.join_integers([ids, more[places]], "the Remap")
+        joined.flags.writeable = False
+        return joined
+    if not isinstance(ids, Texts):
+        ids = Texts(more.data[:0], more.offsets[:1], more.binary)
+    try:
+        added = raw_ids([more._replace(binary=ids.binary).item(place) for place in places], "ids")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{error.object!r:.80} is not utf-8, so it cannot join a Remap of strings") from None
+    assert isinstance(added, Texts)
+    data = np.concatenate([ids.data, added.data])
+    offsets = np.concatenate([ids.offsets, added.offsets[1:] + len(ids.data)])
+    data.flags.writeable = offsets.flags.writeable = False
+    return Texts(data, offsets, ids.binary)
 
 
 def reject_repeat(ids: RawIds, repeat: int) -> None:
@@ -127,6 +150,37 @@ class Vocabulary:
         if len(slots) <= count_of(ids):
             raise ValueError(f"there are {count_of(ids)} ids, but only {len(slots)} slots")
         return cls(ids, rows, table, int(largest_row[0]))
+
+    def _refuse_namesakes(self, texts: Texts, rows: Array) -> None:
+        """Raise if a text found its row only by having the hash of another."""
+        assert isinstance(self.ids, Texts)
+        places = np.flatnonzero(rows >= 0)
+        owners = rows[places] if self.rows is None else np.flatnonzero(np.isin(self.rows, rows[places]))
+        known = set(map(self.ids.bytes_at, owners.tolist()))
+        for place in places.tolist():
+            if texts.bytes_at(place) not in known:
+                other = self.ids.item(int(np.argmax(self.ids.hashes() == texts.hashes()[place])))
+                raise ValueError(f"ids[{place}], {texts.item(place)!r:.80}, has the same hash as {other!r:.80}")
+
+    def including(self, ids: RawIds, first_row: int) -> Self:
+        """A vocabulary that has all these distinct ids. Those that this one lacks get rows from `first_row` on."""
+        bits = bits_of(ids)
+        found = self.table.rows_of(bits)
+        if isinstance(ids, Texts) and (found >= 0).any():
+            self._refuse_namesakes(ids, found)
+        if not len(new := np.flatnonzero(found < 0)):
+            return self
+        count, new_rows, joined = count_of(self.ids), first_row + np.arange(len(new)), _joined(self.ids, ids, new)
+        rows = None
+        if self.rows is not None or count != first_row:
+            rows = np.concatenate([np.arange(count) if self.rows is None else self.rows, new_rows], dtype=np.int64)
+            rows.flags.writeable = False
+        if count + len(new) > FULLEST * len(self.table.slots):
+            return self.build(joined, rows)
+        table = id_map.IdMap(np.array(self.table.slots))
+        table.add(bits[new], new_rows)
+        table.slots.flags.writeable = False
+        return type(self)(joined, rows, table, max(self.largest_row, int(new_rows[-1])))
 
     @property
     def kind(self) -> str | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ..table import Table, TableSpec
 from . import routing
 from .cover import column_bands
 from .messages import PartialResult, Reply, Task
-from .placement import Plan
+from .placement import Plan, with_more_rows
 from .stores import Serve, ShardSource, open_shards
 
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
@@ -178,6 +178,13 @@ class ShardedBackend:
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         """Load the shards and return the lookup function. `Engine` calls this."""
         return _ShardedLookup(self, self.plan, features, bad_ids, threads)
+
+    def grown(self, spec: TableSpec) -> Self:
+        """A backend for a table that has gained rows, which go to its last shards. `Engine.updated` calls this."""
+        backend = object.__new__(type(self))  # a subclass may take other arguments
+        vars(backend).update(vars(self))
+        ShardedBackend.__init__(backend, with_more_rows(self.plan, spec.name, spec.rows))
+        return backend
 
     def connect(self, loaders: Mapping[str, Callable[[], Serve]]) -> Exchange:
         """Start the workers, and return a function from `{worker: request}` to `{worker: replies}`.

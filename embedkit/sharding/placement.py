@@ -1,7 +1,7 @@
 """Plans: which worker holds which part of each table."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from .._checks import require
 from .._checks.errors import blaming
@@ -106,3 +106,25 @@ class Plan:
             + "\n\n"
             + show_table(["worker", "host", "used, with buffers", "memory"], workers)
         )
+
+
+def with_more_rows(plan: Plan, table: str, rows: int) -> Plan:
+    """The plan for a table that has grown to `rows`. The shards that have its last row take the new ones."""
+    before = next(spec for spec in plan.specs if spec.name == table)
+    after = replace(before, rows=rows)
+
+    def extended(shard: Shard) -> Shard:
+        if shard.table != table or shard.rows.stop != before.rows:
+            return shard
+        span = range(shard.rows.start, rows)
+        nbytes = shard.nbytes if shard.cached else sizes.shard_bytes(after, span, shard.columns)
+        return replace(shard, rows=span, nbytes=nbytes)
+
+    specs = tuple(after if spec is before else spec for spec in plan.specs)
+    try:
+        return replace(plan, specs=specs, shards=tuple(map(extended, plan.shards)))
+    except ValueError as error:
+        raise ValueError(
+            f"the plan has no room for table {table!r} to grow to {rows} rows: {error}; "
+            "update an engine on the CPU backend, and plan again for its tables"
+        ) from None

@@ -1,6 +1,7 @@
 """Saving and loading an engine."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from .._checks.errors import blaming
@@ -12,14 +13,15 @@ from .reader import ModelFile
 from .writer import write_model
 
 
-def save(engine: Engine, path: StrPath) -> None:
+def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write the engine's tables, features and processors as one safetensors file.
 
     The old file stays whole until the new one is, and engines loaded from it keep working.
+    `metadata` comes back as `engine.metadata`; by default, the engine's own is kept.
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
-    write_model(path, engine.features, {})
+    write_model(path, engine.features, {}, metadata=engine.metadata if metadata is None else metadata)
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
@@ -35,4 +37,6 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
             model.verify()
         features = tuple(model.features(mmap))
         tables_of(features)
-    return Engine(features, **engine_options)
+    engine = Engine(features, **engine_options)
+    engine._metadata = model.metadata
+    return engine

@@ -1,7 +1,7 @@
 """Reads a model file. docs/formats.md describes the format."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import formats
@@ -41,6 +41,15 @@ def checksum(chunks: Iterable[Any]) -> str:
     return f"{crc:08x}"
 
 
+def checked_metadata(value: object, error: type[Exception]) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise error(f"metadata must map strings to strings, not be a {type(value).__name__}")
+    for name, text in value.items():
+        if not (isinstance(name, str) and isinstance(text, str)):
+            raise error(f"metadata must map strings to strings, not {name!r:.80} to {text!r:.80}")
+    return dict(value)
+
+
 def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
     if VERSION_KEY not in metadata:
         raise ValueError(
@@ -71,6 +80,7 @@ class ModelFile:
         self.container = container
         self.manifest = _manifest(container.metadata)
         self.version = int(container.metadata[VERSION_KEY])
+        self.metadata = checked_metadata(self.manifest.get("metadata", {}), ValueError)
         for name, entry in self.manifest["tensors"].items():
             tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {name!r}")
             if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):

@@ -16,7 +16,7 @@ from ..protocols import Indexed, Processor, label
 from ..registry import registry
 from ..table import Table, TableSpec
 from .container import build_header, dtype_code
-from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checksum
+from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checked_metadata, checksum
 
 # Called with each chunk of a table, as it was and as it is written.
 Observer = Callable[[Table, Table], None]
@@ -94,10 +94,12 @@ def write_model(
     optimize: bool = False,
     observe: Observer | None = None,
     training: TrainingState | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, _Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
+    manifest["metadata"] = {} if metadata is None else checked_metadata(metadata, TypeError)
     for name, table in tables_of(features).items():
         spec = TableSpec(name, table.rows, table.dim, table_formats.get(name, table.format))
         layout = formats.LAYOUTS[spec.format]
@@ -117,8 +119,8 @@ def write_model(
 
     def header() -> bytes:
         text = json.dumps(manifest, separators=(",", ":"))
-        metadata = {VERSION_KEY: str(VERSION), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
-        return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, metadata)
+        strings = {VERSION_KEY: str(VERSION), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
+        return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
 
     with replacing(path) as file:
 

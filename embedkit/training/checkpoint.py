@@ -33,7 +33,7 @@ def write(
     )
     settings: dict[str, Any] = {"tables": tables, "processors": processors and index(processors)}
     settings |= {"optimizers": list(map(settings_of, distinct)), "bad_ids": options_of(engine)["bad_ids"]}
-    write_model(path, engine.features, {}, training=TrainingState(settings, arrays))
+    write_model(path, engine.features, {}, metadata=engine.metadata, training=TrainingState(settings, arrays))
 
 
 def _optimizer(entry: object) -> Optimizer:

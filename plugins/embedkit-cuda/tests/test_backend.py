@@ -149,6 +149,12 @@ def test_cupy_is_imported_only_for_its_backend():
     assert result.stdout == "True False\n" and 'backend="cuda"' in result.stderr.splitlines()[-1]
 
 
+def test_an_updated_engine_serves_beside_the_old_one(cupy):
+    old = ek.Engine([ek.Feature("a", TABLE, processors=[ek.processors.Remap(["Heat"])])], backend="cuda")
+    new = old.updated("a", ["Up"], np.full((1, 4), 9.0))
+    assert [engine.lookup({"a": ["Heat", "Up"]})[:, 0].tolist() for engine in (old, new)] == [[1, 0], [1, 9]]
+
+
 def test_a_sequence_beside_a_shared_sample(cupy):
     titles = ek.processors.Remap(["Heat", "Alien", "Up"])
     recent = ek.Feature("recent", TABLE, pooling=None, length=3, pad="start", processors=[titles])

@@ -44,6 +44,11 @@ class DaskBackend:
         self._shards = shards = _ClusterShards(plan, self._client, self._timeout)
         return shards.compile(features, bad_ids=bad_ids, threads=threads)
 
+    def grown(self, spec: ek.TableSpec) -> "DaskBackend":
+        """A backend for a table that has gained rows. `Engine.updated` calls this."""
+        plan = self._plan and ShardedBackend(self._plan).grown(spec).plan
+        return DaskBackend(self._client, plan, timeout=self._timeout)
+
     @property
     def plan(self) -> Plan | None:
         """The plan that was given, or else the one made for the latest engine."""

@@ -338,6 +338,15 @@ def test_a_sequence_spans_the_workers(client):
     assert engine.lookup(BATCH)[:, ::4].tolist() == [[1, 1000, 2], [0, 0, 0], [0, 0, 601]]
 
 
+@pytest.mark.parametrize("placed", [None, BY_ROWS])
+def test_an_updated_engine_serves_beside_the_old_one(client, placed):
+    feature = ek.Feature("f", TABLE, processors=[ek.processors.Remap(range(1000))])
+    old = ek.Engine([feature], backend=DaskBackend(client, placed))
+    new = old.updated("f", [5000, 0], np.full((2, 4), -1.0))
+    assert new.lookup({"f": [0, 999, 5000]})[:, 0].tolist() == [-1, 1000, -1]
+    assert old.lookup({"f": [0, 999, 5000]})[:, 0].tolist() == [1, 1000, 0]
+
+
 def test_raw_text_and_numbers_are_looked_up_by_partition(client, tmp_path):
     features = [
         ek.Feature("title", TABLE, processors=[ek.processors.Remap(["Heat", "Alien"])]),
