@@ -16,7 +16,7 @@ from .._checks.coerce import Array
 from ..engine.engine import formats_by_table
 from ..feature import tables_of
 from ..formats import FORMATS
-from ..interop.checkpoint import checkpoint_features
+from ..interop.checkpoint import import_checkpoint
 from ..sizing.accuracy import ConversionError
 from ..sizing.choice import formats_within
 from ..storage.model import load
@@ -27,7 +27,9 @@ from .common import Report, assignments, progress, refuse_overwriting
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", help="a model, or a safetensors checkpoint with --config")
+    parser.add_argument(
+        "source", help="a model, or with --config a checkpoint: safetensors, a folder of shards, .npz or .pt"
+    )
     parser.add_argument("output", help="the model file to write")
     parser.add_argument("--config", metavar="TOML", help="the checkpoint's features and tables")
     parser.add_argument(
@@ -70,7 +72,9 @@ def convert(arguments: Namespace) -> Report:
     metadata: dict[str, str] = {}
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
-        features = tuple(checkpoint_features(arguments.source, arguments.config, scratch))
+        imported = import_checkpoint(arguments.source, arguments.config, scratch, copy=False)
+        refuse_overwriting(arguments.output, *imported.files)
+        features = tuple(imported.features)
     else:
         engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
         features, metadata = engine.features, engine.metadata

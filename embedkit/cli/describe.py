@@ -8,9 +8,11 @@ from .._checks.errors import blaming
 from .._native.isa import selected as isa
 from .._native.runtime import threads
 from ..engine.layout import OutputLayout
+from ..interop.checkpoint_files import is_model, open_checkpoint
+from ..interop.state_dict import StateDict
 from ..registry import registry
 from ..storage.container import Container
-from ..storage.reader import VERSION_KEY, ModelFile
+from ..storage.reader import ModelFile
 from ..text import show_bytes, show_table
 from .common import Report
 
@@ -40,14 +42,18 @@ def info(arguments: Namespace) -> Report:
 
 
 def inspect_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", help="a model, or a safetensors checkpoint")
+    parser.add_argument("file", help="a model, or a checkpoint: safetensors, a folder of shards, .npz or .pt")
     parser.add_argument("--verify", action="store_true", help="read the whole model and check its checksums")
 
 
-def _checkpoint_report(container: Container) -> Report:
-    tensors = container.tensors.items()
-    data = [{"name": name, "dtype": t.dtype, "shape": t.shape, "bytes": t.nbytes} for name, t in tensors]
-    table = show_table(["tensor", "contents", "size"], [[name, t, show_bytes(t.nbytes)] for name, t in tensors])
+def _checkpoint_report(state: StateDict) -> Report:
+    data, rows, first_names = [], [], dict[object, str]()
+    for name, tensor in state.entries.items():
+        first = first_names.setdefault(tensor.identity, name)
+        entry = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "bytes": tensor.nbytes}
+        data.append(entry if first == name else entry | {"tied_to": first})
+        rows.append([name, tensor, show_bytes(tensor.nbytes) if first == name else f"tied to {first}"])
+    table = show_table(["tensor", "contents", "size"], rows)
     return Report({"tensors": data}, f"A checkpoint, not an embedkit model.\n\n{table}")
 
 
@@ -58,10 +64,9 @@ def _keys(key: str | list[str]) -> str:
 def inspect(arguments: Namespace) -> Report:
     """List a model's tables and features, or a checkpoint's tensors."""
     with blaming(arguments.file):
-        container = Container(arguments.file)
-        if VERSION_KEY not in container.metadata and not arguments.verify:
-            return _checkpoint_report(container)
-        model = ModelFile(container)
+        if not arguments.verify and not is_model(arguments.file):
+            return _checkpoint_report(open_checkpoint(arguments.file))
+        model = ModelFile(Container(arguments.file))
         if arguments.verify:
             model.verify()
     tables = [entry | {"bytes": model.specs[entry["name"]].nbytes} for entry in model.manifest["tables"]]

@@ -1,89 +1,74 @@
-"""Engines from a safetensors state dict and a config, without PyTorch."""
+"""Engines from a state dict and a config, which says what state dicts lack."""
 
 import os
-from bisect import bisect_left
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .. import formats
 from .._checks import require
 from .._checks.errors import blaming
-from .._checks.names import a_few, listing, suggestion
+from .._checks.names import suggestion
 from .._native.runtime.arrays import aligned_empty
 from ..engine import Engine
 from ..feature import Feature
 from ..files import StrPath
-from ..processors import PositionWeighted, Unweighted
+from ..processors import PositionWeighted, Remap, Unweighted
 from ..protocols import Processor
-from ..storage.container import Container
 from ..table import Table
-from ..text import read_text
+from .checkpoint_files import open_checkpoint
+from .config import Config, read_config
+from .state_dict import StateDict, entries_of
+from .stated_processors import StatedProcessors
 
-Config = Mapping[str, Any] | StrPath
+Source = Mapping[str, Any] | StrPath
 _TABLE_FIELDS: dict[str, Any] = {"tensor": str, "format": str, "dim": int, "layout": str}
 _FEATURE_FIELDS: dict[str, Any] = {
-    "table": str, "pooling": str, "key": str, "padding_id": int, "position_weights": str,
-    "weighted": bool,
+    "table": str, "pooling": str | None, "key": str | list | tuple, "padding_id": int, "position_weights": str,
+    "weighted": bool, "processors": list | tuple, "length": int, "pad": str,
 }  # fmt: skip
+# The ends of the names under which TorchRec stores a mapping from ids to the rows of a table.
+_ID_MAPPINGS = (
+    "{table}.index_remappings_array",
+    "_managed_collision_modules.{table}._mch_sorted_raw_ids",
+    "_managed_collision_modules.{table}._hash_zch_identities",
+)
 
 
-def _read_config(config: Config) -> Mapping[str, Any]:
-    if isinstance(config, Mapping):
-        return config
-    import tomllib
-
-    try:
-        return tomllib.loads(read_text(config))
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(config)} is not valid TOML: {error}") from None
+class Imported(NamedTuple):
+    features: list[Feature]
+    files: list[str]  # all that were read, apart from the config
 
 
-class _Checkpoint:
-    def __init__(self, container: Container, allocate: formats.Allocator) -> None:
-        self.container = container
-        self.allocate = allocate
-        # Backwards and sorted, names with the same ending lie together.
-        self.backward_names = sorted(f".{name}"[::-1] for name in container.tensors)
-        self.last_sought: str | None = None
+def _feature_options(entry: object) -> dict[str, Any]:
+    options = dict(require.section(entry, _FEATURE_FIELDS, "a feature", ("table",)))
+    if "length" not in options and "pooling" not in options:
+        raise ValueError("the entry 'pooling' is missing from a feature; a sequence has 'length' instead")
+    if options.setdefault("pooling", None) is not None:
+        require.choice(options["pooling"], require.POOLINGS, "pooling")
+        if "length" in options or "pad" in options:
+            raise ValueError("length and pad are for a sequence, which has no pooling")
+    return options
 
-    def ending_with(self, ending: str) -> list[str]:
-        """The tensors whose dotted names are `ending`, or end with it."""
-        start = bisect_left(self.backward_names, ending[::-1] + ".")
-        stop = bisect_left(self.backward_names, ending[::-1] + "/")  # the character after the dot
-        return sorted(name[-2::-1] for name in self.backward_names[start:stop])
 
-    def contents(self) -> str:
-        """The tensors for an error message, or of many those nearest to the one last sought."""
-        tensors = self.container.tensors
-        # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
-        shown, rest = a_few([name for name in tensors if "tbes" not in name.split(".")], near=self.last_sought)
-        return ", ".join(f"{name:.200} {tensors[name]}" for name in shown) + rest
+class _Importer:
+    def __init__(self, state: StateDict, folder: Path, allocate: formats.Allocator, copy: bool) -> None:
+        self.state, self.allocate, self.copy = state, allocate, copy
+        self.processors = StatedProcessors(state, folder)
+        self.tables: dict[str, Table] = {}  # by their names in the config
+        self.tensors: dict[str, str] = {}  # the full name of each one's tensor
+        self.first_use: dict[Hashable, str] = {}
 
-    def find(self, name: str) -> str:
-        """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
-        tensors, self.last_sought = self.container.tensors, name
-        matches = [name] if name in tensors else self.ending_with(name)
-        if len(matches) > 1:
-            raise ValueError(f"{name!r} could be any of {listing(matches)}; give the full name")
-        if not matches:
-            raise ValueError(f"there is no tensor {name!r}{suggestion(name, tensors)}")
-        return matches[0]
+    @contextmanager
+    def listing_tensors(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{error}. The tensors are: {self.state.contents()}") from None
 
-    def chain(self, key: str, position_weights: str | None, weighted: bool) -> list[Processor]:
-        if position_weights:
-            return [PositionWeighted(self.container.array(self.find(position_weights)), replace=True)]
-        if position_weights is None:
-            found = self.ending_with(f"position_weights.{key}") or self.ending_with(f"{key}.position_weight")
-            if found:
-                raise ValueError(
-                    f'{found[0]!r} looks like its position weights; set position_weights to that, or to ""'
-                )
-        return [] if weighted else [Unweighted()]
-
-    def table(self, name: str, entry: object) -> Table:
-        entry = require.section(entry, _TABLE_FIELDS, "a table")
-        tensor = self.find(entry.get("tensor", f"{name}.weight"))
-        data = self.container.array(tensor)
+    def read_table(self, name: str, tensor: str, entry: Mapping[str, Any]) -> Table:
+        data = stored = self.state.entries[tensor].read()
         if data.ndim != 2:
             raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
         source = require.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
@@ -100,42 +85,113 @@ class _Checkpoint:
         table = Table(name, data, entry.get("format"))
         if entry.get("dim", table.dim) != table.dim:
             raise ValueError(f"dim is {entry['dim']}, but its tensor has rows of width {table.dim}")
-        return table
+        needs_copy = self.copy and data is stored and self.state.entries[tensor].borrowed
+        return table.astype(table.format) if needs_copy else table
+
+    def add_table(self, name: str, entry: object) -> None:
+        entry = require.section(entry, _TABLE_FIELDS, "a table")
+        tensor = self.tensors[name] = self.state.find(entry.get("tensor", f"{name}.weight"))
+        reading = self.state.entries[tensor].identity, entry.get("format"), entry.get("dim"), entry.get("layout")
+        first = self.first_use.setdefault(reading, name)
+        # Tied weights are one table. A config that names one tensor twice asks for two, perhaps in two formats.
+        tied = self.tensors[first] != tensor
+        self.tables[name] = self.tables[first] if tied else self.read_table(name, tensor, entry)
+
+    def position_weights(self, key: object, tensor: str | None, chain: list[Processor]) -> list[Processor]:
+        if tensor:
+            return [PositionWeighted(self.state.entries[self.state.find(tensor)].read(), replace=True)]
+        if tensor is None and not any(isinstance(processor, PositionWeighted) for processor in chain):
+            ending_with = self.state.ending_with
+            if found := ending_with(f"position_weights.{key}") or ending_with(f"{key}.position_weight"):
+                raise ValueError(
+                    f'{found[0]!r} looks like its position weights; set position_weights to that, or to ""'
+                )
+        return []
+
+    def require_direct_ids(self, table: str) -> None:
+        module = self.tensors[table].removesuffix(".weight").rpartition(".")[2]
+        for ending in _ID_MAPPINGS:
+            for name in self.state.ending_with(ending.format(table=module)):
+                if self.state.entries[name].nbytes:
+                    raise ValueError(
+                        f"table {table!r} is pruned or remapped by {name!r}, so its rows are not its ids; "
+                        "state that mapping as a remap processor"
+                    )
+
+    def feature(self, name: str, entry: object, table_entries: Mapping[str, Any]) -> Feature:
+        place = f"features.{name}"
+        with self.listing_tensors(), blaming(place):
+            options = _feature_options(entry)
+        table, key, chain = options.pop("table"), options.get("key", name), []
+        if table not in self.tables:
+            with self.listing_tensors(), blaming(f"tables.{table}"):
+                self.add_table(table, table_entries.get(table, {}))
+        for index, stated in enumerate(options.pop("processors", ())):
+            with blaming(f"{place}.processors[{index}]"):
+                chain.append(self.processors.build(stated))
+        with blaming(place):
+            self.processors.check_fit(chain, self.tables[table])
+            if not any(isinstance(processor, Remap) for processor in chain):
+                self.require_direct_ids(table)
+        with self.listing_tensors(), blaming(place):
+            positions = self.position_weights(key, options.pop("position_weights", None), chain)
+        if not options.pop("weighted", True) and not positions:
+            # As early as it may stand, so that it discards the batch's weights and not a processor's.
+            chain.insert(0 if isinstance(key, str) else 1, Unweighted())
+        return Feature(name, self.tables[table], processors=chain + positions, **options)
 
     def features(self, config: Mapping[str, Any]) -> list[Feature]:
-        config = require.section(config, {"tables": Mapping, "features": Mapping}, "the config", ("features",))
-        table_entries, tables, features = config.get("tables", {}), {}, []
-        for name, entry in config["features"].items():
-            with blaming(f"features.{name}"):
-                options = dict(require.section(entry, _FEATURE_FIELDS, "a feature", ("table", "pooling")))
-                weights = options.pop("position_weights", None), options.pop("weighted", True)
-                chain = self.chain(options.get("key", name), *weights)
-            table = options.pop("table")
-            if table not in tables:
-                with blaming(f"tables.{table}"):
-                    tables[table] = self.table(table, table_entries.get(table, {}))
-            features.append(Feature(name, tables[table], processors=chain, **options))
-        for name in table_entries:
-            if name not in tables:
-                raise ValueError(f"no feature uses tables.{name}{suggestion(name, tables)}")
+        table_entries = config.get("tables", {})
+        features = [self.feature(name, entry, table_entries) for name, entry in config["features"].items()]
+        with self.listing_tensors():
+            for name in table_entries:
+                if name not in self.tables:
+                    raise ValueError(f"no feature uses tables.{name}{suggestion(name, self.tables)}")
         return features
 
 
-def checkpoint_features(path: StrPath, config: Config, allocate: formats.Allocator = aligned_empty) -> list[Feature]:
-    """`allocate` provides the memory for tables that have to be re-laid."""
-    settings = _read_config(config)
-    with blaming(os.fspath(path)):
-        checkpoint = _Checkpoint(Container(path), allocate)
-        try:
-            return checkpoint.features(settings)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{error}. The tensors are: {checkpoint.contents()}") from None
+def import_checkpoint(
+    source: Source, config: Config, allocate: formats.Allocator = aligned_empty, *, copy: bool = True
+) -> Imported:
+    """`allocate` provides the memory for tables that have to be re-laid. Without `copy`, others may be borrowed."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        advice = "; for a module, use from_torch or pass its state_dict()" if hasattr(source, "state_dict") else ""
+        raise TypeError(f"a checkpoint is a path or a state dict, not {type(source).__name__}{advice}")
+    settings = read_config(config)
+    place = "the state dict" if isinstance(source, Mapping) else os.fspath(source)
+    with blaming(place):
+        state = StateDict(entries_of(source), []) if isinstance(source, Mapping) else open_checkpoint(source)
+    importer = _Importer(state, Path() if isinstance(config, Mapping) else Path(config).parent, allocate, copy)
+    with blaming(place if isinstance(config, Mapping) else f"{os.fspath(config)}, for {place}", ValueError):
+        features = importer.features(settings)
+    return Imported(features, state.files + importer.processors.files)
 
 
-def from_checkpoint(path: StrPath, config: Config, **engine_options: Any) -> Engine:
-    """An engine from a safetensors state dict. Float tables are memory-mapped.
+def from_checkpoint(path: Source, config: Config, **engine_options: Any) -> Engine:
+    """An engine from a state dict, in a file or in memory, and a config with what state dicts lack.
 
-    `config` is a dict, or the path of a TOML file, with what state dicts lack:
-    `{"features": {name: {"table": ..., "pooling": ...}}, "tables": {name: {"format": ..., "dim": ...}}}`.
+    Float tables in safetensors files are memory-mapped, and all others are copied. Tied weights become one table.
+
+    Args:
+        path: A safetensors file, an index of shards or its folder, a `.npz` file, a file from `torch.save`, or a
+            dict of arrays or tensors. PyTorch's files are read with `weights_only=True`, and only they need PyTorch.
+        config: A dict, or the path of a TOML file, with `features` and perhaps `tables`. A feature has a `table`,
+            `pooling` or a sequence's `length`, and perhaps `key` and `processors`. Files that it names are found
+            from the TOML file's folder, or for a dict from the current one.
+        **engine_options: Passed to `Engine`.
+
+    Returns:
+        An engine with the config's features, in their order.
+
+    Raises:
+        ValueError: A file is not what it should be, holds only part of a table, or disagrees with the config.
+        OSError: A file cannot be read.
+
+    Example:
+        >>> state = {"module.films.weight": np.float32([[1, 2], [3, 4]])}
+        >>> titles = {"name": "remap", "ids": ["Heat", "Alien"]}
+        >>> config = {"features": {"seen": {"table": "films", "pooling": "mean", "processors": [titles]}}}
+        >>> ek.interop.from_checkpoint(state, config).lookup({"seen": [["Heat", "Alien"]]}).tolist()
+        [[2.0, 3.0]]
     """
-    return Engine(checkpoint_features(path, config), **engine_options)
+    return Engine(import_checkpoint(path, config).features, **engine_options)

@@ -1,18 +1,23 @@
 """Engines from live PyTorch and TorchRec modules. Neither is imported here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import formats
-from .._checks import coerce, require
+from .._checks import require
 from .._checks.errors import blaming
+from .._checks.names import listing
 from ..engine import Engine
 from ..feature import Feature
 from ..processors import PositionWeighted, Unweighted
 from ..protocols import Processor
 from ..table import Table
+from .module_tree import class_name, dotted, embedding_modules, forward_class, refuse_hooks
+from .state_dict import tensor_identity, tensor_values
 
 _QUANTIZED_FORMATS = {"FP32": "float32", "FP16": "float16", "INT8": "int8", "INT4": "int4", "INT2": "int2"}
 _NN, _QUANTIZED_NN = "torch.nn.modules.sparse.", "torch.ao.nn.quantized.modules.embedding_ops."
@@ -20,29 +25,28 @@ _COLLECTION = "torchrec.modules.embedding_modules.EmbeddingBagCollection"
 _PROCESSED_COLLECTION = "torchrec.modules.fp_embedding_modules.FeatureProcessedEmbeddingBagCollection"
 _QUANTIZED_COLLECTION = "torchrec.quant.embedding_modules.EmbeddingBagCollection"
 _QUANTIZED_PROCESSED_COLLECTION = "torchrec.quant.embedding_modules.FeatureProcessedEmbeddingBagCollection"
+_SEQUENCES = "torchrec.modules.embedding_modules.EmbeddingCollection"
+_QUANTIZED_SEQUENCES = "torchrec.quant.embedding_modules.EmbeddingCollection"
 _POSITION_WEIGHTED = "torchrec.modules.feature_processor_.PositionWeightedModule"
+# The options of a TorchRec table under which an id is not a row. Float collections do not act on the later two.
+_ID_MAPPINGS = ("pruning_indices_remapping",)  # as in TorchRec 0.8
+_QUANTIZED_ID_MAPPINGS = (*_ID_MAPPINGS, "use_virtual_table", "num_embeddings_post_pruning")
+
+Lengths = int | Mapping[str, int] | None
 
 
 def _kind(module: Any) -> str:
-    """The class whose `forward` the module runs: a subclass with its own may compute anything."""
-    if getattr(module, "_forward_hooks", None) or getattr(module, "_forward_pre_hooks", None):
-        raise ValueError(f"{type(module).__name__} has forward hooks, which embedkit cannot run")
+    """The class whose `forward` the module runs, if nothing else changes its result."""
+    refuse_hooks(module)
+    if type(module).__module__.startswith("torch.jit."):
+        raise TypeError("cannot import TorchScript; pass the original module, or use from_checkpoint on state_dict()")
     if "forward" in getattr(module, "__dict__", ()):
         raise ValueError(f"the forward method of this {type(module).__name__} has been replaced")
-    owner = next((cls for cls in type(module).__mro__ if "forward" in vars(cls)), type(module))
-    return f"{owner.__module__}.{owner.__qualname__}"
+    return forward_class(module)
 
 
-def _values(tensor: Any, what: str) -> Any:
-    if tensor.is_meta:
-        raise ValueError(f"{what} is on the meta device, and has no values")
-    return coerce.array(tensor.detach().cpu(), what)
-
-
-def _float_table(module: Any, name: str) -> Table:
-    if module.max_norm is not None:
-        raise ValueError(f"table {name!r} has max_norm, which rescales rows as it looks them up")
-    table = Table(name, _values(module.weight, f"table {name!r}"))
+def _copied_table(weight: Any, name: str) -> Table:
+    table = Table(name, tensor_values(weight, f"table {name!r}"))
     return table.astype(table.format)  # a copy: the module may go on training
 
 
@@ -73,72 +77,184 @@ def _position_weights(processors: Any) -> dict[str, Any]:
     return weights
 
 
-def _collection_tables(collection: Any) -> Iterator[tuple[Any, Table]]:
-    """(config, table) in the order of the collection's output."""
-    if _kind(collection) == _COLLECTION:
-        for config in collection.embedding_bag_configs():
-            bag = collection.embedding_bags[config.name]
-            if _kind(bag) != _NN + "EmbeddingBag" or (bag.mode, bag.padding_idx) != (config.pooling.name.lower(), None):
-                raise ValueError(f"the module of table {config.name!r} is no longer what its config describes")
-            yield config, _float_table(bag, config.name)
-        return
-    if not collection.output_dtype().is_floating_point:
-        raise ValueError(f"output_dtype is {collection.output_dtype()}, and embedkit returns floats")
-    for configs, kernel in zip(collection._key_to_tables.values(), collection._emb_modules, strict=True):
-        for config in configs:
-            for option in ("use_virtual_table", "num_embeddings_post_pruning"):
-                if getattr(config, option, None):
-                    raise ValueError(f"table {config.name!r} has {option}, whose mapping of ids embedkit cannot import")
-        for config, (rows, _) in zip(configs, kernel.split_embedding_weights(split_scale_shifts=False), strict=True):
-            with blaming(f"table {config.name!r}"):
-                data_type = require.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
-                layout = formats.LAYOUTS[_QUANTIZED_FORMATS[data_type]]
-                data = formats.from_tbe(
-                    _values(rows, "its weight"), layout, config.embedding_dim, row_alignment=collection.row_alignment
-                )
-            yield config, Table(config.name, data, layout.name)
+def _refuse_id_mappings(configs: Iterable[Any], options: tuple[str, ...]) -> None:
+    for config in configs:
+        for option in options:
+            if (value := getattr(config, option, None)) is not None and value is not False:  # it may be a tensor
+                raise ValueError(f"table {config.name!r} has {option}, whose mapping of ids embedkit cannot import")
 
 
-def _collection_features(collection: Any, processors: Any = None) -> list[Feature]:
-    if _kind(collection) not in (_COLLECTION, _QUANTIZED_COLLECTION, _QUANTIZED_PROCESSED_COLLECTION):
-        raise TypeError(f"cannot import {_kind(collection)}")
-    positions = {} if processors is None else _position_weights(processors)
-    # These are the cases in which TorchRec discards the weights that a batch brings.
-    resets = not collection.is_weighted() or (processors is not None and _kind(processors).endswith("Collection"))
-    names = iter(collection._embedding_names)
-    features = []
-    for config, table in _collection_tables(collection):
-        for key in config.feature_names:
-            chain: list[Processor] = [Unweighted()] if resets else []
-            if key in positions and collection.is_weighted():
-                chain = [PositionWeighted(_values(positions[key], f"the position weights of {key!r}"), replace=True)]
-            features.append(Feature(next(names), table, key=key, pooling=config.pooling.name.lower(), processors=chain))
-    return features
+def _relaid_table(config: Any, rows: Any, row_alignment: int, name: str) -> Table:
+    with blaming(f"table {config.name!r}"):
+        data_type = require.choice(config.data_type.name, list(_QUANTIZED_FORMATS), "data_type")
+        layout = formats.LAYOUTS[_QUANTIZED_FORMATS[data_type]]
+        stored = tensor_values(rows, "its weight")
+        data = formats.from_tbe(stored, layout, config.embedding_dim, row_alignment=row_alignment)
+    return Table(name, data, layout.name)
 
 
-def _features(module: Any, name: str) -> list[Feature]:
-    kind = _kind(module)
-    if kind == _NN + "Embedding":  # it returns the stored row for padding_idx too
-        return [Feature(name, _float_table(module, name))]
-    if kind == _NN + "EmbeddingBag":
-        return [Feature(name, _float_table(module, name), pooling=module.mode, padding_id=module.padding_idx)]
-    if kind in (_QUANTIZED_NN + "Embedding", _QUANTIZED_NN + "EmbeddingBag"):  # it sums, whatever its mode
-        return [Feature(name, _quantized_table(module, name))]
-    if kind in (_COLLECTION, _QUANTIZED_COLLECTION):
-        return _collection_features(module)
-    if kind == _PROCESSED_COLLECTION:
-        return _collection_features(module._embedding_bag_collection, module._feature_processors)
-    if kind == _QUANTIZED_PROCESSED_COLLECTION:
-        return _collection_features(module, module.feature_processor)
-    raise TypeError(
-        f"cannot import {kind}; pass an nn.Embedding, an nn.EmbeddingBag or a TorchRec EmbeddingBagCollection"
-    )
+class _Importer:
+    """Makes the features of one model's embedding modules. `path` is always a module's dotted path."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        self.lengths = lengths
+        self.sequences: set[str] = set()
+        # The owner is kept, so that no later tensor can get its address and pass for a tied one.
+        self.tables: dict[Hashable, tuple[Table, object]] = {}
+
+    def table(self, identity: Hashable, owner: object, build: Callable[[], Table]) -> Table:
+        if identity not in self.tables:
+            self.tables[identity] = build(), owner
+        return self.tables[identity][0]
+
+    def float_table(self, module: Any, name: str, *, tie: bool = True) -> Table:
+        if module.max_norm is not None:
+            raise ValueError(f"table {name!r} has max_norm, which rescales rows as it looks them up")
+        weight = module.weight  # which a parametrization computes anew each time
+        return self.table(tensor_identity(weight) if tie else name, weight, partial(_copied_table, weight, name))
+
+    def collection_tables(self, collection: Any, path: str) -> Iterator[tuple[Any, Table]]:
+        """(config, table) in the order of the collection's output."""
+        kind = _kind(collection)
+        pooled = kind not in (_SEQUENCES, _QUANTIZED_SEQUENCES)
+        configs = collection.embedding_bag_configs() if pooled else collection.embedding_configs()
+        quantized = kind not in (_COLLECTION, _SEQUENCES)
+        _refuse_id_mappings(configs, _QUANTIZED_ID_MAPPINGS if quantized else _ID_MAPPINGS)
+        if not quantized:
+            for config in configs:
+                member = (collection.embedding_bags if pooled else collection.embeddings)[config.name]
+                if _kind(member) != _NN + ("EmbeddingBag" if pooled else "Embedding") or (
+                    pooled and (member.mode, member.padding_idx) != (config.pooling.name.lower(), None)
+                ):
+                    raise ValueError(f"the module of table {config.name!r} is no longer what its config describes")
+                # A collection of bags by itself keeps a table for each config, since callers name them in astype.
+                yield config, self.float_table(member, dotted(path, config.name), tie=bool(path) or not pooled)
+            return
+        if not collection.output_dtype().is_floating_point:
+            raise ValueError(f"output_dtype is {collection.output_dtype()}, and embedkit returns floats")
+        for group, kernel in zip(collection._key_to_tables.values(), collection._emb_modules, strict=True):
+            for config, (rows, _) in zip(group, kernel.split_embedding_weights(split_scale_shifts=False), strict=True):
+                build = partial(_relaid_table, config, rows, collection.row_alignment, dotted(path, config.name))
+                yield config, self.table((id(collection), config.name), collection, build)
+
+    def bags(self, collection: Any, path: str, processors: Any = None) -> Iterator[Feature]:
+        if _kind(collection) not in (_COLLECTION, _QUANTIZED_COLLECTION, _QUANTIZED_PROCESSED_COLLECTION):
+            raise TypeError(f"cannot import {_kind(collection)}")
+        positions = {} if processors is None else _position_weights(processors)
+        # These are the cases in which TorchRec discards the weights that a batch brings.
+        resets = not collection.is_weighted() or (processors is not None and _kind(processors).endswith("Collection"))
+        names = iter(collection._embedding_names)
+        for config, table in self.collection_tables(collection, path):
+            for key in config.feature_names:
+                chain: list[Processor] = [Unweighted()] if resets else []
+                if key in positions and collection.is_weighted():
+                    weights = tensor_values(positions[key], f"the position weights of {key!r}")
+                    chain = [PositionWeighted(weights, replace=True)]
+                pooling = config.pooling.name.lower()
+                yield Feature(dotted(path, next(names)), table, key=key, pooling=pooling, processors=chain)
+
+    def sequence(self, name: str, table: Table, key: str) -> Feature:
+        length = self.lengths.get(name) if isinstance(self.lengths, Mapping) else self.lengths
+        if length is None:
+            raise ValueError(
+                f"{name!r} is a sequence, so give the most ids that it holds: length=20, or length={{{name!r}: 20}}"
+            )
+        self.sequences.add(name)
+        return Feature(name, table, key=key, pooling=None, length=length, processors=[Unweighted()])
+
+    def collection_sequences(self, collection: Any, path: str) -> Iterator[Feature]:
+        tables = {config.name: table for config, table in self.collection_tables(collection, path)}
+        for config, names in zip(collection.embedding_configs(), collection.embedding_names_by_table(), strict=True):
+            for key, name in zip(config.feature_names, names, strict=True):
+                yield self.sequence(dotted(path, name), tables[config.name], key)
+
+    def plain(self, module: Any, kind: str, name: str, alone: bool) -> Feature:
+        if kind.startswith(_NN):
+            table = self.float_table(module, name)
+        else:
+            table = self.table(id(module), module, partial(_quantized_table, module, name))
+        if kind == _NN + "EmbeddingBag":
+            return Feature(name, table, pooling=module.mode, padding_id=module.padding_idx)
+        has_length = name in self.lengths if isinstance(self.lengths, Mapping) else alone and self.lengths is not None
+        if has_length and kind.endswith("Embedding"):
+            return self.sequence(name, table, name)
+        # An Embedding returns the stored row for padding_idx too, and a quantized bag sums whatever its mode.
+        return Feature(name, table)
+
+    def features(self, module: Any, path: str, name: str) -> Iterable[Feature]:
+        kind = _kind(module)
+        if kind in (
+            _NN + "Embedding",
+            _NN + "EmbeddingBag",
+            _QUANTIZED_NN + "Embedding",
+            _QUANTIZED_NN + "EmbeddingBag",
+        ):
+            return [self.plain(module, kind, path or name, alone=not path)]
+        if kind in (_COLLECTION, _QUANTIZED_COLLECTION):
+            return self.bags(module, path)
+        if kind == _PROCESSED_COLLECTION:
+            return self.bags(module._embedding_bag_collection, path, module._feature_processors)
+        if kind == _QUANTIZED_PROCESSED_COLLECTION:
+            return self.bags(module, path, module.feature_processor)
+        if kind in (_SEQUENCES, _QUANTIZED_SEQUENCES):
+            return self.collection_sequences(module, path)
+        advice = f"; leave it out with skip=[{path!r}]" if path else ""
+        raise TypeError(f"cannot import {kind}, whose forward embedkit cannot reproduce{advice}")
+
+    def check_lengths_were_used(self, names: list[str]) -> None:
+        if isinstance(self.lengths, Mapping):
+            for name in self.lengths:
+                if name not in self.sequences:
+                    fault = "is pooled" if name in names else f"is not among the features, {listing(names, near=name)}"
+                    raise ValueError(f"length names {name!r}, which {fault}")
+        elif self.lengths is not None and not self.sequences:
+            raise ValueError(
+                "there is no EmbeddingCollection for length to apply to; "
+                "to make sequences of a model's nn.Embedding modules, name them: length={path: 20}"
+            )
 
 
-def from_torch(module: Any, *, name: str = "embedding", **engine_options: Any) -> Engine:
-    """An engine with a copy of the module's tables, and the module's output names and values.
+def from_torch(
+    module: Any, *, name: str = "embedding", length: Lengths = None, skip: Iterable[str] = (), **engine_options: Any
+) -> Engine:
+    """An engine with a copy of a PyTorch model's embedding tables, which gives its embedding modules' values.
 
-    It takes `nn.Embedding` and `nn.EmbeddingBag`, float or quantized, whose one feature is called
-    `name`; and TorchRec's `EmbeddingBagCollection`, plain, position-weighted or quantized.
+    It finds `nn.Embedding` and `nn.EmbeddingBag`, and TorchRec's `EmbeddingBagCollection` and `EmbeddingCollection`,
+    float or quantized. Features are named by their dotted paths, and tied weights become one table. Dense layers,
+    and whatever the model's own `forward` does to the ids, are not imported.
+
+    Args:
+        module: A whole model or one embedding module, perhaps inside `torch.compile`, `DataParallel` or
+            `DistributedDataParallel`.
+        name: The feature's name, if `module` is itself an `nn.Embedding` or an `nn.EmbeddingBag`.
+        length: The most ids in a sequence. One number is for every feature of an `EmbeddingCollection`, or for a
+            lone `nn.Embedding`. `{feature: length}` may also make a sequence of any `nn.Embedding` in a model.
+        skip: The dotted paths of modules or tensors to leave out.
+        **engine_options: Passed to `Engine`.
+
+    Returns:
+        An engine with the features in the order in which the model defines them.
+
+    Raises:
+        TypeError: The model has no embedding module, or one of a kind that cannot be imported.
+        ValueError: A module has an option that cannot be imported, or a sequence has no length.
+
+    Example:
+        >>> from torch import nn
+        >>> model = nn.ModuleDict({"user": nn.Embedding(9, 4), "seen": nn.Embedding(20, 4), "top": nn.Linear(16, 1)})
+        >>> dict(ek.interop.from_torch(model, length={"seen": 3}).columns)
+        {'user': slice(0, 4, None), 'seen': slice(4, 16, None)}
     """
-    return Engine(_features(module, name), **engine_options)
+    if not hasattr(module, "named_modules"):
+        advice = "; for a state dict or a file, use from_checkpoint" if isinstance(module, Mapping | str) else ""
+        raise TypeError(f"cannot import {class_name(type(module))}, which is not a PyTorch module{advice}")
+    importer, features = _Importer(length), list[Feature]()
+    for path, found in embedding_modules(module, {skip} if isinstance(skip, str) else set(skip)):
+        with blaming(f"module {path!r}") if path else nullcontext():
+            features += importer.features(found, path, name)
+    if not features:
+        raise TypeError(
+            f"cannot import {class_name(type(module))}: it has no nn.Embedding, nn.EmbeddingBag or TorchRec collection"
+        )
+    importer.check_lengths_were_used([feature.name for feature in features])
+    return Engine(features, **engine_options)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
 from ..files import OpenFile, StrPath
 from ..formats import ALIGNMENT
+from .file_kinds import TELLING_BYTES, is_safetensors, kind_of
 
 MAX_HEADER_BYTES = 1 << 24
 DTYPES = {  # safetensors' name: (NumPy's, bytes)
@@ -75,11 +77,14 @@ class Container:
     """A safetensors file whose header has been checked against its size."""
 
     def __init__(self, path: StrPath) -> None:
+        if os.path.isdir(path):
+            raise ValueError(
+                "a folder, not a regular file; make a model of a checkpoint with `embedkit convert --config`"
+            )
         self.file = file = OpenFile(path)
-        start = file.read(0, 9)
-        if start[8:] != b"{":
-            hint = "; it looks like a torch.save file, so save with safetensors instead" if start[:2] == b"PK" else ""
-            raise ValueError(f"not a safetensors file{hint}")
+        start = file.read(0, TELLING_BYTES)
+        if not is_safetensors(start) and ((kind := kind_of(start)) or start[8:9] != b"{"):
+            raise ValueError(f"not a safetensors file{f'; it is {kind}' if kind else ''}")
         header_size = int.from_bytes(start[:8], "little")
         if header_size > MAX_HEADER_BYTES:
             raise ValueError(f"its header claims {header_size} bytes, past the limit of {MAX_HEADER_BYTES}")

@@ -1,0 +1,209 @@
+"""Opens a checkpoint: safetensors, whole or in shards, NumPy's .npz, or what torch.save wrote."""
+
+import math
+import os
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks import require
+from .._checks.coerce import Array
+from .._checks.errors import blaming
+from .._checks.names import listing
+from ..files import OpenFile, StrPath
+from ..storage.container import Container, parse_json
+from ..storage.file_kinds import TELLING_BYTES, is_safetensors
+from ..storage.reader import VERSION_KEY
+from .config import read_document
+from .state_dict import Entry, StateDict, entries_of, short_dtype
+
+_TORCH_SUFFIXES = (".pt", ".pth")
+_SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only (CVE-2025-32434)
+_DCP_KEY = "DCP_SHARDING_INFO"
+_PART_OF_A_TABLE = (
+    "it was written by one rank of torch.distributed.checkpoint, so its tensors may be parts of tables; consolidate "
+    "the ranks' files first, as HuggingFaceStorageWriter(enable_consolidation=True) does"
+)
+
+
+class _Contents(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: Mapping[str, Any]
+
+
+def _start_of(path: Path) -> bytes:
+    return OpenFile(path).read(0, TELLING_BYTES)
+
+
+def is_model(path: StrPath) -> bool:
+    """Whether it is one of embedkit's own files."""
+    return os.path.isfile(path) and is_safetensors(_start_of(Path(path))) and VERSION_KEY in Container(path).metadata
+
+
+def _safetensors(path: Path) -> _Contents:
+    container = Container(path)
+    entries = {
+        name: Entry(tensor.dtype, tensor.shape, tensor.nbytes, partial(container.array, name), (path, name))
+        for name, tensor in container.tensors.items()
+    }
+    return _Contents(entries, container.metadata)
+
+
+@contextmanager
+def _unzipping(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"it is a damaged or truncated zip archive ({error})") from None
+
+
+def _npz_array(path: Path, member: str) -> Array:
+    with blaming(member), _unzipping(path) as archive, archive.open(member) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _npz_entry(path: Path, archive: zipfile.ZipFile, member: str) -> Entry:
+    npy = np.lib.format
+    with blaming(member), archive.open(member) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    nbytes = math.prod(shape) * dtype.itemsize
+    return Entry(short_dtype(dtype.name), shape, nbytes, partial(_npz_array, path, member), (path, member))
+
+
+def _torch_load(path: Path, *, mmap: bool) -> object:
+    try:
+        torch = import_module("torch")
+    except ImportError:
+        raise ValueError("torch.save wrote it, so it needs PyTorch; install that, or save as safetensors") from None
+    if torch.__version__ < _SAFE_TORCH:
+        raise ValueError(f"only PyTorch {_SAFE_TORCH} or later reads it safely; upgrade, or save as safetensors")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        # PyTorch's own message is long, and advises turning the protection off.
+        found = re.search(r"GLOBAL (\S{1,200})", str(error))
+        raise ValueError(
+            f"it holds more than tensors{f' ({found[1]})' if found else ''}, and unpickling that could run any code; "
+            "save model.state_dict() alone, or use from_torch"
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"PyTorch cannot read it as a state dict ({error!r:.200})") from None
+
+
+def _zipped(path: Path) -> dict[str, Entry]:
+    with _unzipping(path) as archive:
+        members = archive.namelist()
+        if members and all(member.endswith(".npy") for member in members):
+            return {member.removesuffix(".npy"): _npz_entry(path, archive, member) for member in members}
+    inner = {member.partition("/")[2] for member in members}
+    if "constants.pkl" in inner:
+        raise ValueError("it is a TorchScript program; save the module's state_dict() instead")
+    if "data.pkl" not in inner:
+        raise ValueError("it is a zip archive, but not of torch.save or numpy.savez; unpack it first")
+    return entries_of(_torch_load(path, mmap=True))
+
+
+def _one_file(path: Path) -> _Contents:
+    start = _start_of(path)
+    if start.startswith(b"PK\3\4"):
+        return _Contents(_zipped(path), {})
+    if start.startswith(b"\x80") and not is_safetensors(start) and path.suffix.lower() in _TORCH_SUFFIXES:
+        return _Contents(entries_of(_torch_load(path, mmap=False)), {})  # the format from before PyTorch 1.6
+    return _safetensors(path)  # which says what else it is
+
+
+def _with_ties(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict[str, Entry]:
+    """safetensors stores tied weights once, and has `{other name: stored name}` in its metadata."""
+    ties = {name: entries[kept] for name, kept in metadata.items() if isinstance(kept, str) and kept in entries}
+    return entries | {name: entry for name, entry in ties.items() if name not in entries}
+
+
+def _has_offsets(metadata: Mapping[str, Any]) -> bool:
+    parts = parse_json(require.typed(metadata.get(_DCP_KEY, "{}"), str, _DCP_KEY), _DCP_KEY).values()
+    return any(any(require.typed(part, dict, _DCP_KEY).get("saved_offsets", ())) for part in parts)
+
+
+def _shards(folder: Path, names: list[str], metadata: Mapping[str, Any]) -> StateDict:
+    """The shards as one state dict. `metadata` is that of their index."""
+    entries: dict[str, Entry] = {}
+    merged = dict(metadata)
+    for name in names:
+        # Links are followed, since Hugging Face's cache is made of them.
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise ValueError(f"the shard {name!r:.200} is outside the index's folder")
+        with blaming(name):
+            if not (folder / name).exists():
+                raise ValueError("this shard is missing")
+            shard = _one_file(folder / name)
+            if _has_offsets(shard.metadata):
+                raise ValueError(_PART_OF_A_TABLE)
+            if repeated := [tensor for tensor in shard.entries if tensor in entries]:
+                raise ValueError(f"an earlier shard also has {listing(repeated)}")
+        entries |= shard.entries
+        merged |= shard.metadata
+    # The first rank's parts start at 0, as whole tables do. Only the index's total tells them apart.
+    if _DCP_KEY in merged and metadata.get("total_size") != sum(entry.nbytes for entry in entries.values()):
+        raise ValueError(_PART_OF_A_TABLE)
+    return StateDict(_with_ties(entries, merged), [str(folder / name) for name in names])
+
+
+def _indexed(path: Path) -> StateDict:
+    index = parse_json(read_document(path), "it")
+    if "weight_map" not in index:
+        raise ValueError("it is JSON, but not an index of shards, which has a weight_map")
+    homes = require.typed(index["weight_map"], dict, "its weight_map")
+    names = sorted({require.typed(name, str, "the name of a shard") for name in homes.values()})
+    state = _shards(path.parent, names, require.typed(index.get("metadata") or {}, dict, "its metadata"))
+    if missing := [tensor for tensor in homes if tensor not in state.entries]:
+        raise ValueError(f"it lists {listing(missing)}, which its shards lack")
+    state.files.append(str(path))
+    return state
+
+
+def _folder(folder: Path) -> StateDict:
+    def named(*patterns: str) -> list[str]:
+        return sorted(path.name for pattern in patterns for path in folder.glob(pattern) if path.name[0] != ".")
+
+    if named("*.distcp"):
+        raise ValueError(
+            "it holds the parts that torch.distributed.checkpoint wrote; consolidate them first, with "
+            "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`"
+        )
+    indexes = named("*.safetensors.index.json") or named("*.index.json")
+    if not indexes and (shards := named("*-[0-9]*-of-[0-9]*.safetensors")):
+        return _shards(folder, shards, {})
+    found = indexes or named("*.safetensors", "*.npz", "*.pt", "*.pth", "pytorch_model.bin")
+    if len(found) != 1:
+        raise ValueError(f"it is a folder with {listing(found)}; name one" if found else "the folder has no checkpoint")
+    with blaming(found[0]):
+        return _file(folder / found[0])
+
+
+def _file(path: Path) -> StateDict:
+    if path.suffix.lower() == ".json":
+        return _indexed(path)
+    entries, metadata = _one_file(path)
+    if _DCP_KEY in metadata:
+        # A single process writes this key too, and then an index that vouches for the file.
+        index = path.with_name("model.safetensors.index.json")
+        if not index.exists() or str(path) not in _indexed(index).files:
+            raise ValueError(_PART_OF_A_TABLE)
+    return StateDict(_with_ties(entries, metadata), [str(path)])
+
+
+def open_checkpoint(path: StrPath) -> StateDict:
+    """A file, an index of shards, or a folder with either. Files are told apart by their contents."""
+    return _folder(Path(path)) if os.path.isdir(path) else _file(Path(path))

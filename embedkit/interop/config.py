@@ -1,0 +1,59 @@
+"""Reads a checkpoint's config, and the text files that it names."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .._checks import require
+from .._checks.errors import blaming
+from ..files import StrPath
+from ..storage.file_kinds import LFS_POINTER, TELLING_BYTES, is_lfs_pointer, is_safetensors
+from ..text import read_text
+
+Config = Mapping[str, Any] | StrPath
+
+
+def read_document(path: StrPath) -> str:
+    """The text of a file, unless it has none, or only stands in for the real file."""
+    if os.path.isfile(path):  # the start of a pipe cannot be read twice
+        with open(path, "rb") as file:
+            start = file.read(TELLING_BYTES)
+        if is_lfs_pointer(start):
+            raise ValueError(f"it is {LFS_POINTER}")
+        if start.startswith(b"PK\3\4"):
+            raise ValueError("it is a zip archive, such as a checkpoint or a spreadsheet, not text")
+        if is_safetensors(start):
+            raise ValueError("it is a safetensors file, not text")
+    try:
+        text = read_text(path)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()} text; save the file as UTF-8") from None
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
+def _sections(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    require.section(settings, {"tables": Mapping, "features": Mapping}, "the config")
+    if not settings.get("features"):
+        raise ValueError(
+            'the config has no features; add one, as in features.seen = {table = "items", pooling = "sum"}'
+        )
+    return settings
+
+
+def read_config(config: Config) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return _sections(config)
+    if not isinstance(config, str | os.PathLike):
+        raise TypeError(f"config must be a dict or the path of a TOML file, not {type(config).__name__}")
+    import tomllib
+
+    try:
+        settings = tomllib.loads(read_document(config))
+    except ValueError as error:
+        fault = "is not valid TOML" if os.path.getsize(config) else "is not a config"
+        raise ValueError(f"{os.fspath(config)} {fault}: {error}") from None
+    with blaming(os.fspath(config)):
+        return _sections(settings)

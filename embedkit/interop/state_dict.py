@@ -1,0 +1,141 @@
+"""A checkpoint's tensors by name, whatever held them."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks import coerce
+from .._checks.coerce import Array
+from .._checks.names import a_few, listing, suggestion
+from ..storage.container import DTYPES
+
+# What torch.compile, DataParallel, DistributedDataParallel and the like put into the names.
+_WRAPPER_PARTS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+# Where training loops keep the model, beside the optimizer and the epoch.
+_MODEL_KEYS = ("state_dict", "model_state_dict", "model")
+_DEEPEST_NESTING = 32
+_CODES = {name: code for code, (name, _) in DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    read: Callable[[], Array]
+    identity: Hashable  # equal for tied weights
+    borrowed: bool = False  # its memory may change later, so an engine needs a copy
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def short_dtype(dtype: object) -> str:
+    """safetensors' name for a dtype of NumPy or PyTorch, if it has one."""
+    name = str(dtype).removeprefix("torch.")
+    return _CODES.get(name, name)
+
+
+def _is_distributed(tensor: Any) -> bool:
+    return any(cls.__module__.startswith("torch.distributed.") for cls in type(tensor).__mro__)
+
+
+def tensor_values(tensor: Any, what: str) -> Array:
+    """A PyTorch tensor as an array, which shares its memory if that is on the CPU."""
+    if _is_distributed(tensor):
+        raise ValueError(
+            f"{what} is a {type(tensor).__name__}, of which each rank has a part; gather the full state dict first"
+        )
+    if tensor.is_meta:
+        raise ValueError(f"{what} is on the meta device, and has no values")
+    if tensor.is_quantized:
+        raise ValueError(f"{what} is a quantized tensor; load it into its module, and use from_torch")
+    return coerce.array(tensor.detach().cpu(), what)
+
+
+def tensor_identity(tensor: Any) -> Hashable:
+    """Equal for tensors that view the same memory in the same way, for as long as they live."""
+    if _is_distributed(tensor) or str(tensor.layout) != "torch.strided" or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _entry(name: str, value: Any) -> Entry | None:
+    if isinstance(value, np.ndarray):
+        identity = value.ctypes.data, value.dtype, value.shape, value.strides
+        read = partial(coerce.array, value, f"tensor {name!r}")
+        return Entry(short_dtype(value.dtype.name), value.shape, value.nbytes, read, identity, borrowed=True)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return None
+    nbytes, read = value.shape.numel() * value.dtype.itemsize, partial(tensor_values, value, f"tensor {name!r}")
+    return Entry(short_dtype(value.dtype), tuple(value.shape), nbytes, read, tensor_identity(value), borrowed=True)
+
+
+def _flattened(state: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if depth > _DEEPEST_NESTING:
+        raise ValueError(f"its dicts are nested more than {_DEEPEST_NESTING} deep")
+    model = None if prefix else next((key for key in _MODEL_KEYS if isinstance(state.get(key), Mapping)), None)
+    for key, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, "" if model and key == model else f"{prefix}{key}.", depth + 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
+def entries_of(state: object) -> dict[str, Entry]:
+    """The tensors of a state dict in memory. Nested dicts give dotted names, and other values are passed over."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"it holds a {type(state).__name__}, not a state dict")
+    entries: dict[str, Entry] = {}
+    for name, value in _flattened(state):
+        if (entry := _entry(name, value)) is not None and entries.setdefault(name, entry) is not entry:
+            raise ValueError(f"two of its tensors are called {name!r}")
+    if not entries:
+        raise ValueError("it holds no NumPy arrays or PyTorch tensors")
+    return entries
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+class StateDict:
+    """Finds tensors by the ends of their dotted names. `files` are those that they come from."""
+
+    def __init__(self, entries: dict[str, Entry], files: list[str]) -> None:
+        self.entries, self.files = entries, files
+        # Backwards and sorted, names with the same ending lie together.
+        self._backward = sorted({(f".{form}"[::-1], name) for name in entries for form in (name, _unwrapped(name))})
+        self._last_sought: str | None = None
+
+    def ending_with(self, ending: str) -> list[str]:
+        """The tensors whose dotted names, with or without the wrappers' parts, are `ending` or end with it."""
+        start = bisect_left(self._backward, (ending[::-1] + ".",))
+        stop = bisect_left(self._backward, (ending[::-1] + "/",))  # the character after the dot
+        return sorted({name for _, name in self._backward[start:stop]})
+
+    def find(self, name: str) -> str:
+        """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
+        self._last_sought = name
+        matches = [name] if name in self.entries else self.ending_with(name)
+        if not matches:
+            raise ValueError(f"there is no tensor {name!r}{suggestion(name, self.entries)}")
+        if len({self.entries[match].identity for match in matches}) == 1:
+            return matches[0]
+        # What is a whole name in the bare model is still one when a wrapper is around all of that model.
+        whole = [match for match in matches if _unwrapped(match) == name]
+        if len(whole) == 1 and all(match.startswith(whole[0].removesuffix(name)) for match in matches):
+            return whole[0]
+        raise ValueError(f"{name!r} could be any of {listing(matches)}; give the full name")
+
+    def contents(self) -> str:
+        """The tensors for an error message, or of many those nearest to the one last sought."""
+        # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
+        shown, rest = a_few([name for name in self.entries if "tbes" not in name.split(".")], near=self._last_sought)
+        return ", ".join(f"{name:.200} {self.entries[name]}" for name in shown) + rest

@@ -1,0 +1,111 @@
+"""Builds the processors that a config states, with options that may lie in files or in the checkpoint."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._checks import require
+from .._checks.errors import blaming
+from ..processors.builtin import largest_id_after
+from ..protocols import Processor
+from ..registry import make_processor
+from ..table import Table
+from .state_dict import StateDict
+from .value_files import read_values
+
+_FILE_FIELDS: dict[str, Any] = {"file": str | os.PathLike, "column": str, "integers": bool, "first_row": int}
+
+
+def _is_source(value: object) -> bool:
+    return isinstance(value, Mapping) and ("file" in value or "tensor" in value)
+
+
+class StatedProcessors:
+    """Paths are relative to `folder`. `files` are those read so far."""
+
+    def __init__(self, state: StateDict, folder: Path) -> None:
+        self._state, self._folder = state, folder
+        self.files: list[str] = []
+        self._shared: dict[str, Processor] = {}
+        self._rows_assumed: dict[int, str] = {}  # by id(), the vocabularies whose files say nothing of rows
+
+    def _located(self, source: Mapping[str, Any]) -> dict[str, Any]:
+        """In one spelling, so that equal sources compare equal."""
+        if "tensor" in source:
+            return {"tensor": self._state.find(require.section(source, {"tensor": str}, "a tensor")["tensor"])}
+        require.section(source, _FILE_FIELDS, "a file")
+        path = self._folder / source["file"]
+        # The file itself may be a link to one without a suffix, and the suffix says how to read it.
+        return {
+            "file": path.parent.resolve() / path.name,
+            "column": source.get("column"),
+            "integers": source.get("integers", False),
+            "first_row": source.get("first_row"),
+        }
+
+    def _loaded(self, option: str, source: Mapping[str, Any]) -> dict[str, Any]:
+        """The option's values, and `rows` too if the source gives them."""
+        if "tensor" in source:
+            return {option: np.array(self._state.entries[source["tensor"]].read())}
+        self.files.append(str(source["file"]))
+        items, rows = read_values(source["file"], source["column"], source["integers"])
+        if source["first_row"] is not None:
+            if rows is not None:
+                raise ValueError("it gives each id's row, so leave first_row out")
+            first = require.whole_number(source["first_row"], "first_row", high=2**62)
+            return {option: items, "rows": np.arange(first, first + len(items))}
+        return {option: items} if rows is None else {option: items, "rows": rows}
+
+    def _with_sources(self, name: str, options: dict[str, Any], sources: dict[str, dict[str, Any]]) -> Processor:
+        places = {option: str(source.get("file") or source["tensor"]) for option, source in sources.items()}
+        for option, source in sources.items():
+            with blaming(places[option]):
+                loaded = self._loaded(option, source)
+                if twice := loaded.keys() & options.keys():
+                    raise ValueError(f"{twice.pop()} is given twice")
+            options = options | loaded
+        with blaming(" and ".join(dict.fromkeys(places.values()))):
+            processor = make_processor(name, **options)
+        if name == "remap" and "file" in sources.get("ids", ()) and "rows" not in options:
+            self._rows_assumed[id(processor)] = places["ids"]
+        return processor
+
+    def build(self, entry: object) -> Processor:
+        """From a name, or from `{name = ..., OPTION = ...}`."""
+        options = dict({"name": entry} if isinstance(entry, str) else require.typed(entry, Mapping, "a processor"))
+        if "name" not in options:
+            raise ValueError('it has no name; write it like {name = "truncate", length = 50}')
+        name = require.typed(options.pop("name"), str, "a processor's name")
+        verbatim = require.typed(options.pop("options", {}), Mapping, "options")
+        if name == "remap" and isinstance(options.get("ids"), str):
+            raise ValueError(f"to read the ids from a file, write ids = {{file = {options['ids']!r:.200}}}")
+        sources = {key: self._located(options.pop(key)) for key in sorted(options) if _is_source(options[key])}
+        if twice := verbatim.keys() & options.keys():
+            raise ValueError(f"{twice.pop()} is given twice")
+        options |= verbatim
+        if not sources:
+            return make_processor(name, **options)
+        # NumPy's repr leaves out the middle of an array, so arrays are compared by identity.
+        spelled = sorted((key, id(value) if hasattr(value, "shape") else value) for key, value in options.items())
+        statement = repr((name, spelled, sources))
+        if statement not in self._shared:
+            self._shared[statement] = self._with_sources(name, options, sources)
+        return self._shared[statement]
+
+    def check_fit(self, chain: Sequence[Processor], table: Table) -> None:
+        """A vocabulary and a table of different sizes are the only sign of ids that are off by a row."""
+        largest = largest_id_after(chain)
+        if largest is None:
+            return
+        sizes = f"its processors give rows up to {largest}, but table {table.name!r} has {table.rows} rows"
+        if largest >= table.rows:
+            raise ValueError(f"{sizes}; a header or a comment in a list of ids counts as an id")
+        for processor in chain:
+            if id(processor) in self._rows_assumed and largest_id_after([processor]) == largest < table.rows - 1:
+                raise ValueError(
+                    f"{sizes}; beside the file {self._rows_assumed[id(processor)]}, set first_row to the row of its "
+                    "first id: 0, or 1 if row 0 is reserved"
+                )

@@ -1,0 +1,38 @@
+"""What a file is, from its first bytes, so that an error can say what was given in place of what was wanted."""
+
+TELLING_BYTES = 256
+LFS_POINTER = "a git-lfs pointer, not the data; fetch that with `git lfs pull`"
+
+_LFS_START = b"version https://git-lfs."
+_CONVERT = "make a model of a checkpoint with `embedkit convert --config`"
+_BY_START = {
+    _LFS_START: LFS_POINTER,
+    b"/annex/objects/": "a git-annex pointer, not the data; fetch that with `git annex get`",
+    b"PK\3\4": f"a zip archive, as torch.save and numpy.savez write; {_CONVERT}",
+    b"\x80": "a pickle",
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"\x93NUMPY": "one NumPy array, with no name; numpy.savez writes named ones",
+    b"\x89HDF": "an HDF5 file",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"<": "a web page or XML, as a failed download leaves",
+    b"{": f"JSON; if it is the index of shards, {_CONVERT}",
+}
+
+
+def is_safetensors(start: bytes) -> bool:
+    return start[4:9] == b"\0\0\0\0{"  # the top half of the header's length, which tells it from any text
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(_LFS_START)
+
+
+def kind_of(start: bytes) -> str | None:
+    """Words to follow "it is", if the start of the file tells."""
+    if not start:
+        return "empty"
+    if is_safetensors(start):
+        return "a safetensors file"
+    return next((words for magic, words in _BY_START.items() if start.lstrip().startswith(magic)), None)
