@@ -55,7 +55,12 @@ def tensor_values(tensor: Any, what: str) -> Array:
         raise ValueError(f"{what} is on the meta device, and has no values")
     if tensor.is_quantized:
         raise ValueError(f"{what} is a quantized tensor; load it into its module, and use from_torch")
-    return coerce.array(tensor.detach().cpu(), what)
+    try:
+        return coerce.array(tensor.detach().cpu(), what)
+    except RuntimeError as error:  # a subclass that keeps its values elsewhere, as TorchRec's UInt4Tensor does
+        raise ValueError(
+            f"{what} is a {type(tensor).__name__} that NumPy cannot read ({error}); if it is quantized, use from_torch"
+        ) from None
 
 
 def tensor_identity(tensor: Any) -> Hashable:

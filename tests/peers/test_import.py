@@ -111,6 +111,12 @@ def test_a_quantized_state_dict_gives_the_modules_rows(tmp_path):
     np.testing.assert_allclose(result, module(batch)["c"], atol=1e-5)
 
 
+def test_an_int4_state_dict_points_to_from_torch():
+    state = quantize(collection("unweighted"), torch.quint4x2).state_dict()
+    with pytest.raises(ValueError, match=r"UInt4Tensor.*use from_torch"):
+        ek.interop.from_checkpoint(state, {"features": {"c": {"table": "u", "pooling": "mean"}}})
+
+
 def test_the_engine_does_not_follow_further_training():
     module = nn.Embedding.from_pretrained(torch.ones(3, 2))
     engine = ek.interop.from_torch(module)
