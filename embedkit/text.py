@@ -11,6 +11,8 @@ from pathlib import Path
 from ._checks import require
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
+# Control characters, and those that break a line or reverse its direction.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -37,7 +39,12 @@ def show_bytes(size: int) -> str:
     return f"{size} B"
 
 
+def printable(text: str) -> str:
+    """Text with its control characters escaped, so that a name cannot steer the terminal or forge a line."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def show_table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -5,6 +5,7 @@ A block that starts with "# file: NAME" is written there, and a `console` block 
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -42,7 +43,7 @@ def test_examples(page, tmp_path):
             run("-c", script)
             script = ""
             for line in code.splitlines():
-                run("-m", *line.split())
+                run("-m", *shlex.split(line))
         else:
             script += code
     run("-c", script)

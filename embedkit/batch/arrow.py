@@ -145,15 +145,26 @@ def _hashes(texts: Any) -> tuple[Array, Array]:
     return builders.hash_packed(data[0], offsets, places + texts.offset), present
 
 
+def whole_decimals(values: Any) -> Any:
+    """Decimals as int64, or as uint64 if they need it. `ArrowInvalid` says that neither holds them."""
+    pa, largest = pyarrow(), pyarrow(".compute").max(values).as_py()
+    return values.cast(pa.uint64() if (largest or 0) >= 2**63 else pa.int64())
+
+
 def _from_decimals(values: Any, as_numbers: bool) -> Any:
+    """Those without a fractional part are integers, so one key can feed both Bucketize and a table of ids."""
     pa = pyarrow()
-    if as_numbers:
-        return values.cast(pa.string()).cast(pa.float64())  # a direct cast does not give the nearest float
-    extremes = pyarrow(".compute").min_max(values)
-    try:
-        return values.cast(pa.uint64() if (extremes["max"].as_py() or 0) >= 2**63 else pa.int64())
-    except pa.ArrowInvalid:
-        raise ValueError(f"its {values.type} values must be whole numbers of at most 64 bits to be ids") from None
+    if values.type.bit_width < 128:  # few of pyarrow's functions take these
+        values = values.cast(pa.decimal128(values.type.precision, values.type.scale))
+    if not as_numbers or values.type.scale <= 0:
+        try:
+            return whole_decimals(values)
+        except pa.ArrowInvalid:
+            if not as_numbers:
+                raise ValueError(
+                    f"its {values.type} values must be whole, and all within int64 or all within uint64, to be ids"
+                ) from None
+    return values.cast(pa.string()).cast(pa.float64())  # a direct cast does not give the nearest float
 
 
 def _leaves(values: Any, as_numbers: bool) -> tuple[Array, Array, bool]:

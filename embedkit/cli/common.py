@@ -16,7 +16,7 @@ class Report(NamedTuple):
 @contextmanager
 def progress(total: int, unit: str) -> Iterator[Callable[[int], object]]:
     """A function that advances a bar, which is drawn on a terminal when tqdm is installed."""
-    if not (sys.stderr.isatty() and find_spec("tqdm")):
+    if not (sys.stderr and sys.stderr.isatty() and find_spec("tqdm")):
         yield lambda count: None
         return
     from tqdm import tqdm

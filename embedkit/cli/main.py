@@ -1,21 +1,24 @@
 """Parses the command line, and turns results into output and errors into one line."""
 
 import argparse
+import io
 import json
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn
 
 from .. import __version__
-from . import convert, describe, lookup, plan
+from ..text import printable
+from . import convert, describe, lookup, plan, terminal
 from .common import Report
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        _complain(f"{self.prog}: {message} (see --help)")
+        self.exit(2)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -64,16 +67,39 @@ def _kills_as_interrupts() -> Iterator[None]:
             signal.signal(kill, handler)
 
 
+def _complain(message: str) -> None:
+    with suppress(OSError):  # there is nowhere left to say so
+        terminal.write(sys.stderr, printable(message))
+
+
+def _show(text: str) -> int:
+    try:
+        terminal.write(sys.stdout, text)
+    except OSError as error:
+        _complain(f"embedkit: cannot write to standard output: {error.strerror or error}")
+        return 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse would print --help and --version itself, and ignore a failure to."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            return build_parser().parse_args(argv)
+    except SystemExit as stop:
+        raise SystemExit(stop.code or _show(printed.getvalue().rstrip("\n"))) from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = _parse(argv)
     try:
         with _kills_as_interrupts():
             report = arguments.run(arguments)
+            return _show(json.dumps(report.data, indent=2) if arguments.json else report.text)
     except KeyboardInterrupt:
-        print("embedkit: interrupted", file=sys.stderr)
+        _complain("embedkit: interrupted")
         return 130
     except Exception as error:
-        print(f"embedkit: {_one_line(error)}", file=sys.stderr)
+        _complain(f"embedkit: {_one_line(error)}")
         return 1
-    print(json.dumps(report.data, indent=2) if arguments.json else report.text)
-    return 0

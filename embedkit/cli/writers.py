@@ -1,7 +1,7 @@
-"""The output files of `embedkit lookup`. Each writer yields `write(input batch, its pooled vectors)`."""
+"""The output files of `embedkit lookup`. Each writer yields `write(kept columns, pooled vectors)`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -51,7 +51,7 @@ class _RowGroups:
             for span, block in self.blocks:
                 block[self.filled : self.filled + count] = pooled[start : start + count, span]
             for field, chunks in zip(self.kept, self.kept_chunks, strict=True):
-                chunks.append(source.column(field.name).slice(start, count))
+                chunks.extend(source.column(field.name).slice(start, count).chunks)
             start, self.filled = start + count, self.filled + count
             if self.filled == self.size:
                 self.flush()
@@ -67,10 +67,28 @@ class _RowGroups:
         self.kept_chunks, self.filled = [[] for _ in self.kept], 0
 
 
+def _output_schema(engine: Engine, kept: Iterable[Any]) -> Any:
+    return pyarrow().schema([*kept, *engine.to_arrow(np.empty((0, engine.width), np.float32)).schema])
+
+
+def is_earlier_output(path: str, engine: Engine, kept: Iterable[Any], input_names: list[str]) -> bool:
+    """Whether a file ends in a column of vectors, as every output does, and is not just another part of the input."""
+    pa = pyarrow()
+    try:
+        schema = pyarrow(".parquet").read_schema(path)
+    except (pa.ArrowException, OSError):
+        return False
+    if not schema.names or schema.names == input_names:
+        return False
+    last = schema.field(len(schema) - 1)
+    has_vectors = last.name.endswith("_embedding") and pa.types.is_fixed_size_list(last.type)
+    return bool(has_vectors and (last.name not in input_names or schema.names == _output_schema(engine, kept).names))
+
+
 @contextmanager
 def parquet_writer(file: BinaryIO, engine: Engine, kept: list[Any], group_size: int) -> Iterator[Write]:
     """`kept` has the fields of the input's columns that are copied."""
-    schema = pyarrow().schema([*kept, *engine.to_arrow(np.empty((0, engine.width), np.float32)).schema])
+    schema = _output_schema(engine, kept)
     require_columns(schema.names, schema.names)
     # Dictionaries and statistics cost time on vectors, and gain nothing.
     names = [field.name for field in kept]

@@ -14,14 +14,12 @@ from reference import T
 from safetensors.numpy import save_file
 
 import embedkit as ek
-from embedkit.cli.main import main
 
 VALUES = np.random.default_rng(0).standard_normal((500, 8), np.float32)
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(tmp_path, command):
     ek.save(ek.Engine([ek.Feature("a", ek.Table("t", T)), ek.Feature("b", ek.Table("u", VALUES), key="a")]), "m")
     columns = {"a": [[0, 1], None, [4]], "w": [[1, 2], None, [3]], "name": ["x", "y", "z"]}
     pq.write_table(pa.table(columns), "in.parquet")
@@ -29,16 +27,7 @@ def run(tmp_path, monkeypatch, capsys):
     save_file({"t.weight": T, "big.weight": T.astype(float) * -1e5}, "c")
     for name in ("t", "big"):
         (tmp_path / f"{name}.toml").write_text(f'features.a = {{ table = "{name}", pooling = "sum" }}')
-
-    def call(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return (status, err) if status else json.loads(out) if "--json" in line else out + err
-
-    return call
+    return command
 
 
 def test_info(run):
