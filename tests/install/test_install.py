@@ -75,6 +75,18 @@ def test_the_wheel_and_the_plugins(clone, dist, tmp_path):
     assert (tmp_path / "site/embedkit/py.typed").exists() and (tmp_path / "site/embedkit/batch/jagged.pyi").exists()
 
 
+def test_the_example_plugin_passes_its_own_tox_run(clone, dist, tmp_path):
+    tox, folder = ["-m", "tox", "--workdir", tmp_path], clone / "plugins/embedkit-recency"
+    assert " passed" in python(*tox, cwd=folder, EMBEDKIT_SOURCE=str(next(dist.glob("*.whl"))))
+
+
+def test_the_tutorial_passes_its_own_tox_run(clone, dist, tmp_path):
+    files = re.findall(r"```\w+\n# file: ([\w.]+)\n(.*?)```", (clone / "docs/plugins.md").read_text(), re.DOTALL)
+    for name, text in files:
+        (tmp_path / name).write_text(text)
+    assert "1 passed" in python("-m", "tox", cwd=tmp_path, EMBEDKIT_SOURCE=str(next(dist.glob("*.whl"))))
+
+
 def test_a_git_install_with_a_compiler_that_lacks_openmp(clone, tmp_path):
     compiler = tmp_path / "cc-without-openmp"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@"\n')
