@@ -94,7 +94,10 @@ def as_table(source: Any, wanted: Sequence[str] | None) -> Any:
         return pa.table({name: source[name] for name in wanted})
     if _is_frame(source, "pandas"):
         return _from_pandas(source, wanted)
-    return pa.table(source[wanted]) if _is_frame(source, "polars") else source
+    if not _is_frame(source, "polars"):
+        return source
+    # Polars holds text as views, which pyarrow 15 lacks. `to_arrow` copies it to plain strings.
+    return pa.table(source[wanted]) if hasattr(pa, "string_view") else source[wanted].to_arrow()
 
 
 def as_column(column: Any) -> Any:

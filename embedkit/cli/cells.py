@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,9 @@ def _first(mask: Any) -> int | None:
 
 
 def _null_if_empty(texts: Any) -> Any:
-    compute = pyarrow(".compute")
-    return compute.if_else(compute.equal(texts, ""), None, texts)
+    """Not by `if_else`, which in pyarrow 15 misreads a slice of strings."""
+    is_empty = np.asarray(pyarrow(".compute").equal(texts, "").fill_null(False))
+    return texts.take(pyarrow().array(np.arange(len(texts)), mask=is_empty)) if is_empty.any() else texts
 
 
 def _as_ids(texts: Any) -> Any:
@@ -139,6 +141,9 @@ class Cells:
         if kind == "text":
             self._note_padding(name, texts)
             return texts
+        if kind == "id" and _first(compute.invert(compute.ascii_is_decimal(texts))) is None:
+            with suppress(pyarrow().ArrowInvalid):  # the usual ids need no detour through decimals, which is slow
+                return texts.cast(pyarrow().int64())
         matches = compute.match_substring_regex(texts, _ID if kind == "id" else _NUMBER)
         if (place := _first(compute.invert(matches))) is not None:
             wanted = "an integer id in plain digits" if kind == "id" else "a plain number, such as 1234.5"

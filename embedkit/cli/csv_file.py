@@ -161,6 +161,6 @@ class CsvFile:
                 if skips:
                     block = block.filter(reduce(compute.or_, (compute.not_equal(cells, "") for cells in block.columns)))
                 if self._places:  # or every wanted column is a partition's, and only the number of rows counts
-                    block = pa.record_batch({name: block[place] for name, place in self._places.items()})
+                    block = pa.RecordBatch.from_pydict({name: block[place] for name, place in self._places.items()})
                 for start in range(0, len(block), size):
                     yield block.slice(start, size)

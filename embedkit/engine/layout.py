@@ -28,4 +28,4 @@ class OutputLayout:
         for name, span in self.columns.items():
             values = pooled[:, span].astype("float32", order="C").ravel()
             vectors[f"{name}_embedding"] = pa.FixedSizeListArray.from_arrays(values, span.stop - span.start)
-        return pa.record_batch(vectors)
+        return pa.RecordBatch.from_pydict(vectors)

@@ -83,7 +83,7 @@ def test_a_flipped_bit_is_caught_by_the_checksum(refused):
 
 INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}
 FAR = pa.array([datetime(9999, 12, 31, 1, 2, 3, 4), datetime(1, 1, 1), None])
-FINE = pa.array([1, -1001, None], pa.timestamp("ns"))
+FINE = pa.array([1, 10**18 + 1001, None], pa.timestamp("ns"))
 
 
 @pytest.mark.parametrize("times", [FAR, FINE], ids=["far years", "nanoseconds"])
