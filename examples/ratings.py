@@ -12,6 +12,11 @@ DTYPE = [("user", np.int64), ("item", np.int64), ("rating", np.float64), ("time"
 COLUMNS = [{"userid", "user"}, {"movieid", "itemid", "movie", "item"}, {"rating"}, {"timestamp", "time"}]
 
 
+def _lines_of(path):
+    raw = Path(path).read_bytes()
+    return raw.decode(json.detect_encoding(raw), errors="replace").splitlines()
+
+
 def _find_header(lines):
     for number, line in enumerate(lines[:20]):
         for delimiter in ",;\t|":
@@ -35,8 +40,7 @@ def _parse(cells, places, width):
 
 def read_ratings(path):
     """A structured array from a CSV file with the columns userId, movieId, rating and timestamp."""
-    raw = Path(path).read_bytes()
-    lines = raw.decode(json.detect_encoding(raw), errors="replace").splitlines()
+    lines = _lines_of(path)
     header, delimiter, places, width = _find_header(lines)
     rows = []
     for number, cells in enumerate(
@@ -51,6 +55,12 @@ def read_ratings(path):
                 f"line {number} needs whole ids, a rating and a Unix time: {lines[number - 1]!r}"
             ) from None
     return np.array(rows, DTYPE)
+
+
+def read_titles(path):
+    """`{item: title}` from MovieLens' movies.csv, or nothing if there is no such file."""
+    rows = csv.reader(_lines_of(path) if Path(path).exists() else [])
+    return {int(row[0]): re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", row[1]) for row in rows if row[1:] and row[0].isdecimal()}
 
 
 def synthetic_ratings(users=2000, items=3000, tastes=12, seed=0):

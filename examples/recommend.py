@@ -1,96 +1,111 @@
-"""Recommend items from each user's history, with the item table in every format.
+"""Train a recommender on ratings, then serve it from every format.
 
 Usage: python examples/recommend.py [ratings.csv]
 """
 
 import argparse
+import itertools
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
-from ratings import read_ratings, synthetic_ratings
+from next_item import RECENT, WIDTH, Settings, train
+from ratings import read_ratings, read_titles, synthetic_ratings
 
 import embedkit as ek
 
 LIKED = 4  # the least rating that counts as liking an item
-WIDTH = 32
-RECENT = 30
 TOP = 10
+SHOWN = 5
+FORMATS = ("float32", "float16", "bfloat16", "int8", "int8_compact", "int4", "int2")
 
 
-def split(ratings):
-    """Each user's liked items, oldest first, as a batch; and the last one, held out."""
+def split(ratings, ignored=0):
+    """Each user's liked items, the latest first, and the one after them. Their last `ignored` are not used at all."""
     liked = np.sort(ratings[ratings["rating"] >= LIKED], order=["user", "time", "item"])
-    histories = np.split(liked["item"], np.flatnonzero(np.diff(liked["user"])) + 1)
+    histories = [
+        history[::-1][ignored:] for history in np.split(liked["item"], np.flatnonzero(np.diff(liked["user"])) + 1)
+    ]
     histories = [history for history in histories if len(history) > 1]
     if not histories:
-        raise ValueError(f"no user gave two ratings of {LIKED} or more")
-    return ek.Batch.from_lists({"history": [h[:-1] for h in histories]}), np.array([h[-1] for h in histories])
+        raise ValueError(f"no user gave {ignored + 2} ratings of {LIKED} or more")
+    return [history[1:] for history in histories], np.array([history[0] for history in histories])
 
 
-def item_vectors(seen, items):
-    """A truncated SVD of the user-item matrix by subspace iteration. A pooled lookup is a sparse product."""
-    users = np.repeat(np.arange(seen.size), seen.lengths)
-    by_item = ek.Batch.from_lengths(["users"], users[np.argsort(seen.ids)], np.bincount(seen.ids, minlength=items))
-    basis = np.random.default_rng(0).standard_normal((items, 2 * WIDTH), np.float32)
-    for _ in range(8):
-        per_user = ek.embedding_bag(basis, seen.ids, seen.offsets)
-        basis = np.linalg.qr(ek.embedding_bag(per_user, by_item.ids, by_item.offsets))[0]
-    rotation = np.linalg.svd(ek.embedding_bag(basis, seen.ids, seen.offsets), full_matrices=False)[2]
-    vectors = basis @ rotation[:WIDTH].T
-    return np.pad(vectors, [(0, 0), (0, WIDTH - vectors.shape[1])])
+def recommend(engine, to_rows, histories):
+    """The rows of each user's best items, apart from those in their history."""
+    batch = ek.Batch.from_lists({"history": histories})
+    return ek.top_k(engine.tables["items"], engine.lookup(batch), TOP, exclude=to_rows(batch), threads=1)[0]
 
 
-def hit_rate(scores_of, seen, item_ids, held_out):
-    """How often the held-out item is among a user's ten best unseen items."""
-    hits, offsets, rows = 0, seen.offsets, seen.ids
-    top = min(TOP, len(item_ids))
-    for user, wanted in enumerate(held_out):
-        scores = scores_of(user).astype(np.float32)
-        scores[rows[offsets[user] : offsets[user + 1]]] = -np.inf
-        hits += wanted in item_ids[np.argpartition(-scores, top - 1)[:top]]
-    return hits / len(held_out)
+def hit_rate(rows, to_rows, held_out):
+    found = rows >= 0
+    return (found & (to_rows.ids_of(rows * found) == held_out[:, None])).any(axis=1).mean()
 
 
-def lookups_a_second(engine, batch, out):
-    calls, start = 0, time.perf_counter()
-    while time.perf_counter() - start < 0.2:
-        engine.lookup(batch, out=out)
-        calls += 1
-    return calls * batch.size / (time.perf_counter() - start)
+def most_popular(to_rows, histories):
+    seen = to_rows(ek.Batch.from_lists({"history": histories}))
+    return ek.top_k(np.bincount(seen.ids)[:, None].astype(np.float32), np.ones((seen.size, 1)), TOP, exclude=seen)[0]
 
 
-def report(ratings):
-    histories, held_out = split(ratings)
-    item_ids = np.unique(histories.ids)
-    to_rows = ek.processors.Remap(item_ids)
-    seen = to_rows(histories)
-    table = ek.Table("items", item_vectors(seen, len(item_ids)))
-    chain = [ek.processors.Truncate(RECENT, keep="last"), to_rows]
-    model = ek.Engine([ek.Feature("history", table, pooling="mean", processors=chain)], threads=1)
+def requests_a_second(engine, to_rows, histories):
+    start = time.perf_counter()
+    for count, history in enumerate(itertools.cycle(histories), 1):
+        recommend(engine, to_rows, [history])
+        if (seconds := time.perf_counter() - start) > 0.2:
+            return count / seconds
 
-    print(f"{len(ratings):,} ratings, {seen.size:,} users, {table.rows:,} liked items, width {WIDTH}")
-    print(f"One lookup maps and pools a user's last {RECENT} liked items, on one thread.\n")
-    print(f"{'format':<13}{'table bytes':>12}{f'hit rate at {TOP}':>16}{'lookups a second':>18}")
-    counts = np.bincount(seen.ids)
-    print(f"{'popularity':<13}{'':>12}{hit_rate(lambda user: counts, seen, item_ids, held_out):>16.3f}")
-    for format in ("float32", "float16", "bfloat16", "int8", "int8_compact", "int4", "int2"):
+
+def show_titles(model, to_rows, histories, titles):
+    history = histories[0]
+    rows = recommend(model, to_rows, [history])[0]
+    for heading, items in [
+        ("The first user last liked", history),
+        ("and is recommended", to_rows.ids_of(rows[rows >= 0])),
+    ]:
+        print(f"\n{heading}:", *(f"  {titles.get(item, item)}" for item in items[:SHOWN]), sep="\n")
+
+
+def report(ratings, titles, settings, validate):
+    histories, held_out = split(ratings, ignored=validate)
+    print(f"{len(ratings):,} ratings and {len(histories):,} users. Each user's last liked item is held out.")
+    print(f"Training on the {RECENT} items before each one, at width {WIDTH}. Loss:", end="")
+    start = time.perf_counter()
+    model, to_rows = train(histories, settings, lambda epoch, loss: print(f" {loss:.2f}", end="", flush=True))
+    weights = model.features[0].processors[-1].parameters()["weights"]
+    print(f"\nThat took {time.perf_counter() - start:.1f} s, and taught it that the latest item counts", end=" ")
+    print(f"{weights[0]:.2f} and the {RECENT}th {weights[-1]:.2f}.\n")
+
+    histories = [history.tolist() for history in histories]
+    print(f"A request maps and pools one user's history, and finds the {TOP} best items, on one thread.")
+    print(f"{'format':<13}{'table bytes':>12}{f'hit rate at {TOP}':>16}{'requests a second':>19}")
+    print(f"{'popularity':<13}{'':>12}{hit_rate(most_popular(to_rows, histories), to_rows, held_out):>16.3f}")
+    for format in FORMATS:
         engine = model.astype(format, optimize=True)
-        stored = engine.tables["items"]
-        users, items = engine.lookup(histories), ek.embedding(stored, np.arange(stored.rows))
-        rate = hit_rate(lambda user, users=users, items=items: items @ users[user], seen, item_ids, held_out)
-        print(f"{format:<13}{stored.nbytes:>12,}{rate:>16.3f}{lookups_a_second(engine, histories, users):>18,.0f}")
+        rate = hit_rate(recommend(engine, to_rows, histories), to_rows, held_out)
+        speed = requests_a_second(engine, to_rows, histories)
+        print(f"{format:<13}{engine.tables['items'].nbytes:>12,}{rate:>16.3f}{speed:>19,.0f}")
+    if titles:
+        show_titles(model, to_rows, histories, titles)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", nargs="?", help="a CSV file with the columns userId, movieId, rating, timestamp")
-    path = parser.parse_args().ratings
+    parser.add_argument(
+        "--validate", type=int, default=0, metavar="N", help="first drop each user's last N liked items"
+    )
+    for name, default in Settings._field_defaults.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
+    arguments = parser.parse_args()
+    settings, path = Settings(*(getattr(arguments, name) for name in Settings._fields)), arguments.ratings
+    sys.stdout.reconfigure(errors="backslashreplace")  # titles are in many languages, and a terminal may not be
     if path is None:
         print("No ratings file was given, so these ratings are synthetic (seed 0).")
-        return report(synthetic_ratings())
+        return report(synthetic_ratings(), {}, settings, arguments.validate)
     try:
-        return report(read_ratings(path))
+        return report(read_ratings(path), read_titles(Path(path).with_name("movies.csv")), settings, arguments.validate)
     except (OSError, ValueError) as error:
         sys.exit(f"{path}: {error}")
 
