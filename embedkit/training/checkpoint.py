@@ -6,7 +6,7 @@ from typing import Any
 from .._checks import require
 from .._checks.coerce import Array
 from ..engine import Engine
-from ..engine.engine import options_of
+from ..engine.engine import options_of, with_metadata
 from ..files import StrPath
 from ..storage.container import Container
 from ..storage.reader import ModelFile
@@ -59,6 +59,7 @@ class Checkpoint:
         self.optimizer = {name: chosen(i) for name, i in tables.items()} if isinstance(tables, dict) else chosen(tables)
         self.processors = None if settings["processors"] is None else chosen(settings["processors"])
         self.engine = Engine(model.features(mmap=False), bad_ids=settings["bad_ids"], threads=threads)
+        with_metadata(self.engine, model.metadata)
 
     def fill(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
