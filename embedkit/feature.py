@@ -25,11 +25,22 @@ def _check_combining(key: str | tuple[str, ...], processors: Sequence[object]) -
 class Feature:
     """One block of an engine's output columns.
 
-    It reads the batch key `key`, by default its own name, leaves out ids equal to `padding_id`,
-    passes the bags through `processors` in order, and pools the rows by sum, mean or max.
+    Args:
+        name: Unique within an engine.
+        table: Whose rows it pools. Features may share one.
+        pooling: "sum", "mean" or "max"; or None for a sequence, which is `length` rows side by side.
+        key: The batch's key that it reads; by default, its own name. With a tuple of keys, the first
+            processor combines them into one.
+        processors: Functions from `Batch` to `Batch`, which run in order.
+        padding_id: Ids equal to this are left out, before any processor.
+        length: Of a sequence.
+        pad: Whether a short sequence has its zeros at the "end" or the "start".
 
-    With `pooling=None` it is a sequence: `length` rows side by side, with zeros at the "end" or the
-    "start" as `pad` says. `key` may be a tuple of keys, which the first processor combines into one.
+    Example:
+        >>> table, last_two = ek.Table("items", [[1.0], [2.0]]), ek.processors.Truncate(2, keep="last")
+        >>> recent = ek.Feature("recent", table, key="seen", pooling=None, length=2, processors=[last_two])
+        >>> ek.Engine([recent]).lookup({"seen": [[0, 1, 0], [1]]}).tolist()
+        [[2.0, 1.0], [2.0, 0.0]]
     """
 
     name: str

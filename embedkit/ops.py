@@ -51,10 +51,25 @@ def prepack(
     out: Array | None = None,
     threads: int | None = None,
 ) -> Array:
-    """Quantize each row (the last axis) to "int8", "int4" or "int2", giving PyTorch's bytes, or to "int8_compact".
+    """Quantize each row, which is the last axis.
 
-    `optimize` searches for the scale and bias with the least L2 error instead of spanning the row's
-    whole range. The layout is the same.
+    Args:
+        weights: Floats, of any rank.
+        format: "int8", "int4" or "int2", which give PyTorch's bytes, or "int8_compact".
+        optimize: Search for the scale and bias with the least L2 error, instead of spanning the row's
+            whole range. The layout is the same.
+        out: An array of the result's shape and dtype, to fill.
+        threads: The most threads to use; by default, the CPUs that the process is allowed.
+
+    Returns:
+        uint8 rows.
+
+    Raises:
+        ValueError: A row is not finite or is too large for the format, or the width does not suit it.
+
+    Example:
+        >>> ek.prepack(np.ones((1000, 64)), "int4").shape
+        (1000, 36)
     """
     target = formats.quantized_layout(format)
     return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
@@ -70,9 +85,23 @@ _UNSTATED_INT8 = _Unstated("int8")
 def unpack(
     packed: ArrayLike, format: str = _UNSTATED_INT8, *, out: Array | None = None, threads: int | None = None
 ) -> Array:
-    """The float32 values of rows that `prepack` or PyTorch packed in `format`.
+    """The values of rows that `prepack` or PyTorch packed.
 
-    Packed bytes do not say their format. With none given, it warns if they may not be int8.
+    Args:
+        packed: uint8 rows.
+        format: Theirs, since the bytes do not say. With none given, it warns if they may not be int8.
+        out: An array of the result's shape and dtype, to fill.
+        threads: The most threads to use; by default, the CPUs that the process is allowed.
+
+    Returns:
+        float32 rows.
+
+    Raises:
+        TypeError: `packed` is not uint8.
+
+    Example:
+        >>> ek.unpack(ek.prepack([[0, 1, 2, 3]], "int2"), "int2").tolist()
+        [[0.0, 1.0, 2.0, 3.0]]
     """
     source = formats.quantized_layout(format)
     rows = coerce.array(packed, "packed")
@@ -100,12 +129,37 @@ def _convert_values(values: Array, source: Layout, target: Layout, out: Any, thr
 
 
 def to_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int | None = None) -> Array:
-    """Round floats to `ml_dtypes.bfloat16`, ties to even. NaN stays NaN."""
+    """Round floats to `ml_dtypes.bfloat16`, ties to even. NaN stays NaN.
+
+    Args:
+        values: Floats, of any shape.
+        out: An array of the result's shape and dtype, to fill.
+        threads: The most threads to use; by default, the CPUs that the process is allowed.
+
+    Returns:
+        An array of that dtype and shape.
+
+    Example:
+        >>> ek.from_bfloat16(ek.to_bfloat16([3.14159])).tolist()
+        [3.140625]
+    """
     return _convert_values(formats.float_values(values, "values")[0], FLOAT32, _BFLOAT16, out, threads)
 
 
 def from_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int | None = None) -> Array:
-    """Widen `ml_dtypes.bfloat16` values to float32, exactly."""
+    """Widen `ml_dtypes.bfloat16` values to float32, exactly.
+
+    Args:
+        values: Of any shape.
+        out: An array of the result's shape and dtype, to fill.
+        threads: The most threads to use; by default, the CPUs that the process is allowed.
+
+    Returns:
+        A float32 array of that shape.
+
+    Raises:
+        TypeError: `values` has another dtype.
+    """
     array, layout = formats.float_values(values, "values")
     if layout is not _BFLOAT16:
         raise TypeError(f"values must be ml_dtypes.bfloat16, not {array.dtype}")
@@ -164,11 +218,28 @@ def embedding_bag(
     out: Array | None = None,
     threads: int | None = None,
 ) -> Array:
-    """Pool each bag's rows by "sum", "mean" or "max" into an array of shape (bags, width).
+    """Pool each bag's rows of one table.
 
-    `table` is a float array or a `Table`. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, or `ids[b]`
-    when `ids` is 2-D and `offsets` is None. `weights` scale the rows before pooling. Ids equal to
-    `padding_id` are left out, and an empty bag gives zeros.
+    Args:
+        table: A 2-D float array, or a `Table`.
+        ids: Row numbers: 1-D, or 2-D with a bag in each row.
+        offsets: Bag `b` is `ids[offsets[b]:offsets[b + 1]]`. None for 2-D ids.
+        pooling: "sum", "mean" or "max". An empty bag gives zeros.
+        weights: One for each id, which scales its row before pooling.
+        padding_id: Ids equal to this are left out.
+        out: A float32, float16 or bfloat16 array to fill.
+        threads: The most threads to use.
+
+    Returns:
+        `out`, or a new float32 array, of shape (bags, width).
+
+    Raises:
+        IndexError: An id is outside the table.
+        ValueError: The offsets do not rise from 0 to the number of ids, or a weight is not finite.
+
+    Example:
+        >>> ek.embedding_bag([[1.0], [2.0], [4.0]], [0, 2, 1], [0, 2, 3], pooling="mean").tolist()
+        [[2.5], [2.0]]
     """
     source = _Source(table)
     require.choice(pooling, require.POOLINGS, "pooling")
@@ -186,7 +257,24 @@ def embedding_bag(
 def embedding(
     table: Table | ArrayLike, ids: ArrayLike, *, out: Array | None = None, threads: int | None = None
 ) -> Array:
-    """Each id's row, unpooled, as an array of shape `ids.shape + (width,)`."""
+    """Each id's row, unpooled.
+
+    Args:
+        table: A 2-D float array, or a `Table`.
+        ids: Row numbers, in any shape.
+        out: A float32, float16 or bfloat16 array to fill.
+        threads: The most threads to use.
+
+    Returns:
+        `out`, or a new float32 array, of shape `ids.shape + (width,)`.
+
+    Raises:
+        IndexError: An id is outside the table.
+
+    Example:
+        >>> ek.embedding([[1.0], [2.0]], [1, 1, 0]).tolist()
+        [[2.0], [2.0], [1.0]]
+    """
     source = _Source(table)
     clean_ids = as_integers(ids, "ids")
     out = _output(out, (*clean_ids.shape, source.dim), None, source.data, ids, clean_ids)
@@ -251,11 +339,25 @@ def unary_embedding_bag(
     out: Array | None = None,
     threads: int | None = None,
 ) -> Array:
-    """Sum scalar weights for many tasks and tables at once, giving shape (tasks, samples, tables).
+    """Sum scalar weights, for many tasks and tables at once.
 
-    `weights` is (tasks, rows) or (tasks, rows, 1), and the result has its dtype (float32 for
-    float64). Table `t` owns rows `table_offsets[t]` to `table_offsets[t + 1]`, its ids count from 0,
-    and bag `t * samples + s` belongs to it.
+    Args:
+        weights: Floats of shape (tasks, rows) or (tasks, rows, 1).
+        table_offsets: Table `t` owns rows `table_offsets[t]` to `table_offsets[t + 1]`.
+        ids: Each counts from 0 in its own table.
+        offsets: As in `embedding_bag`. Bag `t * samples + s` belongs to table `t` and sample `s`.
+        out: An array of the result's shape and dtype, to fill.
+        threads: The most threads to use; by default, the CPUs that the process is allowed.
+
+    Returns:
+        An array of shape (tasks, samples, tables) with the dtype of `weights` (float32 for float64).
+
+    Raises:
+        IndexError: An id is outside its table.
+
+    Example:
+        >>> ek.unary_embedding_bag([[1.0, 2.0, 4.0]], [0, 2, 3], [0, 1, 0], [0, 2, 3]).tolist()
+        [[[3.0, 4.0]]]
     """
     call = UnaryCall.checked(weights, table_offsets, ids, offsets)
     values, layout = call.values, call.layout

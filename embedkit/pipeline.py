@@ -143,10 +143,20 @@ def _instructions(outputs: Step) -> list[_Instruction]:
 
 
 class Pipeline:
-    """Iterates over `(record, outputs)` in order, with at most `depth` records prepared ahead.
+    """Iterates over `(record, outputs)` in order, while a background thread prepares the next ones.
 
-    `outputs` is a step, or a list, tuple or dict of steps. An error is raised when the caller reaches
-    its record. The loop can be left at any time, even while `records` blocks.
+    An error is raised when the caller reaches its record. The loop can be left at any time, even
+    while `records` blocks.
+
+    Args:
+        records: Any iterable.
+        outputs: A step, or a list, tuple or dict of steps.
+        depth: The most records that are prepared ahead.
+
+    Example:
+        >>> from embedkit.pipeline import Call, Pipeline, record
+        >>> list(Pipeline(["a", "bc"], Call(len, record)))
+        [('a', 1), ('bc', 2)]
     """
 
     def __init__(self, records: Iterable[Any], outputs: Any, *, depth: int = 2) -> None:

@@ -121,7 +121,19 @@ os.register_at_fork(before=registry.hold_for_fork, after_in_parent=registry.rele
 
 
 def make_processor(name: str, /, **options: Any) -> Processor:
-    """The processor that a plugin, or embedkit itself, registered under `name`."""
+    """The processor that a plugin, or embedkit itself, registered under `name`.
+
+    Args:
+        name: Such as "truncate". `embedkit info` lists them.
+        options: The processor's own arguments.
+
+    Raises:
+        ValueError: No plugin, or more than one, has that name.
+
+    Example:
+        >>> ek.make_processor("truncate", length=50)
+        Truncate(length=50, keep='first')
+    """
     factory = registry.factory("processor", name)
     with blaming(f"processor {name!r}"):
         processor: Processor = factory(**options)

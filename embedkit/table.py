@@ -105,9 +105,20 @@ class Storage(NamedTuple):
 class Table:
     """A named matrix with one row for each id.
 
-    `data` is a 2-D float array, or packed uint8 rows together with their `format`. It is wrapped
-    without a copy unless it is float64, column-major or byte-swapped. If it is a tensor whose memory
-    PyTorch later moves, as `share_memory()` does, using the table raises `ValueError`.
+    Args:
+        name: Unique within an engine.
+        data: A 2-D float array, or packed uint8 rows. It is wrapped without a copy unless it is float64,
+            column-major or byte-swapped.
+        format: That of packed rows.
+
+    Raises:
+        TypeError: `data` is neither floats nor packed rows with their format.
+        ValueError: It is not 2-D. Using a table also raises this once PyTorch has moved its tensor's
+            memory, as `share_memory()` does.
+
+    Example:
+        >>> ek.Table("items", np.ones((1000, 64))).astype("int8_compact")
+        Table('items', rows=1000, dim=64, format='int8_compact', nbytes=64000)
     """
 
     __slots__ = ("_spec", "_storage")
@@ -163,7 +174,15 @@ class Table:
         return storage_of(self).block.array
 
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
-        """A copy in `format`, aligned to cache lines. See `prepack` for `optimize`."""
+        """A copy in another format, or the same, aligned to cache lines.
+
+        Args:
+            format: Any of those of `Table.format`.
+            optimize: As in `prepack`.
+
+        Raises:
+            ValueError: The format cannot hold a row, which is named, or the width.
+        """
         source = formats.LAYOUTS[self.format]
         with blaming(f"table {self.name!r}"):
             target = formats.layout_of(format)

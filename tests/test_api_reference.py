@@ -1,15 +1,22 @@
 """Holds docs/api.md to the docstrings. Run this file to rewrite that page."""
 
 import dataclasses
+import doctest
 import inspect
+import re
+import textwrap
+from importlib.util import find_spec
 from pathlib import Path
+
+import numpy as np
 
 import embedkit as ek
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 INTRODUCTION = """# API reference
 
-Every public name, from the docstrings. The package ships type annotations. `embedkit_dask` adds
+Every public name, from the docstrings. The examples assume `import numpy as np` and `import embedkit as ek`.
+The package ships type annotations. `embedkit_dask` adds
 `DaskBackend(client, plan=None, *, timeout=60.0)` and
 `lookup_partitions(frame, path, *, keep=(), weights=None, bad_ids="raise")`; see [Sharding](sharding.md#dask).
 """
@@ -32,24 +39,45 @@ def signature(function):
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 
+def as_markdown(section):
+    title, _, body = section.partition(":\n")
+    if title == "Example":
+        return f"```pycon\n{textwrap.dedent(body)}\n```"
+    if title == "Returns":
+        return f"**Returns:** {' '.join(body.split())}"
+    if title not in ("Args", "Raises"):
+        return section
+    entries = [" ".join(entry.split()).partition(": ") for entry in re.split(r"\n(?=\S)", textwrap.dedent(body))]
+    rows = [f"| `{name}` | {text} |" for name, _, text in entries]
+    return "\n".join(["| Parameter | Meaning |" if title == "Args" else "| Raises | When |", "|---|---|", *rows])
+
+
 def text_of(thing, name):
     text = inspect.getdoc(thing)
     assert text and not text.startswith(f"{name}("), f"{name} has no docstring"
-    return text
+    return "\n\n".join(map(as_markdown, text.split("\n\n")))
 
 
 def members(cls):
+    """A list of those that one paragraph describes, and then a section for each of the others."""
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     fields = fields or getattr(cls, "_fields", [])
-    if fields:
-        yield f"- Fields: {', '.join(f'`{field}`' for field in fields)}"
+    short, long = [f"- Fields: {', '.join(f'`{field}`' for field in fields)}"] if fields else [], []
     owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("embedkit")]
     owners = owners[:1] if issubclass(cls, ek.pipeline.Step) else owners
     for name in dict.fromkeys(name for owner in owners for name in vars(owner)):
-        if not name.startswith("_") and name not in fields:
-            member = getattr(cls, name)
-            call = signature(member) if callable(member) else ""
-            yield f"- `.{name}{call}`: {' '.join(text_of(member, name).split())}"
+        if name.startswith("_") or name in fields:
+            continue
+        member = getattr(cls, name)
+        if isinstance(member, bool | tuple):  # an attribute of a plugin protocol
+            short += [f"- `.{name}`: `{member!r}`"] if member else []
+            continue
+        call, text = signature(member) if callable(member) else "", text_of(member, name)
+        if "\n\n" in text:
+            long.append(f"#### `{cls.__name__}.{name}{call}`\n\n{text}")
+        else:
+            short.append(f"- `.{name}{call}`: {' '.join(text.split())}")
+    return ["\n".join(short), *long] if short else long
 
 
 def sections(module):
@@ -61,8 +89,8 @@ def sections(module):
         elif not inspect.ismodule(thing):
             parameters = CONSTRUCTORS[name] if name in CONSTRUCTORS else signature(thing)
             yield f"### `{name}{parameters}`\n\n{text_of(thing, name)}"
-            if inspect.isclass(thing) and (listed := "\n".join(members(thing))):
-                yield listed
+            if inspect.isclass(thing):
+                yield from members(thing)
     for thing in things.values():
         if inspect.ismodule(thing):
             yield from sections(thing)
@@ -74,6 +102,15 @@ def reference():
 
 def test_the_public_names_are_those_of_the_reference():
     assert reference() == PAGE.read_text()
+
+
+def test_the_examples_give_what_they_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples, runner = re.findall(r"```pycon\n(.*?)```", PAGE.read_text(), re.DOTALL), doctest.DocTestRunner()
+    for example in examples:
+        if "import torch" not in example or find_spec("torch"):
+            runner.run(doctest.DocTestParser().get_doctest(example, {"np": np, "ek": ek}, "api.md", None, 0))
+    assert runner.failures == 0 and len(examples) > 30
 
 
 if __name__ == "__main__":

@@ -23,9 +23,22 @@ _UNCHANGED: Any = object()
 class Batch(Jagged):
     """Bags of ids, in TorchRec's layout: bag `k * size + s` belongs to key `k` and sample `s`.
 
-    `Batch(keys, ids, offsets, weights=None)` takes one more offset than there are bags. Contiguous
-    int32 and int64 arrays are used where they lie, unless their memory is PyTorch's, which may move
-    it. `batch[key]` is a copy of that key alone.
+    Contiguous int32 and int64 arrays are used where they lie, unless their memory is PyTorch's, which
+    may move it. `batch[key]` is a copy of that key alone.
+
+    Args:
+        keys: Their names, in order.
+        ids: Every bag's ids, end to end; or 2-D, with a bag in each row.
+        offsets: Where each bag starts, and then the number of ids. None for 2-D ids.
+        weights: One for each id.
+
+    Raises:
+        ValueError: The offsets do not rise from 0 to the number of ids, or a weight is not finite.
+
+    Example:
+        >>> batch = ek.Batch(["seen", "item"], [1, 2, 3, 7, 8], [0, 3, 3, 4, 5])
+        >>> batch.size, batch["seen"].lengths.tolist()
+        (2, [3, 0])
     """
 
     __slots__ = ()
@@ -41,10 +54,21 @@ class Batch(Jagged):
     def from_lists(
         cls, bags: Mapping[str, Column], weights: Mapping[str, Column] | None = None, *, numbers: Iterable[str] = ()
     ) -> Self:
-        """A batch from `{key: [bag of sample 0, bag of sample 1, ...]}`.
+        """A batch from Python lists, or from NumPy arrays.
 
-        A bag is a list of integers or of text, one such value, or None. The keys in `numbers` hold
-        numbers instead. `weights` has the same form, and keys that it leaves out get weights of 1.
+        Args:
+            bags: `{key: [bag of sample 0, bag of sample 1, ...]}`. A bag is a list of integers or of text,
+                one such value, or None.
+            weights: Of the same form. Keys that it leaves out get weights of 1.
+            numbers: The keys that hold numbers.
+
+        Raises:
+            TypeError: A column mixes text and integers.
+            ValueError: Keys differ in their number of samples, or an id is not a whole number.
+
+        Example:
+            >>> ek.Batch.from_lists({"seen": [[1, 2], None], "city": ["Oslo", "Rome"]}).kinds
+            {'seen': 'id', 'city': 'text'}
         """
         if type(bags) is dict and weights is None and numbers == ():  # at batch 1, even a call less counts
             batch = builders.from_plain_lists(cls, bags, list(bags.values()), None)
@@ -65,11 +89,17 @@ class Batch(Jagged):
         *,
         numbers: Iterable[str] = (),
     ) -> Self:
-        """A batch from the columns of a pyarrow, Polars or pandas table. It needs pyarrow.
+        """A batch from the columns of a table. It needs pyarrow.
 
-        A column holds a list or one value for each sample, and a null is an empty bag. `weights` maps
-        a key to the column of its weights. `keys` defaults to all the other columns. Those in
-        `numbers` hold numbers, and the rest ids or text.
+        Args:
+            table: Of pyarrow, Polars or pandas. A column has a list or one value for each sample, and a
+                null is an empty bag.
+            keys: The columns to read; by default, all but those of weights.
+            weights: `{key: the name of the column with its weights}`.
+            numbers: The keys that hold numbers. The others hold ids or text.
+
+        Raises:
+            ValueError: A column is missing, or a list holds a null.
         """
         names, number_keys = None if keys is None else require.keys(keys), _number_keys(numbers)
         return read_frame(cls, table, names, dict(weights or {}), number_keys)._having(number_keys)

@@ -30,9 +30,15 @@ from .updating import with_update
 class Engine:
     """Looks up many features at once. One engine may be called from many threads.
 
-    `backend` is a registered name or an instance. An id outside its table raises `IndexError`, or
-    with `bad_ids="skip"` is left out and counted in `skipped_ids`. `threads` is the most that one
-    call may use; by default, the CPUs that the process is allowed.
+    Args:
+        features: In the order of their output columns.
+        backend: A registered name, or an instance.
+        bad_ids: An id outside its table raises `IndexError`, or with "skip" is left out and counted in
+            `skipped_ids`. So is a null inside a list of raw values.
+        threads: The most that one call may use; by default, the CPUs that the process is allowed.
+
+    Raises:
+        ValueError: Two features, or two different tables, have one name.
     """
 
     def __init__(
@@ -177,7 +183,15 @@ class Engine:
         return dict(self._metadata)
 
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
-        """An engine with every table in `format`, or with the tables of `{name: format}` converted."""
+        """An engine whose tables are copies in other formats.
+
+        Args:
+            format: One for every table, or `{table name: format}`; the other tables are then shared.
+            optimize: As in `prepack`.
+
+        Returns:
+            An engine with the same options and metadata, and its own copy of the processors that can learn.
+        """
         wanted = formats_by_table(format, self._tables)
         tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
         features = [replace(feature, table=tables[feature.table.name]) for feature in with_own_learners(self._features)]
@@ -241,6 +255,11 @@ class Engine:
 def options_of(engine: Engine) -> Mapping[str, Any]:
     """The keyword arguments that it was built with."""
     return engine._options
+
+
+def with_metadata(new_engine: Engine, metadata: Mapping[str, str]) -> Engine:
+    new_engine._metadata = dict(metadata)
+    return new_engine
 
 
 def prepare_for_step(engine: Engine, batch: object, shared: object) -> tuple[Batch, list[LearnerInput] | None]:

@@ -36,6 +36,13 @@ class Bucketize(BuiltIn):
     """Maps a number or an id `x` to the row `searchsorted(edges, x, side="right")`. NaN is left out.
 
     The table needs `len(edges) + 1` rows. A value equal to an edge goes to the bucket above it.
+
+    Raises:
+        ValueError: The edges are not sorted.
+
+    Example:
+        >>> ek.processors.Bucketize([18, 65])(ek.Batch.from_lists({"k": [17, 18, 70]})).ids.tolist()
+        [0, 1, 2]
     """
 
     takes_numbers = True

@@ -20,7 +20,12 @@ class _Folding(BuiltIn):
 
 
 class Modulo(_Folding):
-    """Maps any 64-bit id to the row `id % buckets`, as Python computes it."""
+    """Maps any 64-bit id to the row `id % buckets`, as Python computes it.
+
+    Example:
+        >>> ek.processors.Modulo(10)(ek.Batch.from_lists({"k": [[42, -1]]})).ids.tolist()
+        [2, 9]
+    """
 
     _takes = "id"
 
@@ -32,6 +37,10 @@ class Hash(_Folding):
     """Maps text to the row `hash % buckets`, which is Spark's `pmod(xxhash64(column), buckets)`.
 
     The hash is the signed XXH64 of the text's UTF-8 bytes, with seed 42.
+
+    Example:
+        >>> ek.processors.Hash(1000)(ek.Batch.from_lists({"k": ["ABC"]})).ids.tolist()
+        [27]
     """
 
     _takes = "text"
@@ -46,6 +55,10 @@ class Cross(_Folding):
     It comes first in a feature whose `key` is a tuple, of ids or text. XXH64 is chained over each
     id's eight little-endian bytes from seed 42, and the signed result is taken modulo `buckets`.
     A sample may have a million combinations, and a batch a hundred million.
+
+    Example:
+        >>> ek.processors.Cross(1000)(ek.Batch.from_lists({"a": [[1, 2]], "b": [["x", "y", "z"]]})).lengths.tolist()
+        [6]
     """
 
     combines_keys = True

@@ -21,6 +21,13 @@ class Remap(BuiltIn, Indexed):
     `ids` are all integers or all strings. Any other id is dropped; or `unknown` is "raise", or the row
     to use. Integers are compared by their 64 bits, so a hash matches whether it was stored as int64
     or as uint64. Strings are compared by their 64-bit hashes, and two with the same one are refused.
+
+    Raises:
+        ValueError: An id repeats.
+
+    Example:
+        >>> ek.processors.Remap(["Heat", "Up"])(ek.Batch.from_lists({"k": [["Up", "Big", "Heat"]]})).ids.tolist()
+        [1, 0]
     """
 
     def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: str | int = "drop") -> None:

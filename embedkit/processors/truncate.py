@@ -7,7 +7,12 @@ from .kernels import TruncateKernel
 
 
 class Truncate(BuiltIn):
-    """Keeps at most `length` ids of each bag: the "first" ones, or the "last"."""
+    """Keeps at most `length` ids of each bag: the "first" ones, or the "last".
+
+    Example:
+        >>> ek.processors.Truncate(2, keep="last")(ek.Batch.from_lists({"k": [[7, 8, 9]]})).ids.tolist()
+        [8, 9]
+    """
 
     def __init__(self, length: int, *, keep: str = "first") -> None:
         length = require.whole_number(length, "length")

@@ -16,6 +16,10 @@ class PositionWeighted(BuiltIn):
 
     Existing weights are multiplied, or with `replace` discarded, as TorchRec does. A `Trainer` can
     learn `weights`.
+
+    Example:
+        >>> ek.processors.PositionWeighted([1, 0.5])(ek.Batch.from_lists({"k": [[7, 8]]})).weights.tolist()
+        [1.0, 0.5]
     """
 
     def __init__(self, weights: ArrayLike, *, replace: bool = False) -> None:

@@ -124,8 +124,23 @@ def plan(
 ) -> Plan:
     """Place tables on workers: within their memory, in as few shards as it can, with traffic balanced.
 
-    `strategies` lists the allowed ways to split, by name or as functions, for all tables or as
-    `{table name: list}`. Tables are cached only when memory is short and a worker has disk.
+    Args:
+        specs: The tables' shapes.
+        workers: Tables are cached only when memory is short and a worker has disk.
+        batch_size: Each shard leaves room for a batch of this many samples.
+        strategies: The allowed ways to split, by name or as functions: a list for all tables, or
+            `{table name: list}`.
+
+    Returns:
+        A `Plan`, for `ShardedBackend`.
+
+    Raises:
+        ValueError: Nothing fits. The message names the table and the shortfall.
+
+    Example:
+        >>> workers = [ek.sharding.Worker(name, "10GiB") for name in "ab"]
+        >>> len(ek.sharding.plan([ek.TableSpec("items", 50_000_000, 64, "float32")], workers).shards)
+        2
     """
     tables, named_workers = require.by_name(specs, TableSpec, "specs"), require.by_name(workers, Worker, "workers")
     if not named_workers:

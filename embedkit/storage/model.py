@@ -6,6 +6,7 @@ from typing import Any
 
 from .._checks.errors import blaming
 from ..engine import Engine
+from ..engine.engine import with_metadata
 from ..feature import tables_of
 from ..files import StrPath
 from .container import Container
@@ -14,10 +15,20 @@ from .writer import write_model
 
 
 def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = None) -> None:
-    """Write the engine's tables, features and processors as one safetensors file.
+    """Write an engine's tables, features and processors as one safetensors file.
 
-    The old file stays whole until the new one is, and engines loaded from it keep working.
-    `metadata` comes back as `engine.metadata`; by default, the engine's own is kept.
+    Args:
+        engine: On any backend.
+        path: An old file there stays whole until the new one is, and engines loaded from it keep working.
+        metadata: Strings that come back as `engine.metadata`; by default, the engine's own.
+
+    Raises:
+        ValueError: A processor has no `state()`, or is not registered.
+
+    Example:
+        >>> ek.save(ek.Engine([ek.Feature("seen", ek.Table("items", np.eye(3)))]), "model.safetensors")
+        >>> ek.load("model.safetensors").width
+        3
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
@@ -25,11 +36,17 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
-    """An engine from a model file, built with `engine_options`.
+    """An engine from a model file.
 
-    Tables and vocabularies are memory-mapped, so processes share them; `mmap=False` reads them into private memory.
-    Replace a mapped file only by `save` or by renaming, never by copying over it.
-    `verify` reads all of them to check their checksums.
+    Args:
+        path: Replace a mapped file only by `save` or by renaming, never by copying over it.
+        mmap: Map tables and vocabularies, so that processes share them. False reads them into private
+            memory, where they can be trained.
+        verify: Read all of them, to check their checksums.
+        engine_options: As for `Engine`.
+
+    Raises:
+        ValueError: The file is damaged, is no model, or is of a newer format version.
     """
     with blaming(os.fspath(path), ValueError):
         model = ModelFile(Container(path))
@@ -37,6 +54,4 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
             model.verify()
         features = tuple(model.features(mmap))
         tables_of(features)
-    engine = Engine(features, **engine_options)
-    engine._metadata = model.metadata
-    return engine
+    return with_metadata(Engine(features, **engine_options), model.metadata)
