@@ -60,10 +60,12 @@ cdef int64_t score_part(const void* context, Part part) noexcept nogil:
 def score(RowBlock table not None, ndarray queries, ndarray ids, ndarray offsets, ndarray out, threads):
     """Fill `out` from checked arrays; `offsets` is a private int64 copy. Returns False for an id outside the table."""
     queries = padded(queries)
-    cdef Scoring call = Scoring(
-        table=table.rows, bags=bags_of(ids, offsets, None), bag_count=queries.shape[0], queries=queries_of(queries),
-        out=<char*>data_of(out),
-    )
+    cdef Scoring call
+    call.table = table.rows
+    call.bags = bags_of(ids, offsets, None)
+    call.bag_count = queries.shape[0]
+    call.queries = queries_of(queries)
+    call.out = <char*>data_of(out)
     cdef Team team = team_for(check_threads(threads), call.bags.end * (2 + call.table.dim / 16.0))
     return run_parts(score_part, &call, team, score_scratch_bytes(call.queries, False)) >= 0
 
@@ -135,12 +137,16 @@ cdef class BestRows:
             return
         cdef Searching call
         call.query_count = self.ranks.shape[0]
-        call.task = TopK(
-            table=stretch.rows, first_row=first_row, queries=queries_of(self.queries), cosine=self.cosine,
-            allowed=<const char*>data_of(allowed), excluded=<const int64_t*>data_of(self.excluded[0]),
-            excluded_offsets=<const int64_t*>data_of(self.excluded[1]), heaps=NULL, k=self.ranks.shape[1],
-        )
-        cdef double nanoseconds = stretch.rows.count * (1 + stretch.rows.dim / 24.0) * (1 + call.query_count / 3.0)
+        cdef Rows table = stretch.rows
+        call.task.table = table
+        call.task.first_row = first_row
+        call.task.queries = queries_of(self.queries)
+        call.task.cosine = self.cosine
+        call.task.allowed = <const char*>data_of(allowed)
+        call.task.excluded = <const int64_t*>data_of(self.excluded[0])
+        call.task.excluded_offsets = <const int64_t*>data_of(self.excluded[1])
+        call.task.k = self.ranks.shape[1]
+        cdef double nanoseconds = table.count * (1 + table.dim / 24.0) * (1 + call.query_count / 3.0)
         cdef Team team = team_for(self.threads, nanoseconds)
         if team.threads > 1 and call.query_count < QUERIES_FOR_A_THREAD * team.threads:
             self.ranks = divide_rows(&call, team, self.ranks)
