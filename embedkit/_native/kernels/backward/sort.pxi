@@ -30,6 +30,7 @@ cdef inline void sort_in_passes(Gradient* gradient, int passes, int bits) noexce
             digit = terms[i].row >> turn * bits & last_digit
             count = places[turn][digit]
             places[turn][digit] = count + 1
+            prefetch(<uintptr_t>(moved + count) + CACHE_LINE)
             moved[count] = terms[i]
         gradient.spare, gradient.terms = gradient.terms, moved
 

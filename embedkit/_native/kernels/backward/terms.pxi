@@ -117,6 +117,7 @@ cdef bint make_sources(float* all_sources, Term* terms, const Use* use, uint32_t
     for bag in range(use.grad.count):
         for i in range((min(4 * table.dim, 512) + CACHE_LINE - 1) // CACHE_LINE):
             prefetch_far(<uintptr_t>grad + 2 * OUT_AHEAD * use.grad.stride + i * CACHE_LINE)
+            prefetch_far(<uintptr_t>(sources + (bag + 2 * OUT_AHEAD) * pitch) + i * CACHE_LINE)
         start, kept = stop, 0
         while mode != SUM and stop < count and terms[stop].source == first + bag:
             kept += terms[stop].row != table.count

@@ -2,7 +2,8 @@
 #
 #     prefetch a later row and its state
 #     g = the sum of its terms' weight * source, in registers
-#     apply the optimizer's rule to the row, once; a 16-bit row goes through float32       (rounding.pxi)
+#     a few rows later, when its rate's square root and divisions are done:
+#         apply the optimizer's rule to the row, once; a 16-bit row goes through float32   (rounding.pxi)
 #
 # A row belongs to one thread, and its terms are in a fixed order, so the thread count cannot change a result.
 # As in a lookup, a long sum is made in pieces, which are added up in float64.
@@ -24,7 +25,7 @@ cdef inline void sum_columns(
         totals[k] = vsplat(0)
     for i in range(count):
         for k in range((vectors * VECTOR_BYTES + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch(<uintptr_t>sources + 4 * pitch * terms[i + TERMS_AHEAD].source + k * CACHE_LINE)
+            prefetch_far(<uintptr_t>sources + 4 * pitch * terms[i + TERMS_AHEAD].source + k * CACHE_LINE)
         source, weight = sources + terms[i].source * pitch, vsplat_f32(&terms[i].weight)
         for k in range(vectors):
             totals[k] = vfma(vload_f32(source + k * LANES), weight, totals[k])
@@ -131,22 +132,27 @@ cdef void write_rounded(const Rows* table, int64_t row, float* values, uint64_t 
     convert(&source, &target)
 
 
+cdef inline float rate_of_row(
+    const Update* update, int64_t row, const float* grad, int64_t dim, int rule
+) noexcept nogil:
+    if rule != ROWWISE_ADAGRAD:
+        return update.rate
+    update.state[0][row] += padded_dot(grad, grad, dim) / dim
+    return update.rate / (sqrtf(update.state[0][row]) + update.eps)
+
+
 cdef inline void step_row(
-    const Rows* table, const Update* update, int64_t row, const float* grad, float* widened, int rule
+    const Rows* table, const Update* update, int64_t row, const float* grad, float rate, float* widened, int rule
 ) noexcept nogil:
     cdef int64_t k, dim = table.dim
     cdef Step step
-    step.values, step.grad, step.rate = <char*>address_of(table, row), grad, vsplat(-update.rate)
+    step.values, step.grad, step.rate = <char*>address_of(table, row), grad, vsplat(-rate)
     step.end = row_end(dim, FLOAT32, True)
     if table.format != FLOAT32:
         read_row(widened, table, row)
         step.values = <char*>widened
-    if rule == ROWWISE_ADAGRAD:
-        update.state[0][row] += padded_dot(grad, grad, dim) / dim
-        step.rate = vsplat(-update.rate / (sqrtf(update.state[0][row]) + update.eps))
-    else:
-        for k in range(states_of(rule)):
-            step.state[k] = <char*>(update.state[k] + row * dim)
+    for k in range(0 if rule == ROWWISE_ADAGRAD else states_of(rule)):
+        step.state[k] = <char*>(update.state[k] + row * dim)
     for k in range(dim // LANES):
         step_vector(&step, update, k, rule, False)
     if dim % LANES:
@@ -155,30 +161,44 @@ cdef inline void step_row(
         write_rounded(table, row, widened, update.noise)
 
 
+cdef inline int64_t row_at(const Gradient* gradient, int64_t j) noexcept nogil:
+    return gradient.terms[gradient.starts[j]].row
+
+
+cdef inline void sum_row(float* total, const Gradient* gradient, int64_t j, double* long_total) noexcept nogil:
+    cdef const Term* terms = gradient.terms + gradient.starts[j]
+    cdef int64_t count = gradient.starts[j + 1] - gradient.starts[j]
+    if unlikely(count > MOST_CHECKED):
+        sum_many_terms(total, long_total, terms, count, gradient.sources, gradient.table.dim)
+    else:
+        sum_terms(total, terms, count, gradient.sources, gradient.table.dim)
+
+
 cdef inline int64_t update_rows(
     const Gradient* shared_gradient, const Update* shared_update, int64_t first, int64_t last, float* scratch, int rule
 ) noexcept nogil:
     # Local copies, which stores to the table cannot alias.
     cdef Gradient gradient = shared_gradient[0]
     cdef Update update = shared_update[0]
-    cdef int64_t j, count, dim = gradient.table.dim, pitch = source_pitch(dim)
-    cdef const Term* terms
+    cdef int64_t j, place, dim = gradient.table.dim, pitch = source_pitch(dim)
+    cdef float* widened = scratch + WAITING_ROWS * pitch
+    cdef float rates[WAITING_ROWS]
     memset(scratch, 0, backward_scratch_bytes(dim))
-    for j in range(first - ROWS_AHEAD, last):
+    for j in range(first - ROWS_AHEAD, last + WAITING_ROWS):
+        place = j & (WAITING_ROWS - 1)
         if rule != WRITE_OUT and j + ROWS_AHEAD < last:
-            prefetch_row_and_state(&gradient.table, &update, gradient.terms[gradient.starts[j + ROWS_AHEAD]].row, rule)
-        if j < first:
-            continue
-        terms, count = gradient.terms + gradient.starts[j], gradient.starts[j + 1] - gradient.starts[j]
-        if unlikely(count > MOST_CHECKED):
-            sum_many_terms(scratch, <double*>(scratch + 2 * pitch), terms, count, gradient.sources, dim)
-        else:
-            sum_terms(scratch, terms, count, gradient.sources, dim)
-        if rule == WRITE_OUT:
-            update.rows[j] = terms.row
-            memcpy(update.state[0] + j * dim, scratch, 4 * dim)
-        else:
-            step_row(&gradient.table, &update, terms.row, scratch, scratch + pitch, rule)
+            prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j + ROWS_AHEAD), rule)
+        if j - WAITING_ROWS >= first and rule == WRITE_OUT:
+            update.rows[j - WAITING_ROWS] = row_at(&gradient, j - WAITING_ROWS)
+            memcpy(update.state[0] + (j - WAITING_ROWS) * dim, scratch + place * pitch, 4 * dim)
+        elif j - WAITING_ROWS >= first:
+            step_row(
+                &gradient.table, &update, row_at(&gradient, j - WAITING_ROWS), scratch + place * pitch, rates[place],
+                widened, rule,
+            )
+        if first <= j < last:
+            sum_row(scratch + place * pitch, &gradient, j, <double*>(widened + pitch))
+            rates[place] = rate_of_row(&update, row_at(&gradient, j), scratch + place * pitch, dim, rule)
     return 0
 
 
