@@ -21,9 +21,10 @@ NOTHING = np.iinfo(np.int64).min  # pads a short history
 class Settings(NamedTuple):
     """Chosen on MovieLens by the four liked items before each user's held-out one; see `recommend.py --validate`."""
 
-    epochs: int = 10
+    epochs: int = 25
     rate: float = 0.2
     position_rate: float = 0.05
+    dropout: float = 0.5  # the share of a history's items that a step does not see
 
 
 def examples_of(histories):
@@ -49,7 +50,7 @@ def loss_and_gradient(pooled):
 def train(histories, settings, on_epoch, seed=0):
     """An engine with one feature, "history", and the `Remap` of its table's rows. Each history is latest first."""
     rng, item_ids = np.random.default_rng(seed), np.unique(np.concatenate(histories))
-    items, to_rows = ek.Table("items", rng.normal(0, 0.1, (len(item_ids), WIDTH))), Remap(item_ids)
+    items, to_rows = ek.Table("items", rng.normal(0, 0.01, (len(item_ids), WIDTH))), Remap(item_ids)
     chain = [Truncate(RECENT), to_rows, PositionWeighted(np.ones(RECENT))]
     history = ek.Feature("history", items, pooling="mean", padding_id=NOTHING, processors=chain)
     engine = ek.Engine(
@@ -60,9 +61,9 @@ def train(histories, settings, on_epoch, seed=0):
     for epoch in range(settings.epochs if len(nexts) else 0):
         losses = []
         for some in np.array_split(rng.permutation(len(nexts)), -(-len(nexts) // BATCH)):
-            prepared = engine.prepare(
-                {"history": befores[some], "next": nexts[some], "drawn": rng.choice(item_ids, len(some))}
-            )
+            seen = (rng.random((len(some), RECENT), np.float32) >= settings.dropout) / (1 - settings.dropout)
+            columns = {"history": befores[some], "next": nexts[some], "drawn": rng.choice(item_ids, len(some))}
+            prepared = engine.prepare(ek.Batch.from_lists(columns, weights={"history": seen}))
             loss, gradient = loss_and_gradient(engine.lookup(prepared))
             trainer.step(prepared, gradient)
             losses.append(loss)
