@@ -491,10 +491,49 @@ def check(seed, folder):
             assert again.tobytes() == result.tobytes(), "threads or a journey changed the bits"
 
 
+def check_training(seed):
+    """One step of SGD, on float32 copies of the tables."""
+    rng = np.random.default_rng(seed)
+    model = draw_model(rng)
+    engine = ek.Engine(model.features, bad_ids=model.bad_ids, threads=pick(rng, [None, 1, 3])).astype("float32")
+    bags, weights = draw_bags(rng, model)
+    size = len(next(iter(bags.values())))
+    grad, totals = rng.standard_normal((size, engine.width), np.float32), dict.fromkeys(engine.tables, 0)
+    for feature in engine.features:
+        pooled = [process(feature, model.chains[feature.name], bags, weights, sample)[0] for sample in range(size)]
+        pooled = [slot for bag in pooled for slot in slots_of(feature, bag)] if feature.length else pooled
+        ids, scales = (
+            np.array([pair[i] for bag in pooled for pair in bag], kind) for i, kind in enumerate([int, float])
+        )
+        offsets, its = reference.offsets_of(list(map(len, pooled))), grad[:, engine.columns[feature.name]]
+        its = its.reshape(len(pooled), feature.table.dim)
+        totals[feature.table.name] += reference.backward(
+            feature.table, ids, offsets, its, feature.pooling or "sum", scales
+        )[0]
+    expected = {name: table.data - totals[name] for name, table in engine.tables.items()}
+    ek.training.Trainer(engine, ek.training.SGD(1)).step(hand_over(rng, bags, weights, set(bags)), grad)
+    for name, table in engine.tables.items():
+        np.testing.assert_allclose(table.data, expected[name], atol=2e-5 * np.abs(expected[name]).max())
+
+
+def check_search(seed):
+    rng = np.random.default_rng(seed)
+    for feature in draw_model(rng).features[:2]:
+        table, k = feature.table, int(rng.integers(1, 9))
+        queries = rng.standard_normal((pick(rng, [1, 9]), table.dim), np.float32)
+        exact = queries @ reference.decode(table.data, table.format).T
+        rows, scores = (part[:, : table.rows] for part in ek.top_k(table, queries, k))
+        np.testing.assert_allclose(scores, -np.sort(-exact)[:, :k], atol=1e-6 * table.dim)
+        np.testing.assert_allclose(scores, np.take_along_axis(exact, rows, 1), atol=1e-6 * table.dim)
+
+
 def check_all(seeds, folder):
     for seed in seeds:
         try:
             check(seed, folder)
+            if seed % 4 == 0:
+                check_training(seed)
+                check_search(seed)
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
