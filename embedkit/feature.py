@@ -1,7 +1,9 @@
 """Features: which key of a batch is pooled from which table, and how."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from typing import Any
 
 from ._checks import require
 from ._checks.errors import blaming
@@ -114,6 +116,13 @@ class Feature:
             f", padding_id={self.padding_id}" if self.padding_id is not None else "",
         ]
         return f"Feature({self.name!r}, {self.table!r}, pooling={self.pooling!r}{''.join(extras)})"
+
+
+def changed(feature: Feature, **fields: Any) -> Feature:
+    """An unchecked copy with other fields. `dataclasses.replace` would pass them all to a subclass's `__init__`."""
+    result = copy(feature)
+    vars(result).update(fields)
+    return result
 
 
 def tables_of(features: Sequence[Feature]) -> dict[str, Table]:

@@ -81,3 +81,16 @@ def test_a_plan():
     assert [(shard.table, shard.cached) for shard in plan.shards] == [("large", True), ("t", False), ("t", False)]
     engine = ek.Engine([ek.Feature("k", ek.Table("t", T))], backend=ShardedBackend(plan))
     assert engine.lookup(BATCH).tolist() == [[17] * 4, [0] * 4]
+
+
+def test_subclasses_with_their_own_constructors():
+    class Halves(ek.processors.PositionWeighted):
+        def __init__(self, count):
+            super().__init__([0.5] * count)
+
+    class Seen(ek.Feature):
+        def __init__(self, table):
+            super().__init__("k", table, processors=[Halves(3)], padding_id=-1)
+
+    engine = ek.Engine([Seen(ek.Table("t", T))])
+    assert engine.astype("float16").lookup(BATCH).tolist() == engine.lookup(BATCH).tolist() == [[8.5] * 4, [0] * 4]

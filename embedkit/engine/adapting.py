@@ -1,11 +1,10 @@
 """Gives a backend only what it says that it can take, so that one written for an earlier release keeps working."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..batch import Batch
-from ..feature import Feature, tables_of
+from ..feature import Feature, changed, tables_of
 from ..formats import COMPACT, INT8
 from ..protocols import Backend, label
 from .chains import after_chains
@@ -26,7 +25,7 @@ def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[
                 f"table {name!r} is {table.format}, but the backend {label(backend)} takes only {', '.join(known)}"
             )
         copies[name] = table.astype(INT8.name)
-    return [replace(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]
+    return [changed(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]
 
 
 def compile_for(

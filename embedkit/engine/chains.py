@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .._checks.errors import blaming, warn
 from .._checks.names import a_few, listing
 from ..batch import Batch
-from ..feature import Feature
+from ..feature import Feature, changed
 from ..processors.builtin import largest_id_after
 from ..processors.kernels import SequenceKernel, UnpadKernel
 from ..protocols import KernelPart, Mergeable, Processor, label
@@ -47,7 +46,7 @@ def with_own_learners(features: Sequence[Feature]) -> list[Feature]:
     """With a copy of each processor that can learn, so that training one engine does not change another."""
     copies: dict[int, Any] = {}
     return [
-        replace(feature, processors=tuple(deepcopy(p, copies) if can_learn(p) else p for p in feature.processors))
+        changed(feature, processors=tuple(deepcopy(p, copies) if can_learn(p) else p for p in feature.processors))
         for feature in features
     ]
 
@@ -68,7 +67,7 @@ def _merged(peers: Sequence[Processor]) -> Processor:
 
 def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
     """The features as a backend gets them: a chain has already removed its feature's padding."""
-    return tuple(replace(feature, padding_id=None) if _has_chain(feature) else feature for feature in features)
+    return tuple(changed(feature, padding_id=None) if _has_chain(feature) else feature for feature in features)
 
 
 def warn_of_missing_rows(features: Sequence[Feature]) -> None:

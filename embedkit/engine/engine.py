@@ -1,7 +1,6 @@
 """The engine: every feature of a model, looked up in one call."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from .._checks.names import listing
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
 from ..batch.arrow import Frame
-from ..feature import Feature, tables_of
+from ..feature import Feature, changed, tables_of
 from ..protocols import Backend
 from ..registry import registry
 from ..table import Table, storage_of
@@ -194,10 +193,8 @@ class Engine:
         """
         wanted = formats_by_table(format, self._tables)
         tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
-        features = [replace(feature, table=tables[feature.table.name]) for feature in with_own_learners(self._features)]
-        engine = self._successor(features, self._options["backend"])
-        engine._recipe.token = self._recipe.token  # its learners are copies, but it takes the same prepared batches
-        return engine
+        features = [changed(feature, table=tables[feature.table.name]) for feature in self._features]
+        return self._successor(features, self._options["backend"])
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":
         """A new engine in which some rows of one table are replaced or added. This one does not change.
@@ -230,11 +227,11 @@ class Engine:
             backend = backend.grown(table.spec)
         return self._successor(features, backend)
 
-    def _successor(self, features: Iterable[Feature], backend: str | Backend) -> "Engine":
+    def _successor(self, features: Sequence[Feature], backend: str | Backend) -> "Engine":
         options: dict[str, Any] = self._options | {"backend": backend}
-        engine = Engine(features, **options)
+        engine = Engine(with_own_learners(features), **options)
         engine._metadata = self._metadata
-        if engine._recipe.equals(self._recipe):
+        if Recipe(features, options["bad_ids"] == "skip").equals(self._recipe):  # its learners are only copies
             engine._recipe.token = self._recipe.token
         return engine
 

@@ -1,9 +1,8 @@
 """A sequence as `length` pooled features, one for each slot, whose bags have one id or none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ..feature import Feature
+from ..feature import Feature, changed
 from .slots import Spreader
 
 
@@ -16,11 +15,11 @@ def as_pooled_features(features: Sequence[Feature]) -> tuple[list[Feature], Spre
         if feature.length is None:
             pooled.append(feature)
             continue
-        slot = replace(feature, pooling="sum", length=None, pad="end")
+        slot = changed(feature, pooling="sum", length=None, pad="end")
         for place in range(feature.length):
             name = f"{feature.name}[{place}]"
             while name in taken:
                 name += "'"
             taken.add(name)
-            pooled.append(replace(slot, name=name))
+            pooled.append(changed(slot, name=name))
     return pooled, Spreader(features, tuple(feature.name for feature in pooled))

@@ -1,7 +1,6 @@
 """Replacing and adding rows, in copies of a table and its `Remap`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from .._checks.names import listing
 from .._native.runtime.arrays import aligned_empty
 from ..batch import Batch, builders
 from ..batch.kinds import Kind, reject_kind
-from ..feature import Feature
+from ..feature import Feature, changed
 from ..processors.remap import Remap, including, remap_of
 from ..processors.vocabulary import RawIds, Texts, bits_of, count_of, item_of, raw_ids, reject_repeat
 from ..protocols import Processor, label
@@ -127,7 +126,7 @@ def with_update(features: Sequence[Feature], name: str, ids: Any, vectors: Any) 
     data[rows] = stored
     table = Table(old.name, data, old.format)
     return [
-        replace(feature, table=table, processors=tuple(successors.get(id(one), one) for one in feature.processors))
+        changed(feature, table=table, processors=tuple(successors.get(id(one), one) for one in feature.processors))
         if feature.table is old
         else feature
         for feature in features

@@ -1,5 +1,7 @@
 """Processors that change only weights."""
 
+from typing import Self
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -23,23 +25,32 @@ class PositionWeighted(BuiltIn):
     """
 
     def __init__(self, weights: ArrayLike, *, replace: bool = False) -> None:
-        self._weights, self._replace = frozen_vector(as_weights(weights, "weights"), "weights").copy(), bool(replace)
-        weights = self._weights.view()  # read-only for others, and still what a trainer changes
-        weights.flags.writeable = False
-        state = ProcessorState("position_weighted", {"replace": bool(replace)}, {"weights": weights})
-        super().__init__(state, KernelPart(PositionKernel, (weights, bool(replace))))
+        self._use(frozen_vector(as_weights(weights, "weights"), "weights").copy(), bool(replace))
+
+    def _use(self, weights: Array, replace: bool) -> None:
+        self._learned, self._replaces, view = weights, replace, weights.view()
+        view.flags.writeable = False  # for others; it still shows what a trainer changes
+        state = ProcessorState("position_weighted", {"replace": replace}, {"weights": view})
+        BuiltIn.__init__(self, state, KernelPart(PositionKernel, (view, replace)))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Not through `__init__`, which in a subclass may take other arguments."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._use(self._learned.copy(), self._replaces)
+        return twin
 
     def parameters(self) -> dict[str, Array]:
         """What a `Trainer` updates in place: `{"weights": one for each position}`."""
-        return {"weights": self._weights}
+        return {"weights": self._learned}
 
     def backward(self, batch: Batch, grad: Array) -> tuple[Array | None, dict[str, Array]]:
         """From the gradient of its result's weights, that of `batch`'s weights or None, and that of its own."""
         if self.__kernel_part__() is None and type(self).backward is PositionWeighted.backward:
             raise ValueError(f"{type(self).__name__} has its own __call__, so it needs its own backward()")
-        positions, given = batch.positions, None if self._replace else batch.weights
-        own = np.bincount(positions, grad if given is None else grad * given, len(self._weights))
-        return None if given is None else grad * self._weights[positions], {"weights": own}
+        positions, given = batch.positions, None if self._replaces else batch.weights
+        own = np.bincount(positions, grad if given is None else grad * given, len(self._learned))
+        return None if given is None else grad * self._learned[positions], {"weights": own}
 
 
 class Unweighted(BuiltIn):

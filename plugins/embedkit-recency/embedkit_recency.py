@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,24 +18,23 @@ Array = NDArray[Any]
 class Recency:
     """Leaves the last id of a bag as it is, and halves the weight every `half_life` ids before it.
 
-    A `Trainer` learns the logarithm of a factor on the half-life, so that it stays positive.
+    A `Trainer` learns the logarithm of a factor on `half_life`, so that `learned_half_life` stays positive.
     """
 
     def __init__(self, half_life: float, *, log_factor: Any = (0,)) -> None:
-        self._log_factor = np.zeros(1, np.float32)
-        self.half_life = half_life
+        if not 0 < half_life < float("inf"):
+            raise ValueError(f"half_life must be a positive number, not {half_life!r}")
+        self.half_life = float(half_life)
         self._log_factor[:] = log_factor
 
-    @property
-    def half_life(self) -> float:
-        """With what has been learned."""
-        return self._first_half_life * math.exp(self._log_factor[0])
+    @cached_property
+    def _log_factor(self) -> Array:
+        """Made on first use, since a pickle or a subclass may have only `half_life`."""
+        return np.zeros(1, np.float32)
 
-    @half_life.setter
-    def half_life(self, value: float) -> None:
-        if not 0 < value < float("inf"):
-            raise ValueError(f"half_life must be a positive number, not {value!r}")
-        self._first_half_life, self._log_factor[0] = float(value), 0
+    @property
+    def learned_half_life(self) -> float:
+        return self.half_life * math.exp(self._log_factor[0])
 
     def _ages(self, batch: ek.Batch) -> tuple[ek.Batch, Array]:
         """The bags to weigh, and the age of each of their ids."""
@@ -42,7 +42,7 @@ class Recency:
 
     def __call__(self, batch: ek.Batch) -> ek.Batch:
         bags, ages = self._ages(batch)
-        decay = np.exp2(-ages / self.half_life)
+        decay = np.exp2(-ages / self.learned_half_life)
         return bags.replace(weights=decay if bags.weights is None else decay * bags.weights)
 
     def parameters(self) -> dict[str, Array]:
@@ -50,7 +50,7 @@ class Recency:
 
     def backward(self, batch: ek.Batch, grad: Array) -> tuple[Array | None, dict[str, Array]]:
         bags, ages = self._ages(batch)
-        halvings = ages / self.half_life
+        halvings = ages / self.learned_half_life
         through_decay = grad * np.exp2(-halvings)
         own = math.log(2) * np.sum(through_decay * halvings * (1 if bags.weights is None else bags.weights))
         # The weights of any further keys, which come after these, have no effect.
@@ -61,7 +61,7 @@ class Recency:
         return {"log_factor": self._log_factor} if self._log_factor[0] else {}
 
     def state(self) -> ek.ProcessorState:
-        return ek.ProcessorState("recency", {"half_life": self._first_half_life}, self._learned())
+        return ek.ProcessorState("recency", {"half_life": self.half_life}, self._learned())
 
 
 class TimeDecay(Recency):
@@ -95,9 +95,7 @@ class TimeDecay(Recency):
         return super().parameters() if self.learn else {}
 
     def state(self) -> ek.ProcessorState:
-        return ek.ProcessorState(
-            "time_decay", {"half_life": self._first_half_life, "learn": self.learn}, self._learned()
-        )
+        return ek.ProcessorState("time_decay", {"half_life": self.half_life, "learn": self.learn}, self._learned())
 
 
 def _seconds(batch: ek.Batch, key: str, lengths: Array) -> Array:

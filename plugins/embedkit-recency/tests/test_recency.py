@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,12 @@ def test_it_conforms():
 def test_weights_halve_with_age():
     batch = ek.Batch.from_lists({"seen": [[7, 8, 9], [], [4]]}, weights={"seen": [[1, 1, 3], [], [5]]})
     assert ek.make_processor("recency", half_life=1)(batch).weights.tolist() == [0.25, 0.5, 3, 5]
+
+
+def test_a_pickle_from_before_it_could_learn():
+    recency = pickle.loads(b"cembedkit_recency\nRecency\n)\x81}Vhalf_life\nF1.0\nsb.")
+    assert recency(ek.Batch.from_lists({"seen": [[7, 8]]})).weights.tolist() == [0.5, 1]
+    assert recency.state() == ("recency", {"half_life": 1}, {})
 
 
 def test_half_life_must_be_positive():
@@ -55,5 +63,7 @@ def test_the_half_life_is_learned_and_saved(tmp_path):
         trainer.step(batch, trainer.engine.lookup(batch) - truth.lookup(batch))
     trainer.save(tmp_path / "m")
     assert (
-        ek.load(tmp_path / "m").features[0].processors[0].half_life == recency.half_life == pytest.approx(2, abs=0.01)
+        ek.load(tmp_path / "m").features[0].processors[0].learned_half_life
+        == recency.learned_half_life
+        == pytest.approx(2, abs=0.01)
     )
