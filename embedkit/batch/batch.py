@@ -191,7 +191,8 @@ class Batch(Jagged):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = self.keys, self.ids, self.offsets, self.weights
-        return _restored, (type(self), arrays, self._kinds, self._preparation)
+        # Another process's processors no longer learn what this one's do, so their inputs do not travel.
+        return _restored, (type(self), arrays, self._kinds, self._preparation and self._preparation.after_change())
 
 
 def _restored(cls: type[_Batch], arrays: tuple[Any, ...], kinds: bytes | None, preparation: object) -> _Batch:

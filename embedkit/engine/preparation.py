@@ -52,7 +52,7 @@ class LearnerInput(NamedTuple):
 
 class Preparation(NamedTuple):
     recipe: Recipe
-    learner_inputs: list[LearnerInput] | None  # None once the batch has been changed
+    learner_inputs: list[LearnerInput] | None  # None once the batch has been changed or pickled
 
     def after_change(self) -> "Preparation":
         return self._replace(learner_inputs=None)

@@ -1,5 +1,6 @@
 """An engine or a trainer as a PyTorch module. Importing this imports PyTorch."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,8 +24,8 @@ def _tensor_of(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-class _PendingStep:
-    """The lookups that a backward pass has reached so far.
+class _PendingStep(threading.local):
+    """The lookups that a backward pass has reached so far. Each thread has its own.
 
     Every lookup depends on one leaf, the anchor, and gives it a gradient of 1. Autograd calls the anchor's hook once,
     after them all, with their count. Any earlier ones are left from a backward pass that failed.
@@ -59,6 +60,13 @@ def _as_request(batch: Any) -> Any:
     return Batch.from_torchrec(batch)
 
 
+def _own(batch: Any) -> Any:
+    """A batch may be a view of the caller's arrays, which could be refilled before the backward pass."""
+    if not isinstance(batch, Batch) or batch._preparation is not None:
+        return batch
+    return batch.keep(np.ones(len(batch.ids), bool))
+
+
 class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, source: Trainer | Engine) -> None:
         super().__init__()
@@ -74,7 +82,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         batch, shared = _as_request(batch), _as_request(shared)
         if self.trainer is None or not torch.is_grad_enabled():
             return torch.from_numpy(self.engine.lookup(batch, shared=shared))
-        return _Lookup.apply(self._anchor, self._pending, self.engine.prepare(batch, shared=shared))
+        return _Lookup.apply(self._anchor, self._pending, self.engine.prepare(_own(batch), shared=_own(shared)))
 
     def _arrays(self) -> dict[str, Array]:
         arrays = {f"tables.{name}": table.data for name, table in self.engine.tables.items()}

@@ -4,7 +4,6 @@ import hashlib
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -33,6 +32,8 @@ from .learners import Learners
 from .optimizers import Optimizer, check_optimizer, update_of
 from .passes import Passes
 
+LARGEST_SUM = 1e17  # for the largest gradient, times the largest weight, times the number of a table's ids
+
 
 class Example(NamedTuple):
     """What `step` takes."""
@@ -40,6 +41,21 @@ class Example(NamedTuple):
     batch: Batch | Frame
     grad: ArrayLike
     shared: Batch | Frame | None = None
+
+
+class _Work:
+    """What a step uses. The lock is reentrant so that a signal handler can save, and sees a whole step or none."""
+
+    def __init__(self, threads: int | None) -> None:
+        self.lock, self.in_step = threading.RLock(), False
+        self.of_tables, self.of_parameters = Backward(threads), Backward(1)
+
+
+def _require_summable(backward: Backward) -> None:
+    if not backward.largest_sum() <= LARGEST_SUM:
+        raise ValueError(
+            f"a row's gradient could reach {LARGEST_SUM:g}, where its square overflows float32; clip or scale it"
+        )
 
 
 def _state_for(optimizer: Optimizer, rows: int, dim: int) -> tuple[Array, ...]:
@@ -51,7 +67,7 @@ def _state_for(optimizer: Optimizer, rows: int, dim: int) -> tuple[Array, ...]:
 
 def _as_rows(parameter: Array) -> Array:
     """A processor's parameter as a table. Each value of a 1-D one is a row."""
-    return parameter.reshape(len(parameter) if parameter.ndim and parameter.size else -1, -1 if parameter.size else 1)
+    return parameter.reshape((len(parameter), -1) if parameter.ndim and parameter.size else (parameter.size, 1))
 
 
 def _check_trainable(tables: Sequence[Table], all_tables: Sequence[Table]) -> None:
@@ -65,9 +81,14 @@ def _check_trainable(tables: Sequence[Table], all_tables: Sequence[Table]) -> No
             raise ValueError(f"table {table.name!r} is read-only; load with mmap=False, or copy it with astype")
         if table.rows > 1 and table.data.strides[0] < table.spec.row_bytes:
             raise ValueError(f"the rows of table {table.name!r} overlap each other; copy it with astype")
-    for one, other in pairwise(sorted(all_tables, key=lambda table: table.data.ctypes.data)):
-        if (one in tables or other in tables) and np.shares_memory(one.data, other.data):
-            raise ValueError(f"the tables {one.name!r} and {other.name!r} share memory; use one Table for both")
+    trained, unfinished = set(tables), list[tuple[int, Table]]()  # tables that reach past the start of the next
+    for table in sorted(all_tables, key=lambda table: table.data.ctypes.data):
+        start = table.data.ctypes.data
+        unfinished = [(end, other) for end, other in unfinished if end > start]
+        for _, other in unfinished:
+            if trained & {table, other} and np.shares_memory(table.data, other.data):
+                raise ValueError(f"the tables {other.name!r} and {table.name!r} share memory; use one Table for both")
+        unfinished.append((start + table.rows * max(table.data.strides[0], table.spec.row_bytes), table))
 
 
 class Trainer:
@@ -121,7 +142,7 @@ class Trainer:
         self._parameter_state = [_state_for(processors, *rows.shape) for rows in self._parameters if processors]
         self._passes = Passes(engine.features)
         # A child that is forked during a step needs its own lock, and memory that is not half written.
-        self._work = PerProcess(lambda: (threading.Lock(), Backward(options["threads"]), Backward(1)))
+        self._work = PerProcess(lambda: _Work(options["threads"]))
 
     @property
     def engine(self) -> Engine:
@@ -166,7 +187,10 @@ class Trainer:
         for given, given_grad, shared in examples:
             batch, learner_inputs = prepare_for_step(self._engine, given, shared)
             if learners is not None and learner_inputs is None:
-                raise ValueError("this batch was changed after it was prepared, so its processors cannot learn from it")
+                raise ValueError(
+                    "this batch was changed or pickled after it was prepared, so its processors cannot learn from it; "
+                    "prepare it in the process that trains"
+                )
             grad = as_gradient(given_grad, (batch.size, self._engine.width))
             its_pass = self._passes.describe(batch, grad, learners.places if learners else ())
             for name, use in its_pass.uses:
@@ -178,6 +202,7 @@ class Trainer:
                 require_finite(grad)
                 check_batch(self._passes.features, batch, "skip" if self._skip_bad_ids else "raise")
             faults.reject_changed()
+        _require_summable(backward)
         if learners is None:
             return []
         totals = [np.zeros(parameter.values.shape) for parameter in learners.parameters]
@@ -196,6 +221,7 @@ class Trainer:
             )
         if backward.collect(tables, False) is None:
             raise ValueError("the gradient of a processor's parameter is too large for float32")
+        _require_summable(backward)
 
     def _updates(self) -> tuple[list[TableUpdate | None], list[TableUpdate | None]]:
         """For the tables and for the parameters, in the coming step."""
@@ -214,7 +240,12 @@ class Trainer:
 
         The old file stays whole until the new one is.
         """
-        with self._work.get()[0]:
+        with self._work.get().lock:
+            for parameter in self._learners.parameters if self._learners else ():
+                if not np.isfinite(parameter.values).all():  # the file would not load, and may replace one that does
+                    raise ValueError(
+                        f"{label(parameter.owner)}'s {parameter.name!r} is no longer finite; lower its rate"
+                    )
             checkpoint.write(path, self._engine, self._optimizer, self._processors, optimizer_arrays(self))
 
     @classmethod
@@ -239,12 +270,17 @@ class Trainer:
 
 def step_together(trainer: Trainer, examples: Sequence[Example]) -> None:
     """One step with the summed gradients of several lookups. All that can fail comes before any change."""
-    lock, of_tables, of_parameters = trainer._work.get()
-    with lock:
-        totals = trainer._collect(of_tables, examples)
-        trainer._collect_parameters(of_parameters, totals)
-        table_updates, parameter_updates = trainer._updates()
-        apply_together([of_parameters, of_tables], [parameter_updates, table_updates], trainer._counters)
+    work = trainer._work.get()
+    with work.lock:
+        if work.in_step:
+            raise RuntimeError("a step cannot begin inside another")
+        try:
+            work.in_step = True
+            trainer._collect_parameters(work.of_parameters, trainer._collect(work.of_tables, examples))
+            table_updates, parameter_updates = trainer._updates()
+            apply_together([work.of_parameters, work.of_tables], [parameter_updates, table_updates], trainer._counters)
+        finally:
+            work.in_step = False
 
 
 def optimizer_arrays(trainer: Trainer) -> dict[str, Array]:

@@ -2,6 +2,7 @@ import copy
 import io
 import os
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -178,3 +179,14 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     assert state_of(module) == before
     to_torch(module.engine).load_state_dict(state)  # a frozen module has no use for the optimizer's state
     assert module.engine.tables["t"].data.tolist() == state["tables.t"].tolist()
+
+
+def test_threads_and_refilled_arrays_lose_no_update():
+    table, ids = ek.Table("t", np.zeros((4, 1))), np.array([0])
+    module = to_torch(Trainer(ek.Engine([ek.Feature("k", table)]), SGD(1)))
+    first = module(batch := ek.Batch(["k"], ids, [0, 1]))
+    ids[0] = 1
+    (first + module(batch)).sum().backward()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: [module({"k": [row]}).sum().backward() for _ in range(200)], range(4)))
+    assert table.data[:, 0].tolist() == [-201, -201, -200, -200]

@@ -89,9 +89,16 @@ def test_other_tables_and_processors_stay_fixed(rng):
     assert [(old == new).all() for old, new in zip(before, learned(engine), strict=True)] == [False, True, True, True]
 
 
-def test_a_copy_of_the_engine_does_not_go_on_learning(rng):
+@pytest.mark.parametrize(
+    "make_copy",
+    [
+        lambda e: e.astype("float32"),
+        lambda e: e.updated("tag", [1], np.ones((1, 18))).updated("sum", ["w1"], np.ones((1, 5))),
+    ],
+)
+def test_a_copy_of_the_engine_does_not_go_on_learning(rng, make_copy):
     engine, batch = model(), request(rng)
-    served = engine.astype("float32")
+    served = make_copy(engine)
     expected = served.lookup(prepared := engine.prepare(batch))
     Trainer(engine, SGD(1), processors=SGD(1)).step(prepared, expected)
     assert (served.lookup(batch) == expected).all() and served.features[0].processors[1] is served.features[
@@ -147,6 +154,7 @@ class Faulty(PositionWeighted):
         (lambda batch, grad: (batch | {"tag": [[1]] * 5 + [[7]]}, grad), IndexError, "sample 5: id 7 is outside"),
         (lambda batch, grad: (batch | {"seen": [1] * 6}, grad), TypeError, "holds integers"),
         (lambda batch, grad: (batch, grad * 0 + 3e38), ValueError, "float32"),
+        (lambda batch, grad: (batch, grad * 1e18), ValueError, "its square overflows"),
         (lambda batch, grad: (model().prepare(batch), grad), ValueError, "other features or processors"),
     ],
 )
@@ -178,14 +186,18 @@ def test_a_faulty_learner_is_named_and_changes_no_row(kind, message):
 def test_a_changed_batch_trains_tables_but_not_processors():
     engine = one_feature(PositionWeighted([2, 1]))
     changed = engine.prepare({"k": [[0, 1]]}).keep([True, False])
-    with pytest.raises(ValueError, match="changed after it was prepared"):
-        Trainer(engine, SGD(1), processors=SGD(1)).step(changed, T[:1])
+    for stale in (changed, pickle.loads(pickle.dumps(engine.prepare({"k": [[0]]})))):
+        with pytest.raises(ValueError, match="changed or pickled after it was prepared"):
+            Trainer(engine, SGD(1), processors=SGD(1)).step(stale, T[:1])
     Trainer(engine, SGD(1)).step(changed, T[:1])
     assert engine.tables["t"].data[:2, 0].tolist() == [-1, 2]
 
 
 SHARDED = ShardedBackend(plan([ek.Table("t", T).spec], [Worker("w", "1MB")]))
-TWINS = [ek.Feature(name, ek.Table(name, values)) for values in [T.copy()] for name in "ab"]
+WHOLE = T.copy()
+TWINS = [
+    ek.Feature(name, ek.Table(name, values)) for name, values in zip("abc", [WHOLE, WHOLE[1:2], WHOLE[3:]], strict=True)
+]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +206,7 @@ TWINS = [ek.Feature(name, ek.Table(name, values)) for values in [T.copy()] for n
         (lambda: Trainer(one_feature().astype("int8"), SGD(1)), ValueError, "'t' is int8, and a quantized table"),
         (lambda: Trainer(one_feature(table=ek.Table("t", T)), SGD(1)), ValueError, "'t' is read-only"),
         (lambda: Trainer(one_feature(backend=SHARDED), SGD(1)), ValueError, "ShardedBackend cannot train"),
-        (lambda: Trainer(ek.Engine(TWINS), SGD(1)), ValueError, "'a' and 'b' share memory"),
+        (lambda: Trainer(ek.Engine(TWINS), {"c": SGD(1)}), ValueError, "'a' and 'c' share memory"),
         (lambda: Trainer(one_feature(), {"u": SGD(1)}), ValueError, "no table 'u'"),
         (lambda: Trainer(one_feature(), SGD), TypeError, "must be an instance"),
         (lambda: Trainer(one_feature(), SGD(1), processors=SGD(1)), ValueError, "no feature has a processor that"),
@@ -255,3 +267,36 @@ def test_a_pipeline_prepares_while_others_step_and_look_up(rng):
             server.join()
         ends.append(everything(trainer))
     assert ends[0] == ends[1]
+
+
+class Scaled:
+    """Its one parameter has no axes. It calls `during` in its backward pass, as a signal handler might be called."""
+
+    def __init__(self, during):
+        self.scale, self.during = np.array(1, np.float32), during
+
+    def __call__(self, batch):
+        return batch.replace(weights=np.full(len(batch.ids), self.scale))
+
+    def parameters(self):
+        return {"scale": self.scale}
+
+    def backward(self, batch, grad):
+        self.during()
+        return None, {"scale": grad.sum()}
+
+    def state(self):
+        return ek.ProcessorState("position_weighted", {}, {"weights": self.scale[None]})
+
+
+def test_saving_in_the_middle_of_a_step_gives_the_state_before_it(tmp_path):
+    scaled = Scaled(lambda: trainer.save(tmp_path / "m"))
+    trainer = Trainer(one_feature(scaled), SGD(1), processors=SGD(0.125))
+    trainer.step({"k": [0]}, T[:1])
+    assert scaled.scale == 0.5 and ek.load(tmp_path / "m").lookup({"k": [0]}).tolist() == [[1] * 4]
+    scaled.during = lambda: trainer.step({"k": [0]}, T[:1])
+    with pytest.raises(RuntimeError, match="inside another"):
+        trainer.step({"k": [0]}, T[:1])
+    scaled.scale[()] = np.inf
+    with pytest.raises(ValueError, match="Scaled's 'scale' is no longer finite"):
+        trainer.save(tmp_path / "m")

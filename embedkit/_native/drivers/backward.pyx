@@ -5,6 +5,7 @@ Threads collect whole tables, the one with the most ids first. They update range
 
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.math cimport sqrt
 from libc.stdint cimport UINT32_MAX, int64_t
 from numpy cimport ndarray
 
@@ -183,6 +184,17 @@ cdef class Backward:
         for index in range(self.call.count):
             counts[self.call.tables[index].index] = self.call.tables[index].gradient.row_count
         return counts
+
+    def largest_sum(self):
+        """A bound on every value of the collected gradients that were wanted."""
+        cdef const Gradient* gradient
+        cdef double largest = 0
+        cdef int64_t index
+        for index in range(self.call.count):
+            gradient = &self.call.tables[index].gradient
+            if gradient.row_count and gradient.largest_weight:
+                largest = max(largest, sqrt(gradient.largest_square) * gradient.largest_weight * gradient.term_count)
+        return largest
 
     cdef int describe_updates(self, list updates) except -1:
         cdef Table* table

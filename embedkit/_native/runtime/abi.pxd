@@ -106,6 +106,8 @@ cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
     # The results of `collect`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
     uint32_t* starts
     int64_t row_count
+    float largest_square  # among its sources
+    float largest_weight
 
 
 cdef enum:  # in the order of descriptors.RULES

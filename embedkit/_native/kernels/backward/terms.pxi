@@ -41,7 +41,18 @@ cdef inline void read_row(float* values, const Rows* table, int64_t row) noexcep
     convert(&source, &target)
 
 
-cdef bint make_terms(Term* terms, const Use* use, uint32_t first_source) noexcept nogil:
+cdef inline float largest_weight(const Bags* bags) noexcept nogil:
+    """Magnitudes are in the order of their bits, and a loop over integers vectorizes."""
+    cdef uint32_t largest = 0
+    cdef int64_t i
+    if bags.weights == NULL:
+        return 1
+    for i in range(bags.begin, bags.end):
+        largest = max(largest, u32_at(bags.weights + i) & 0x7FFFFFFFu)
+    return f32_at(&largest)
+
+
+cdef bint make_terms(Gradient* gradient, Term* terms, const Use* use, uint32_t first_source) noexcept nogil:
     """One for each id, whose source is its bag. Returns False for a bad id or offset."""
     cdef Bags bags = use.bags
     cdef Rows numbers = Rows(data=NULL, count=use.feature.table.count, dim=0, stride=1, row_bytes=0, format=FLOAT32)
@@ -59,6 +70,7 @@ cdef bint make_terms(Term* terms, const Use* use, uint32_t first_source) noexcep
         start = stop
     if start != bags.end:
         return False
+    gradient.largest_weight = max(gradient.largest_weight, largest_weight(&bags))
     start, checked.skipped = bags.begin, 0
     while start < bags.end:
         stop = min(start + MOST_CHECKED, bags.end)
@@ -70,7 +82,9 @@ cdef bint make_terms(Term* terms, const Use* use, uint32_t first_source) noexcep
     return True
 
 
-cdef inline bint copy_gradient(float* source, const char* grad, int64_t dim, int64_t divisor) noexcept nogil:
+cdef inline bint copy_gradient(
+    float* source, vec* largest_squares, const char* grad, int64_t dim, int64_t divisor
+) noexcept nogil:
     """Returns whether it is finite. The last vector is filled up with zeros."""
     cdef RowEnd end = row_end(dim, FLOAT32, True)
     cdef vec values, zeros = vsplat(0)
@@ -78,6 +92,7 @@ cdef inline bint copy_gradient(float* source, const char* grad, int64_t dim, int
     for k in range(vectors_in(dim)):
         values = vload_f32(grad + k * VECTOR_BYTES) if (k + 1) * LANES <= dim else load_end(grad, end, FLOAT32)
         zeros = vfma(values, vsplat(0), zeros)
+        largest_squares[0] = vmax(largest_squares[0], vmul(values, values))
         vstore_f32(source + k * LANES, vdiv(values, vsplat(<float>divisor)) if divisor > 1 else values)
     return vall(vequal(zeros, zeros))
 
@@ -107,12 +122,13 @@ cdef void share_out_maximum(
         sources[winners[column] * pitch + column] = grad[column]
 
 
-cdef bint make_sources(float* all_sources, Term* terms, const Use* use, uint32_t first, float* scratch) noexcept nogil:
+cdef bint make_sources(Gradient* gradient, Term* terms, const Use* use, uint32_t first, float* scratch) noexcept nogil:
     """Returns whether the gradient is finite."""
     cdef const Rows* table = &use.feature.table
     cdef int64_t pitch = source_pitch(table.dim), count = use.bags.end - use.bags.begin, bag, i, start, stop = 0, kept
     cdef int mode = use.feature.mode
-    cdef float* sources = all_sources + first * pitch
+    cdef float* sources = gradient.sources + first * pitch
+    cdef vec squares = vsplat(gradient.largest_square)
     cdef const char* grad = use.grad.data + 4 * use.feature.column
     for bag in range(use.grad.count):
         for i in range((min(4 * table.dim, 512) + CACHE_LINE - 1) // CACHE_LINE):
@@ -123,15 +139,16 @@ cdef bint make_sources(float* all_sources, Term* terms, const Use* use, uint32_t
             kept += terms[stop].row != table.count
             stop += 1
         if mode != MAX:
-            if not copy_gradient(sources + bag * pitch, grad, table.dim, kept):
+            if not copy_gradient(sources + bag * pitch, &squares, grad, table.dim, kept):
                 return False
-        elif copy_gradient(scratch, grad, table.dim, 1):
+        elif copy_gradient(scratch, &squares, grad, table.dim, 1):
             share_out_maximum(sources + start * pitch, terms + start, stop - start, table, scratch, scratch + pitch)
             for i in range(start, stop):
                 terms[i].source = <uint32_t>(first + i)
         else:
             return False
         grad += use.grad.stride
+    gradient.largest_square = vmax_across(squares)
     return True
 
 
@@ -155,9 +172,9 @@ cdef int64_t collect(Gradient* gradient, void* scratch) noexcept nogil:
     cdef int64_t index
     for index in range(gradient.use_count):
         use = gradient.uses + index
-        if not make_terms(terms, use, first_source):
+        if not make_terms(gradient, terms, use, first_source):
             return BAD_INPUT
-        if not make_sources(gradient.sources, terms, use, first_source, <float*>scratch):
+        if not make_sources(gradient, terms, use, first_source, <float*>scratch):
             return BAD_INPUT
         if use.weight_grads != NULL:
             find_weight_grads(use, terms, gradient.sources, <float*>scratch)
