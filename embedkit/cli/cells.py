@@ -68,7 +68,7 @@ def _json_items(cell: str | None, row: int) -> list[str | None]:
     except (ValueError, RecursionError):
         items = None
     if not isinstance(items, list) or not all(item is None or isinstance(item, str) for item in items):
-        raise RowError(row, f'{cell!r:.60} is not a JSON list, such as [1, 2] or ["a", "b"]')
+        raise RowError(row, f'{cell!r:.60} is not a JSON list, such as [1, 2] or ["a", "b"]; write it with json.dumps')
     return items
 
 
