@@ -10,6 +10,8 @@ GROUPS = {
     "in_cache": "one table in cache, {}",
     "in_dram": "one table in DRAM, {}",
     "packing": "{}",
+    "training": "training with {}",
+    "top_k": "top-k, {}",
 }
 ROW = re.compile(r"^\| (.*?)(?: \([^|]*\))? \| (\w+) \|.*?\| ([\d.]+)× \(([\d.]+)-([\d.]+)\)", re.MULTILINE)
 
