@@ -108,7 +108,7 @@ def test_the_examples_give_what_they_show(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples, runner = re.findall(r"```pycon\n(.*?)```", PAGE.read_text(), re.DOTALL), doctest.DocTestRunner()
     for example in examples:
-        if "import torch" not in example or find_spec("torch"):
+        if not re.search("(import|from) torch", example) or find_spec("torch"):
             runner.run(doctest.DocTestParser().get_doctest(example, {"np": np, "ek": ek}, "api.md", None, 0))
     assert runner.failures == 0 and len(examples) > 30
 

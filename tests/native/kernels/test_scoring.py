@@ -234,7 +234,7 @@ def test_scoring_beside_an_unreadable_page(rng, format, at_end):
         ({"metric": "l2"}, ValueError, "metric must be one of 'dot', 'cosine'"),
         ({"threads": 0}, ValueError, "threads must be"),
         ({"exclude": [[1]]}, ValueError, "exclude has 1 bags, but there are 2 queries"),
-        ({"exclude": [1, 2]}, ValueError, "a bag must be a flat list"),
+        ({"exclude": [[[1]], [2]]}, ValueError, "a bag must be a flat list"),
         ({"exclude": [[], [0, 5]]}, IndexError, "exclude, sample 1: id 5 is outside the table, which has 5 rows"),
         ({"exclude": [[-1], []]}, IndexError, "sample 0: id -1"),
         ({"exclude": ek.Batch.from_lists({"a": [[], []], "b": [[], []]})}, ValueError, "one key, not 2"),
