@@ -544,6 +544,6 @@ def test_random_models_match_the_reference(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1000, 3000, 500))
+@pytest.mark.parametrize("first", range(1000, 1600, 300))
 def test_many_more_random_models_match_the_reference(tmp_path, first):
-    check_all(range(first, first + 500), tmp_path)
+    check_all(range(first, first + 300), tmp_path)

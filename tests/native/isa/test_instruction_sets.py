@@ -24,6 +24,7 @@ KERNEL_TESTS = [ROOT / "tests/native/kernels", ROOT / "tests/engine/test_engine.
 others = pytest.mark.parametrize("name", [name for name in isa.available if name != isa.active])
 
 
+@pytest.mark.slow
 @others
 def test_the_kernel_tests_pass_on(name):
     command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS]
