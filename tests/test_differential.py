@@ -323,7 +323,15 @@ def from_arrays(rng, bags, weights):
 
 def arrow_column(rng, column):
     if keys_of_kind(str, {"k": column}):
-        kind = pick(rng, [pa.string(), pa.large_binary(), pa.string_view(), pa.dictionary(pa.int16(), pa.string())])
+        kind = pick(
+            rng,
+            [
+                pa.string(),
+                pa.large_binary(),
+                getattr(pa, "string_view", pa.string)(),
+                pa.dictionary(pa.int16(), pa.string()),
+            ],
+        )
     else:
         kind = pa.float64() if keys_of_kind(float, {"k": column}) else pa.from_numpy_dtype(id_type(rng, {"k": column}))
     whole, cut = pa.array([bag or None for bag in column], pa.list_(kind)), rng.integers(len(column) + 1)

@@ -52,12 +52,28 @@ def _check_python_columns(source: Any, wanted: Sequence[str] | None) -> None:
             coerce.refuse_masked(column, f"column {name!r}")
 
 
+def _is_a(source: Any, library: str, name: str) -> bool:
+    return library in sys.modules and isinstance(source, getattr(sys.modules[library], name))
+
+
 def _is_frame(source: Any, library: str) -> bool:
-    return library in sys.modules and isinstance(source, sys.modules[library].DataFrame)
+    return _is_a(source, library, "DataFrame")
+
+
+def _exports_arrow(source: Any) -> bool:
+    return hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_array__")
 
 
 def is_table(source: Any) -> bool:
-    return _is_frame(source, "pandas") or hasattr(source, "__arrow_c_stream__") or hasattr(source, "__arrow_c_array__")
+    return _is_frame(source, "pandas") or _exports_arrow(source)
+
+
+def is_column(column: Any) -> bool:
+    """A pandas Series over a NumPy array is one too, but only times are worth needing pyarrow for."""
+    if isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind != "M":
+        return False
+    # In their oldest supported versions, these two classes do not export themselves.
+    return _exports_arrow(column) or _is_a(column, "pandas", "Series") or _is_a(column, "pyarrow", "ChunkedArray")
 
 
 def with_named_columns(source: Any) -> tuple[Any, Sequence[str]]:
@@ -105,7 +121,10 @@ def as_column(column: Any) -> Any:
     pa = pyarrow()
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    return pa.chunked_array(column) if hasattr(column, "__arrow_c_stream__") else pa.array(column)
+    if _is_a(column, "polars", "Series"):
+        return as_table(column.to_frame("column"), None)[0]
+    is_stream = hasattr(column, "__arrow_c_stream__") and not _is_a(column, "pandas", "Series")
+    return pa.chunked_array(column) if is_stream else pa.array(column)
 
 
 def _is_text(kind: Any) -> bool:

@@ -19,12 +19,6 @@ def _holds_objects(value: Any) -> bool:
     return getattr(getattr(value, "dtype", None), "kind", None) in ("O", "U", "S", "T")
 
 
-def _speaks_arrow(column: Any) -> bool:
-    """A pandas Series over a NumPy array does too, but only times are worth needing pyarrow for."""
-    in_numpy = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind != "M"
-    return not in_numpy and any(hasattr(column, f"__arrow_c_{form}__") for form in ("array", "stream"))
-
-
 def _check_column(column: Any, what: str) -> Any:
     if isinstance(column, str | bytes | Mapping) or not isinstance(column, Collection):
         raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
@@ -96,7 +90,7 @@ def _equal_lengths(values: Array) -> Array:
 
 def id_column(column: Any, what: str, as_numbers: AsNumbers) -> Column:
     """A key's bags: ids, text or numbers."""
-    if _speaks_arrow(column):
+    if arrow.is_column(column):
         return arrow.id_column(arrow.as_column(column), what, as_numbers)
     column = _check_column(column, what)
     if getattr(column, "ndim", None) in (1, 2):
@@ -110,7 +104,7 @@ def id_column(column: Any, what: str, as_numbers: AsNumbers) -> Column:
 
 
 def weight_column(column: Any, what: str) -> Column:
-    if _speaks_arrow(column):
+    if arrow.is_column(column):
         return arrow.weight_column(arrow.as_column(column), what)
     column = _check_column(column, what)
     if getattr(column, "ndim", None) in (1, 2):

@@ -15,8 +15,11 @@ import embedkit as ek
 # Short and long for Arrow's views, and for each of XXH64's loops.
 WORDS = ["Heat", None, "", "Amélie 🎬", "twelve bytes", "thirteen byte", "Heat", None, "a\0b", "long " * 30]
 BAGS = [WORDS[2:5], None, [], WORDS[5:7], WORDS[8:]]
-TEXT_TYPES = [pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()]
-TEXT_TYPES += [pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.uint32(), pa.large_string())]
+HAS_VIEWS = hasattr(pa, "string_view")  # since pyarrow 16
+TEXT_TYPES = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
+TEXT_TYPES += [pa.string_view(), pa.binary_view()] if HAS_VIEWS else []
+TEXT_TYPES += [pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.uint32(), pa.binary())]
+LIST_TYPES = [pa.list_, pa.large_list] + ([pa.list_view, pa.large_list_view] if HAS_VIEWS else [])
 
 
 def hashed(column):
@@ -44,7 +47,7 @@ def test_every_length_hashes_as_xxhash_does(rng):
     [
         *(list, tuple, np.array, pd.Series, pd.Index, pd.Categorical, pd.array, pl.Series, pa.array),
         lambda words: np.array(words, object),
-        lambda words: np.array(words, np.dtypes.StringDType()),
+        lambda words: np.array(words, "T" if hasattr(np.dtypes, "StringDType") else "U"),
         lambda words: np.char.encode(words, "utf-8"),
         lambda words: np.array(words)[:, None],
         lambda words: [np.array([word]) for word in words],
@@ -73,7 +76,7 @@ def arrow_forms(array, column):
 
 
 @pytest.mark.parametrize("kind", TEXT_TYPES, ids=str)
-@pytest.mark.parametrize("nest", [None, pa.list_, pa.large_list, pa.list_view, pa.large_list_view])
+@pytest.mark.parametrize("nest", [None, *LIST_TYPES])
 def test_text_in_arrow(kind, nest):
     column = BAGS if nest else WORDS
     for array, expected in arrow_forms(pa.array(column, nest(kind) if nest else kind), column):

@@ -66,7 +66,7 @@ def backend(request):
     return request.param()
 
 
-@pytest.mark.parametrize("form", [dict, pa.table, pa.record_batch, pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("form", [dict, pa.table, pa.RecordBatch.from_pydict, pd.DataFrame, pl.DataFrame])
 def test_raw_columns_in_every_form(form, backend):
     engine, unread = ranker(backend=backend), {"note": [{"a": 1}] * 3}
     assert engine.lookup(form(WHOLE | unread)).tolist() == EXPECTED
