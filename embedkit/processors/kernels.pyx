@@ -3,6 +3,7 @@
 A kernel holds options for every key, or one set for all keys.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.float cimport FLT_MAX
@@ -68,6 +69,7 @@ cdef int add_to_tally(Jagged batch, int row, Py_ssize_t key, int64_t count) exce
     return 0
 
 
+@cython.internal
 cdef class Output:
     """Room for the result of a kernel that leaves some of a flat batch's ids out, and keeps the others' weights."""
 

@@ -20,7 +20,7 @@ from .lookup cimport describe
 
 import numpy as np
 
-from .descriptors import RULES
+from . import descriptors
 
 cnp.import_array()
 
@@ -93,7 +93,7 @@ cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:
 cdef Update describe_update(update) except *:
     cdef Update described
     cdef int which
-    described.rule = RULES.index(update.rule)
+    described.rule = descriptors.RULES.index(update.rule)
     described.rate, described.keep, described.eps, described.noise = update.rate, update.keep, update.eps, update.noise
     described.rows = <int64_t*>data_of(update.rows)
     for which in range(2):
