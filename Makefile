@@ -4,8 +4,9 @@ KERNELS := $(shell find embedkit -name '*.pyx' -o -name '*.px[di]' -o -name '*.h
 
 .PHONY: demo test tox benchmark
 
+# Its matrices are small, and on a busy machine BLAS's threads would spend most of the time waiting for each other.
 demo: .venv/built
-	$(BIN)/python examples/recommend.py $(if $(RATINGS),"$(RATINGS)")
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python examples/recommend.py $(if $(RATINGS),"$(RATINGS)")
 
 test: .venv/test-tools
 	$(BIN)/pytest -m "not slow"
