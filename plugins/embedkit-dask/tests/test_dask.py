@@ -328,7 +328,7 @@ def test_a_data_frame_is_looked_up_by_partition(client, path):
     assert list(result) == ["y", "f_embedding"] and result["y"].tolist() == [1, 0, 1, 0]
     assert np.stack(result["f_embedding"]).tolist() == [[value] * 4 for value in (2, 0, 5, 10)]
     assert result.index.tolist() == [3, 5, 7, 9]
-    with pytest.raises(ValueError, match="no column 'f'"):
+    with pytest.raises(ValueError, match="reads key 'f', which the batch lacks"):
         lookup_partitions(frame[["y"]], path)
 
 
