@@ -226,9 +226,10 @@ class Trainer:
     def _updates(self) -> tuple[list[TableUpdate | None], list[TableUpdate | None]]:
         """For the tables and for the parameters, in the coming step."""
         step, seed = self.steps + 1, int(self._counters[1])
+        of_step = int.from_bytes(hashlib.blake2s(b"%d %d" % (seed, step), digest_size=8).digest(), "little")
         of_tables: list[TableUpdate | None] = []
         for index, name in enumerate(self._tables):
-            noise = int.from_bytes(hashlib.blake2s(b"%d %d %d" % (seed, step, index), digest_size=8).digest(), "little")
+            noise = of_step ^ index << 32  # the kernel adds a row number, which is below 2**32
             optimizer = self._optimizers.get(name)
             of_tables.append(None if optimizer is None else update_of(optimizer, self._state[name], step, noise))
         if self._processors is None:

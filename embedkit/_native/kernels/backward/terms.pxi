@@ -11,6 +11,18 @@
 # gradient in the columns where that id was the first to give the maximum, and zero elsewhere.
 # The copy lies close together, where the columns of a wide gradient would push each other out of the cache.
 
+cdef enum:
+    MOST_PREFETCHED_BYTES = 1024  # of a row; beyond that the hardware prefetcher has caught on
+
+
+cdef inline void prefetch_columns(uintptr_t start, int64_t dim, int format) noexcept nogil:
+    """Whole vectors, since a masked access waits for all of its lines. `start` need not begin a line."""
+    cdef int64_t line, size = min(vectors_in(dim) * vector_bytes(format), <int64_t>MOST_PREFETCHED_BYTES)
+    for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch_far(start + line * CACHE_LINE)
+    prefetch_far(start + size - 1)
+
+
 cdef inline float sum_of_lanes(vec values) noexcept nogil:
     cdef float lanes[LANES]
     cdef int lane
@@ -131,9 +143,8 @@ cdef bint make_sources(Gradient* gradient, Term* terms, const Use* use, uint32_t
     cdef vec squares = vsplat(gradient.largest_square)
     cdef const char* grad = use.grad.data + 4 * use.feature.column
     for bag in range(use.grad.count):
-        for i in range((min(4 * table.dim, 512) + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch_far(<uintptr_t>grad + 2 * OUT_AHEAD * use.grad.stride + i * CACHE_LINE)
-            prefetch_far(<uintptr_t>(sources + (bag + 2 * OUT_AHEAD) * pitch) + i * CACHE_LINE)
+        prefetch_columns(<uintptr_t>grad + 2 * OUT_AHEAD * use.grad.stride, table.dim, FLOAT32)
+        prefetch_columns(<uintptr_t>(sources + (bag + 2 * OUT_AHEAD) * pitch), table.dim, FLOAT32)
         start, kept = stop, 0
         while mode != SUM and stop < count and terms[stop].source == first + bag:
             kept += terms[stop].row != table.count
@@ -154,11 +165,10 @@ cdef bint make_sources(Gradient* gradient, Term* terms, const Use* use, uint32_t
 
 cdef void find_weight_grads(const Use* use, const Term* terms, const float* sources, float* values) noexcept nogil:
     cdef const Rows* table = &use.feature.table
-    cdef int64_t i, line, pitch = source_pitch(table.dim), count = use.bags.end - use.bags.begin
+    cdef int64_t i, pitch = source_pitch(table.dim), count = use.bags.end - use.bags.begin
     memset(values, 0, 4 * pitch)
     for i in range(count):
-        for line in range((min(table.row_bytes, 512) + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch_far(address_of(table, terms[min(i + 16, count - 1)].row) + line * CACHE_LINE)
+        prefetch_columns(address_of(table, terms[min(i + 16, count - 1)].row), table.dim, table.format)
         use.weight_grads[i] = 0
         if terms[i].row != table.count:
             read_row(values, table, terms[i].row)

@@ -1,16 +1,16 @@
-# The second half of a backward pass, which cannot fail. For each distinct row of a collected gradient:
+# The second half of a backward pass, which cannot fail. For each block of a collected gradient's distinct rows:
 #
-#     prefetch a later row and its state
-#     g = the sum of its terms' weight * source, in registers
-#     a few rows later, when its rate's square root and divisions are done:
-#         apply the optimizer's rule to the row, once; a 16-bit row goes through float32   (rounding.pxi)
+#     for each row:  prefetch a later row and its state;  g = the sum of its terms' weight * source, in registers
+#     work out the rows' rates, a vector of them at a time
+#     for each row:  apply the optimizer's rule, once; a 16-bit row goes through float32   (rounding.pxi)
+#
+# The length of a sum is hard to predict. In a loop of their own, the other steps do not wait for those branches.
 #
 # A row belongs to one thread, and its terms are in a fixed order, so the thread count cannot change a result.
 # As in a lookup, a long sum is made in pieces, which are added up in float64.
 
 cdef enum:
     ROWS_AHEAD = 24
-    MOST_PREFETCHED_BYTES = 1024  # of a row; beyond that the hardware prefetcher has caught on
 
 
 cdef inline void sum_columns(
@@ -106,19 +106,14 @@ cdef inline int states_of(int rule) noexcept nogil:
     return 2 if rule == ADAM else 1 if rule == ADAGRAD or rule == ROWWISE_ADAGRAD else 0
 
 
-cdef inline void prefetch_bytes(uintptr_t start, int64_t size) noexcept nogil:
-    cdef uintptr_t line = start & ~<uintptr_t>(CACHE_LINE - 1)
-    while line < start + min(size, <int64_t>MOST_PREFETCHED_BYTES):
-        prefetch_far(line)
-        line += CACHE_LINE
-
-
 cdef inline void prefetch_row_and_state(const Rows* table, const Update* update, uint64_t row, int rule) noexcept nogil:
-    cdef int64_t state_bytes = 4 if rule == ROWWISE_ADAGRAD else 4 * table.dim
     cdef int which
-    prefetch_bytes(address_of(table, row), table.row_bytes)
+    prefetch_columns(address_of(table, row), table.dim, table.format)
+    if rule == ROWWISE_ADAGRAD:
+        prefetch_far(<uintptr_t>update.state[0] + 4 * row)
+        return
     for which in range(states_of(rule)):
-        prefetch_bytes(<uintptr_t>update.state[which] + row * state_bytes, state_bytes)
+        prefetch_columns(<uintptr_t>update.state[which] + 4 * row * table.dim, table.dim, FLOAT32)
 
 
 cdef void write_rounded(const Rows* table, int64_t row, float* values, uint64_t seed) noexcept nogil:
@@ -132,13 +127,29 @@ cdef void write_rounded(const Rows* table, int64_t row, float* values, uint64_t 
     convert(&source, &target)
 
 
-cdef inline float rate_of_row(
-    const Update* update, int64_t row, const float* grad, int64_t dim, int rule
+cdef inline void find_rowwise_rates(
+    float* rates, const Update* update, const int64_t* rows, int64_t count, const float* grads, int64_t dim
 ) noexcept nogil:
-    if rule != ROWWISE_ADAGRAD:
-        return update.rate
-    update.state[0][row] += padded_dot(grad, grad, dim) / dim
-    return update.rate / (sqrtf(update.state[0][row]) + update.eps)
+    """Also adds each row's mean square to its state."""
+    cdef vec folded[UPDATED_ROWS >> 2]
+    cdef vec squares[4]
+    cdef vec values
+    cdef int64_t four, i, k, pitch = source_pitch(dim)
+    for four in range((count + 3) // 4):
+        for i in range(4):
+            squares[i] = vsplat(0)
+        for k in range(vectors_in(dim)):
+            for i in range(4):
+                values = vload_f32(grads + (4 * four + i) * pitch + k * LANES)
+                squares[i] = vfma(values, values, squares[i])
+        folded[four] = vfold_four(squares)
+    sum_folded(rates, folded, count)
+    for i in range(count):
+        update.state[0][rows[i]] += rates[i] / dim
+        rates[i] = update.state[0][rows[i]]
+    for k in range(vectors_in(count)):
+        values = vadd(vsqrt(vload_f32(rates + k * LANES)), vsplat(update.eps))
+        vstore_f32(rates + k * LANES, vdiv(vsplat(update.rate), values))
 
 
 cdef inline void step_row(
@@ -180,25 +191,29 @@ cdef inline int64_t update_rows(
     # Local copies, which stores to the table cannot alias.
     cdef Gradient gradient = shared_gradient[0]
     cdef Update update = shared_update[0]
-    cdef int64_t j, place, dim = gradient.table.dim, pitch = source_pitch(dim)
-    cdef float* widened = scratch + WAITING_ROWS * pitch
-    cdef float rates[WAITING_ROWS]
+    cdef int64_t i, j, count, dim = gradient.table.dim, pitch = source_pitch(dim)
+    cdef float* widened = scratch + UPDATED_ROWS * pitch
+    cdef float rates[UPDATED_ROWS]
+    cdef int64_t rows[UPDATED_ROWS]
     memset(scratch, 0, backward_scratch_bytes(dim))
-    for j in range(first - ROWS_AHEAD, last + WAITING_ROWS):
-        place = j & (WAITING_ROWS - 1)
-        if rule != WRITE_OUT and j + ROWS_AHEAD < last:
-            prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j + ROWS_AHEAD), rule)
-        if j - WAITING_ROWS >= first and rule == WRITE_OUT:
-            update.rows[j - WAITING_ROWS] = row_at(&gradient, j - WAITING_ROWS)
-            memcpy(update.state[0] + (j - WAITING_ROWS) * dim, scratch + place * pitch, 4 * dim)
-        elif j - WAITING_ROWS >= first:
-            step_row(
-                &gradient.table, &update, row_at(&gradient, j - WAITING_ROWS), scratch + place * pitch, rates[place],
-                widened, rule,
-            )
-        if first <= j < last:
-            sum_row(scratch + place * pitch, &gradient, j, <double*>(widened + pitch))
-            rates[place] = rate_of_row(&update, row_at(&gradient, j), scratch + place * pitch, dim, rule)
+    for j in range(first, first if rule == WRITE_OUT else min(last, first + ROWS_AHEAD)):
+        prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j), rule)
+    while first < last:
+        count = min(<int64_t>UPDATED_ROWS, last - first)
+        for i in range(count):
+            if rule != WRITE_OUT and first + i + ROWS_AHEAD < last:
+                prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, first + i + ROWS_AHEAD), rule)
+            rows[i], rates[i] = row_at(&gradient, first + i), update.rate
+            sum_row(scratch + i * pitch, &gradient, first + i, <double*>(widened + pitch))
+        if rule == ROWWISE_ADAGRAD:
+            find_rowwise_rates(rates, &update, rows, count, scratch, dim)
+        for i in range(count):
+            if rule == WRITE_OUT:
+                update.rows[first + i] = rows[i]
+                memcpy(update.state[0] + (first + i) * dim, scratch + i * pitch, 4 * dim)
+            else:
+                step_row(&gradient.table, &update, rows[i], scratch + i * pitch, rates[i], widened, rule)
+        first += count
     return 0
 
 
