@@ -17,14 +17,18 @@ from .._checks.names import listing
 
 cnp.import_array()
 
-cdef tuple last_keys = None  # a server sends the same keys every time
+cdef tuple recent_keys = ()  # a server sends the same keys every time, and perhaps others as `shared`
 
 
 cdef tuple as_keys(keys):
-    global last_keys
-    cdef tuple known = last_keys
-    if type(keys) not in (list, tuple, dict) or tuple(keys) != known:
-        known = last_keys = require.keys(keys)
+    global recent_keys
+    if type(keys) in (list, tuple, dict):
+        given = tuple(keys)
+        for known in recent_keys:
+            if given == known:
+                return known
+    known = require.keys(keys)
+    recent_keys = (known, *recent_keys[:1])
     return known
 
 

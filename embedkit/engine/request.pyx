@@ -85,8 +85,13 @@ cdef class Preparer:
     cdef int require_rows(self, Jagged batch) except -1:
         cdef Bags bags
         cdef Py_ssize_t key
+        cdef Origin origin
         for key in range(len(batch.keys)):
-            batch.bags(key, &bags)
+            if batch.selection is None:
+                batch.bags(key, &bags)
+            else:  # the view itself would repeat a shared bag for every sample
+                origin = batch.selection.origins[key]
+                (<Jagged>batch.sources[origin.source]).bags(origin.key, &bags)
             if not holds_ids(&bags):
                 reject_kind(batch.keys[key], bags.kind, f"table {self.features[key].table.name!r}")
         return 0

@@ -1,7 +1,9 @@
 """Raw columns, tuple keys, sequences, prepare, shared and stats."""
 
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import hashing
 import numpy as np
@@ -229,6 +231,19 @@ def test_shared_with_few_samples(size):
     assert (
         ranker().lookup({key: column[:size] for key, column in ITEMS.items()}, shared=USER).tolist() == EXPECTED[:size]
     )
+
+
+@pytest.mark.parametrize("call", ["lookup", "prepare", "step"])
+def test_a_shared_bag_is_never_repeated(call):
+    table = ek.Table("t", np.ones((5, 1)))
+    engine = ek.Engine([ek.Feature(key, table, processors=[Hash(5)]) for key in ("user", "item")])
+    step = partial(ek.training.Trainer(engine, ek.training.SGD(1)).step, grad=np.ones((2000, 2)))
+    tracemalloc.start()
+    try:
+        getattr(engine, call, step)({"item": ["a"] * 2000}, shared={"user": [["b"] * 2000]})
+        assert tracemalloc.get_traced_memory()[1] < 2000 * 2000 // 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_bad_shared():
