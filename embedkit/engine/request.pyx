@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
 from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
-from .._native.runtime.arrays cimport check_apart, check_out, data_of
+from .._native.runtime.arrays cimport FixedInputs, check_out, data_of
 from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
@@ -144,15 +144,18 @@ cdef class Preparer:
         cdef const Padding* paddings = <const Padding*>data_of(self.paddings)
         cdef Jagged first = <Jagged>request.sources[0]
         cdef const void* offsets = first.whole.offsets if first.selection is None else NULL
+        cdef const Origin* origins = request.match.inputs.origins
         cdef Origin origin
+        cdef int64_t start, size = first.size
+        cdef bint wide = first.whole.wide_offsets
         cdef Py_ssize_t i
         for i in range(len(self.features)):
-            origin = request.match.inputs.origins[i]
+            origin = origins[i]
             if offsets == NULL or origin.source or paddings[i].used:
                 ids[i] += self.ids_reaching(<Jagged>request.sources[origin.source], origin.key, paddings[i])
             else:  # the usual case, in two reads
-                ids[i] += read_integer(offsets, (origin.key + 1) * first.size, first.whole.wide_offsets)
-                ids[i] -= read_integer(offsets, origin.key * first.size, first.whole.wide_offsets)
+                start = origin.key * size
+                ids[i] += read_integer(offsets, start + size, wide) - read_integer(offsets, start, wide)
         self.skipped += request.skipped_nulls
         if request.tallies is not None:
             for members, tally in request.tallies:
@@ -189,12 +192,13 @@ cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
 cdef class Runner:
     """Looks up prepared batches with a backend's function, and counts the ids that it skips."""
 
-    cdef tuple tables, loans, foreign_outs, columns
+    cdef FixedInputs tables
+    cdef tuple loans, foreign_outs, columns
     cdef object width, lookup
     cdef readonly int64_t skipped
 
     def __init__(self, lookup, out_types, columns, tables, loans):
-        self.lookup, self.foreign_outs, self.tables, self.loans = lookup, out_types, tables, loans
+        self.lookup, self.foreign_outs, self.tables, self.loans = lookup, out_types, FixedInputs(tables), loans
         self.columns, self.width = columns, columns[len(columns) - 1].stop
 
     cdef list shared_features(self, Jagged batch):
@@ -228,7 +232,7 @@ cdef class Runner:
         elif self.foreign_outs and isinstance(out, self.foreign_outs):
             shared = None  # only the backend can write to it, so it gets the shared bags repeated
         else:
-            check_apart(check_out(out, (batch.size, self.width), None), self.tables)
+            self.tables.check_apart(check_out(out, (batch.size, self.width), None))
             batch.check_out_apart(out)
         skipped = (self.lookup(batch, out) or 0) if shared is None else self.run_with_shared(batch, shared, out)
         preparer.count(prepared)

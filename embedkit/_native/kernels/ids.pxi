@@ -15,6 +15,7 @@
 cdef enum:
     MOST_CHECKED = 512
     BULK_IDS = 16  # in one step of the vectorized loop
+    LEAD_SLACK = 3  # a kernel prefetches `ids_ahead` addresses ahead, or up to this many fewer
 
 cdef int32_t EVERY_POSITION[MOST_CHECKED]
 for _index in range(MOST_CHECKED):
@@ -97,6 +98,6 @@ cdef inline bint check_ids(
             checked.addresses[checked.count + i] = address_of(table, id_at(bags, start + count + i))
     else:
         return False
-    for i in range(later, ahead):
+    for i in range(max(later, ahead - LEAD_SLACK - checked.count), ahead):  # for a few ids, most would go unread
         checked.addresses[checked.count + i] = <uintptr_t>checked  # harmless to prefetch
     return True

@@ -9,6 +9,13 @@ cdef class RowBlock:
     cdef Rows rows
 
 
+cdef class FixedInputs:
+    cdef tuple arrays
+    cdef ndarray extents
+
+    cdef int check_apart(self, ndarray out) except -1
+
+
 cdef class KeyedBags:
     cdef readonly tuple keys
     """The keys, in the order of their bags."""

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,6 +9,9 @@ class RowBlock:
     @property
     def array(self) -> Array: ...
     def __init__(self, array: Array, format: int, dim: int) -> None: ...
+
+class FixedInputs:
+    def __new__(cls, arrays: tuple[Array, ...]) -> Self: ...
 
 class KeyedBags:
     @property

@@ -243,3 +243,20 @@ cpdef int check_apart(ndarray out, tuple inputs) except -1:
             if input_low < high and low < input_high and np.shares_memory(out, value):
                 raise ValueError(f"out overlaps an input of shape {value.shape}; it must be separate memory")
     return 0
+
+
+cdef class FixedInputs:
+    """Arrays that are inputs of every call, with their extents worked out once."""
+
+    def __cinit__(self, tuple arrays not None):
+        self.arrays, self.extents = arrays, np.array([extent(<ndarray?>array) for array in arrays], np.uintp)
+
+    cdef int check_apart(self, ndarray out) except -1:
+        cdef const uintptr_t* extents = <const uintptr_t*>data_of(self.extents)
+        cdef uintptr_t low, high
+        cdef Py_ssize_t i
+        low, high = extent(out)
+        for i in range(self.extents.shape[0]):
+            if extents[2 * i] < high and low < extents[2 * i + 1]:
+                return check_apart(out, self.arrays)
+        return 0

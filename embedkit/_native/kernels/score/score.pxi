@@ -30,7 +30,7 @@ cdef int64_t score_ids(
             block.count = min(<int64_t>SCORED_ROWS, checked.count - done, offsets[bag + 1] - start)
             for i in range((block.count + 3) // 4 * 4):
                 rows[i] = checked.addresses[done + min(i, block.count - 1)]
-            block.upcoming = checked.addresses + done + ahead - 3  # so that a last, short four stays in the array
+            block.upcoming = checked.addresses + done + ahead - LEAD_SLACK  # keeps a last, short four in the array
             finite = dot_stored(dots, NULL, &block, queries_from(queries, bag))
             if finite < 0:
                 return finite
