@@ -235,6 +235,7 @@ def test_memory_is_the_stated_state_and_scratch_that_is_reused(optimizer):
         ek.Batch(["k"], np.arange(2000).reshape(500, 4), None),
         sizes.optimizer_bytes(table.spec, optimizer),
     )
+    Trainer(one_feature(table=ek.Table("t", np.zeros((1, 12)))), optimizer)  # Python caches its first isinstance checks
     tracemalloc.start()
     try:
         trainer = Trainer(engine, optimizer)
