@@ -9,7 +9,6 @@ GROUPS = {
     "grouped": "26 tables, {}",
     "in_cache": "one table in cache, {}",
     "in_dram": "one table in DRAM, {}",
-    "packing": "{}",
     "training": "training with {}",
     "top_k": "top-k, {}",
 }

@@ -22,16 +22,24 @@ def _race(ours, theirs, out):
     return race({"embedkit": [partial(ours, out=out)], "allocating": [ours], "PyTorch": [theirs]})
 
 
+def _prepack(values, format, target=None):
+    ours, theirs = partial(ek.prepack, values, format, threads=1), partial(PREPACK[format], peers.tensor(values))
+    out = ours()
+    if format == "int8_compact":  # the peer packs to int8
+        np.testing.assert_allclose(ek.unpack(out[:1000], format), ek.unpack(theirs()[:1000], "int8"), atol=0.07)
+    else:
+        np.testing.assert_array_equal(out, theirs().numpy())
+    rows = "1M" if len(values) == M else f"{len(values):,}"
+    return versus(f"prepack {rows} × {values.shape[1]} to {format}", _race(ours, theirs, out), ["PyTorch"], target)
+
+
 def packing():
     values = random_table("t", M, 64, "float32").data
     for format in PREPACK:
-        ours, theirs = partial(ek.prepack, values, format, threads=1), partial(PREPACK[format], peers.tensor(values))
-        out = ours()
-        if format == "int8_compact":  # the peer packs to int8
-            np.testing.assert_allclose(ek.unpack(out[:1000], format), ek.unpack(theirs()[:1000], "int8"), atol=0.07)
-        else:
-            np.testing.assert_array_equal(out, theirs().numpy())
-        yield versus(f"prepack 1M × 64 to {format}", _race(ours, theirs, out), ["PyTorch"], 3)
+        yield _prepack(values, format, target=3)
+    for other_shape in (values.reshape(-1, 16), values.reshape(-1, 256), values[:2000]):
+        for format in ("int8", "int4"):
+            yield _prepack(other_shape, format)
 
     some = values[:4096]
     ours = partial(ek.prepack, some, "int4", optimize=True, threads=1)
