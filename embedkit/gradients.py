@@ -30,9 +30,7 @@ def as_gradient(value: Any, shape: tuple[int, ...], what: str = "grad") -> Array
 
 
 def require_finite(grad: Array, what: str = "grad") -> None:
-    if not (finite := np.isfinite(grad)).all():
-        place, index = coerce.first(~finite, what)
-        raise ValueError(f"{place} is {grad[index]} as float32; a gradient must be finite")
+    faults.check_finite(grad, what, "a gradient")
 
 
 def _valueless_table(rows: int, dim: int) -> RowBlock:

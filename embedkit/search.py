@@ -35,9 +35,7 @@ def _queries(given: Array, source: _Source, cosine: bool = False) -> Array:
             f"the width of {source.label}, not {given.shape}"
         )
     values = coerce.floats(given, "queries")
-    if not np.isfinite(values).all():
-        place, index = coerce.first(~np.isfinite(values), "queries")
-        raise ValueError(f"{place} is {values[index]} as float32; queries must be finite")
+    faults.check_finite(values, "queries", "queries")
     if cosine:  # from the values as given, which may be too small for float32
         return _unit_length(np.ascontiguousarray(given, np.float64).reshape(-1, source.dim))
     return values.reshape(-1, source.dim)

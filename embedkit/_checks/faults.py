@@ -1,4 +1,4 @@
-"""Finds and words what is wrong with ids, offsets or weights, once a fast check has refused them."""
+"""Finds and words what is wrong with ids, offsets or values, once a fast check has refused them."""
 
 from typing import NoReturn
 
@@ -7,9 +7,19 @@ import numpy as np
 from .coerce import Array, first, first_true
 
 
+def _reject_not_finite(values: Array, what: str, subject: str, narrowed: bool) -> NoReturn:
+    place, index = first(~np.isfinite(values), what)
+    raise ValueError(f"{place} is {values[index]}{' as float32' if narrowed else ''}; {subject} must be finite")
+
+
+def check_finite(values: Array, what: str, subject: str, *, narrowed: bool = True) -> None:
+    """`narrowed` values have been made float32, which may be why one is infinite."""
+    if not np.isfinite(values).all():
+        _reject_not_finite(values, what, subject, narrowed)
+
+
 def reject_weights(weights: Array, what: str) -> NoReturn:
-    place, index = first(~np.isfinite(weights), what)
-    raise ValueError(f"{place} is {weights[index]} as float32; weights must be finite")
+    _reject_not_finite(weights, what, "weights", narrowed=True)
 
 
 def reject_product(feature: str, offsets: Array, place: int, weights: Array) -> NoReturn:

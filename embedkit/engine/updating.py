@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import formats
-from .._checks import coerce
+from .._checks import coerce, faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
@@ -97,9 +97,7 @@ def _stored(vectors: Any, count: int, table: Table) -> Array:
     values, source = formats.float_values(vectors, "vectors")
     if values.shape != (count, table.dim):
         raise ValueError(f"vectors must have shape ({count}, {table.dim}), a row for each id, not {values.shape}")
-    if not (finite := np.isfinite(values)).all():
-        place, index = coerce.first(~finite, "vectors")
-        raise ValueError(f"{place} is {values[index]}; vectors must be finite")
+    faults.check_finite(values, "vectors", "vectors", narrowed=False)
     stored = np.empty((count, table.data.shape[1]), table.data.dtype)
     with blaming("vectors"):
         formats.convert(values, source, stored, formats.LAYOUTS[table.format], table.dim)
