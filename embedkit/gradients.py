@@ -12,10 +12,10 @@ from ._checks.coerce import Array
 from ._native.drivers import lookup
 from ._native.drivers.backward import Backward
 from ._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
-from ._native.runtime.arrays import RowBlock, check_apart, check_out
+from ._native.runtime.arrays import RowBlock
 from .batch import Batch
 from .formats import FLOAT32
-from .ops import UnaryCall
+from .ops import UnaryCall, checked_output
 from .table import Table, storage_of, stored_rows
 
 
@@ -133,8 +133,7 @@ def unary_embedding_bag_backward(
     call = UnaryCall.checked(weights, table_offsets, ids, offsets)
     tasks, tables = len(call.values), len(call.table_offsets) - 1
     given, grad = grad, as_gradient(grad, (tasks, call.samples, tables))
-    result = check_out(out, call.shape, call.layout.dtype)
-    check_apart(result, (*call.inputs, given))
+    result = checked_output(out, call.shape, call.layout.dtype, *call.inputs, given)
     # To the kernels, each table has a column for each task.
     by_table, batch = np.ascontiguousarray(grad.T), Batch([f"{t}" for t in range(tables)], call.ids, call.offsets)
     uses = [

@@ -22,7 +22,7 @@ _BFLOAT16 = formats.LAYOUTS["bfloat16"]
 _FLAT_ROW = 4096  # elementwise kernels see a contiguous array as rows of this many values
 
 
-def _output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None, *inputs: object) -> Array:
+def checked_output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None, *inputs: object) -> Array:
     result = check_out(out, shape, dtype)
     check_apart(result, inputs)
     return result
@@ -34,7 +34,7 @@ def _convert_rows(rows: Array, source: Layout, target: Layout, out: Any, optimiz
         raise ValueError("expected an array whose last axis is the row, not a scalar")
     dim = source.dim_of(rows.shape[-1])
     shape = (*rows.shape[:-1], target.row_items(dim))
-    result = aligned_empty(shape, target.dtype) if out is None else _output(out, shape, target.dtype, rows)
+    result = aligned_empty(shape, target.dtype) if out is None else checked_output(out, shape, target.dtype, rows)
     try:
         formats.convert(rows, source, np.asarray(result), target, dim, optimize=optimize, threads=threads)
     except RowError as error:
@@ -114,7 +114,7 @@ def unpack(
 
 def _convert_values(values: Array, source: Layout, target: Layout, out: Any, threads: int | None) -> Array:
     check_threads(threads)
-    result = _output(out, values.shape, target.dtype, values)
+    result = checked_output(out, values.shape, target.dtype, values)
     if values.dtype == source.dtype and values.flags.c_contiguous and result.flags.c_contiguous:
         flat, flat_out = values.reshape(-1), np.asarray(result).reshape(-1)
         whole = flat.size - flat.size % _FLAT_ROW
@@ -166,8 +166,8 @@ def from_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int |
     return _convert_values(array, _BFLOAT16, FLOAT32, out, threads)
 
 
-class _Source:
-    """A kernel's `table` argument."""
+class TableArgument:
+    """A kernel's `table` argument. Its `block` is None if kernels cannot read it where it lies."""
 
     __slots__ = ("block", "data", "dim", "label", "layout")
 
@@ -180,6 +180,14 @@ class _Source:
         self.data, self.layout = stored_rows(table, None, "table")
         self.dim, self.label = self.data.shape[1], "the table"
         self.block = self.layout.block(self.data, self.dim) if formats.is_native(self.data, self.layout) else None
+
+    def readable(self, rows: slice | Array) -> RowBlock:
+        """A copy of some rows of an array that has no `block`, such as a float64 one."""
+        try:
+            return self.layout.block(formats.native_copy(self.data[rows], self.layout), self.dim)
+        except RowError as error:
+            row = rows.start + error.row if isinstance(rows, slice) else rows[error.row]
+            raise ValueError(f"row {row} {error.cause}") from None
 
     def pool(
         self,
@@ -200,11 +208,7 @@ class _Source:
         used, places = np.unique(ids[real], return_inverse=True)
         local_ids = np.full(ids.shape, -1)
         local_ids[real] = places
-        try:
-            block = self.layout.block(formats.native_copy(self.data[used], self.layout), self.dim)
-        except RowError as error:
-            raise ValueError(f"row {used[error.row]} {error.cause}") from None
-        return lookup.pool(PooledFeature(block, pooling, -1), local_ids, offsets, weights, out, threads)
+        return lookup.pool(PooledFeature(self.readable(used), pooling, -1), local_ids, offsets, weights, out, threads)
 
 
 def embedding_bag(
@@ -241,12 +245,12 @@ def embedding_bag(
         >>> ek.embedding_bag([[1.0], [2.0], [4.0]], [0, 2, 1], [0, 2, 3], pooling="mean").tolist()
         [[2.5], [2.0]]
     """
-    source = _Source(table)
+    source = TableArgument(table)
     require.choice(pooling, require.POOLINGS, "pooling")
     padding_id = require.padding(padding_id)
     inputs = source.data, ids, offsets, weights
     ids, offsets, weights, bags = lookup.check_bags(ids, offsets, weights)
-    out = _output(out, (bags, source.dim), None, *inputs, ids, offsets, weights)
+    out = checked_output(out, (bags, source.dim), None, *inputs, ids, offsets, weights)
     if not source.pool(ids, offsets, weights, pooling, padding_id, out, threads):
         starts = np.arange(bags + 1) * ids.shape[1] if offsets is None else offsets
         faults.check_ids(ids.reshape(-1), starts, len(source.data), padding_id, "", source.label)
@@ -275,9 +279,9 @@ def embedding(
         >>> ek.embedding([[1.0], [2.0]], [1, 1, 0]).tolist()
         [[2.0], [2.0], [1.0]]
     """
-    source = _Source(table)
+    source = TableArgument(table)
     clean_ids = as_integers(ids, "ids")
-    out = _output(out, (*clean_ids.shape, source.dim), None, source.data, ids, clean_ids)
+    out = checked_output(out, (*clean_ids.shape, source.dim), None, source.data, ids, clean_ids)
 
     def fill(part: Array, target: Array) -> bool:
         matrix = formats.as_matrix(target)
@@ -361,7 +365,7 @@ def unary_embedding_bag(
     """
     call = UnaryCall.checked(weights, table_offsets, ids, offsets)
     values, layout = call.values, call.layout
-    out = _output(out, (len(values), call.samples, len(call.table_offsets) - 1), layout.dtype, *call.inputs)
+    out = checked_output(out, (len(values), call.samples, len(call.table_offsets) - 1), layout.dtype, *call.inputs)
     if values.dtype != layout.dtype:
         values = formats.native_copy(values, layout)
     if not unary.pool(values, call.table_offsets, call.ids, call.offsets, out, threads):

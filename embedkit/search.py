@@ -9,11 +9,10 @@ from numpy.typing import ArrayLike
 from . import formats
 from ._checks import coerce, faults, require
 from ._checks.coerce import Array
-from ._checks.errors import RowError
 from ._native.drivers import lookup, scoring
 from ._native.runtime.arrays import RowBlock, check_offsets
 from .batch import Batch
-from .ops import _output, _Source
+from .ops import TableArgument, checked_output
 from .table import Table
 
 METRICS = ("dot", "cosine")
@@ -27,7 +26,7 @@ def _unit_length(queries: Array) -> Array:
     return (scaled / lengths).astype(np.float32)
 
 
-def _queries(given: Array, source: _Source, cosine: bool = False) -> Array:
+def _queries(given: Array, source: TableArgument, cosine: bool = False) -> Array:
     """A float32 matrix of finite queries."""
     if given.ndim not in (1, 2) or given.shape[-1] != source.dim:
         raise ValueError(
@@ -46,7 +45,7 @@ def _own_offsets(offsets: Array, count: int) -> Array:
     return check_offsets(offsets.astype(np.int64), count)
 
 
-def _excluded(exclude: Any, count: int, single: bool, source: _Source) -> tuple[Array, Array]:
+def _excluded(exclude: Any, count: int, single: bool, source: TableArgument) -> tuple[Array, Array]:
     """Each query's rows in rising order, and their offsets."""
     if not isinstance(exclude, Batch):
         flat = single and isinstance(exclude, Collection) and not isinstance(next(iter(exclude), 0), Collection)
@@ -63,7 +62,7 @@ def _excluded(exclude: Any, count: int, single: bool, source: _Source) -> tuple[
     return np.sort(rows.astype(np.int64) + apart) - apart, offsets
 
 
-def _allowed(allow: ArrayLike, source: _Source) -> Array:
+def _allowed(allow: ArrayLike, source: TableArgument) -> Array:
     flags = coerce.array(allow, "allow")
     if flags.shape != (len(source.data),) or (flags.dtype != bool and flags.size):
         raise ValueError(
@@ -73,21 +72,12 @@ def _allowed(allow: ArrayLike, source: _Source) -> Array:
     return np.ascontiguousarray(flags, bool)
 
 
-def _readable(source: _Source, rows: slice | Array) -> RowBlock:
-    """A copy of some rows of an array that kernels cannot read where it lies, such as a float64 one."""
-    try:
-        return source.layout.block(formats.native_copy(source.data[rows], source.layout), source.dim)
-    except RowError as error:
-        row = rows.start + error.row if isinstance(rows, slice) else rows[error.row]
-        raise ValueError(f"row {row} {error.cause}") from None
-
-
-def _stretches(source: _Source) -> Iterator[tuple[slice, RowBlock]]:
+def _stretches(source: TableArgument) -> Iterator[tuple[slice, RowBlock]]:
     if source.block is not None:
         yield slice(0, None), source.block
     else:
         for rows in formats.row_ranges(len(source.data), source.layout.row_bytes(source.dim)):
-            yield rows, _readable(source, rows)
+            yield rows, source.readable(rows)
 
 
 def top_k(
@@ -126,7 +116,7 @@ def top_k(
         >>> rows.tolist(), scores.tolist()
         ([1, 0, -1], [2.0, 1.0, -inf])
     """
-    source = _Source(table)
+    source = TableArgument(table)
     if len(source.data) > scoring.MOST_ROWS:
         raise ValueError(f"top_k searches at most {scoring.MOST_ROWS} rows, but {source.label} has {len(source.data)}")
     k = require.whole_number(k, "k", 1)
@@ -173,13 +163,13 @@ def score(
         >>> ek.score(items, [[1.0, 1.0], [0.0, -1.0]], [2, 0, 1], [0, 2, 3]).tolist()
         [6.0, 1.0, -2.0]
     """
-    source = _Source(table)
+    source = TableArgument(table)
     inputs = source.data, queries, ids, offsets
     matrix = _queries(coerce.array(queries, "queries"), source)
     ids, offsets, _, bags = lookup.check_bags(ids, offsets, None)
     if bags != len(matrix):
         raise ValueError(f"there are {bags} bags, but {len(matrix)} queries")
-    out = _output(out, ids.shape, np.dtype(np.float32), *inputs, ids)
+    out = checked_output(out, ids.shape, np.dtype(np.float32), *inputs, ids)
     if not out.flags.c_contiguous:
         raise ValueError(f"out must be contiguous, but has strides {out.strides}")
     starts = np.arange(bags + 1) * ids.shape[1] if offsets is None else _own_offsets(offsets, ids.size)
@@ -187,7 +177,7 @@ def score(
     if block is None:  # convert only the rows in use, so that the cost follows the ids and not the table
         faults.check_ids(rows, starts, len(source.data), None, "", source.label)
         used, rows = np.unique(rows, return_inverse=True)
-        block = _readable(source, used)
+        block = source.readable(used)
     if not scoring.score(block, matrix, rows, starts, out, threads):
         faults.check_ids(rows, starts, len(source.data), None, "", source.label)
         faults.reject_changed()
