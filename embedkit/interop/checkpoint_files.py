@@ -19,9 +19,9 @@ from .._checks import require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
-from ..files import OpenFile, StrPath
+from ..files import StrPath
 from ..storage.container import Container, parse_json
-from ..storage.file_kinds import TELLING_BYTES, is_safetensors
+from ..storage.file_kinds import is_safetensors, is_zip, start_of
 from ..storage.reader import VERSION_KEY
 from .config import read_document
 from .state_dict import Entry, StateDict, entries_of, short_dtype
@@ -40,13 +40,9 @@ class _Contents(NamedTuple):
     metadata: Mapping[str, Any]
 
 
-def _start_of(path: Path) -> bytes:
-    return OpenFile(path).read(0, TELLING_BYTES)
-
-
 def is_model(path: StrPath) -> bool:
     """Whether it is one of embedkit's own files."""
-    return os.path.isfile(path) and is_safetensors(_start_of(Path(path))) and VERSION_KEY in Container(path).metadata
+    return os.path.isfile(path) and is_safetensors(start_of(path)) and VERSION_KEY in Container(path).metadata
 
 
 def _safetensors(path: Path) -> _Contents:
@@ -117,8 +113,8 @@ def _zipped(path: Path) -> dict[str, Entry]:
 
 
 def _one_file(path: Path) -> _Contents:
-    start = _start_of(path)
-    if start.startswith(b"PK\3\4"):
+    start = start_of(path)
+    if is_zip(start):
         return _Contents(_zipped(path), {})
     if start.startswith(b"\x80") and not is_safetensors(start) and path.suffix.lower() in _TORCH_SUFFIXES:
         return _Contents(entries_of(_torch_load(path, mmap=False)), {})  # the format from before PyTorch 1.6

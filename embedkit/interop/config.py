@@ -7,7 +7,7 @@ from typing import Any
 from .._checks import require
 from .._checks.errors import blaming
 from ..files import StrPath
-from ..storage.file_kinds import LFS_POINTER, TELLING_BYTES, is_lfs_pointer, is_safetensors
+from ..storage.file_kinds import LFS_POINTER, is_lfs_pointer, is_safetensors, is_zip, start_of
 from ..text import read_text
 
 Config = Mapping[str, Any] | StrPath
@@ -16,11 +16,10 @@ Config = Mapping[str, Any] | StrPath
 def read_document(path: StrPath) -> str:
     """The text of a file, unless it has none, or only stands in for the real file."""
     if os.path.isfile(path):  # the start of a pipe cannot be read twice
-        with open(path, "rb") as file:
-            start = file.read(TELLING_BYTES)
+        start = start_of(path)
         if is_lfs_pointer(start):
             raise ValueError(f"it is {LFS_POINTER}")
-        if start.startswith(b"PK\3\4"):
+        if is_zip(start):
             raise ValueError("it is a zip archive, such as a checkpoint or a spreadsheet, not text")
         if is_safetensors(start):
             raise ValueError("it is a safetensors file, not text")

@@ -15,9 +15,8 @@ import numpy as np
 from .._checks import require
 from .._checks.names import listing
 from ..batch.arrow import pyarrow
-from ..files import OpenFile
 from ..storage.container import parse_json
-from ..storage.file_kinds import TELLING_BYTES, kind_of
+from ..storage.file_kinds import kind_of, start_of
 from .config import read_document
 
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t"}  # spreadsheets in much of Europe write semicolons
@@ -83,7 +82,7 @@ def _csv_column(path: Path, column: str | None, separators: str) -> list[str]:
 
 
 def _require_start(path: Path, magic: bytes, wanted: str) -> None:
-    start = OpenFile(path).read(0, TELLING_BYTES)
+    start = start_of(path)
     if not start.startswith(magic):
         kind = kind_of(start)
         raise ValueError(f"not {wanted}{f'; it is {kind}' if kind else ''}")

@@ -1,14 +1,17 @@
 """What a file is, from its first bytes, so that an error can say what was given in place of what was wanted."""
 
+from ..files import OpenFile, StrPath
+
 TELLING_BYTES = 256
 LFS_POINTER = "a git-lfs pointer, not the data; fetch that with `git lfs pull`"
 
 _LFS_START = b"version https://git-lfs."
+_ZIP_START = b"PK\3\4"
 _CONVERT = "make a model of a checkpoint with `embedkit convert --config`"
 _BY_START = {
     _LFS_START: LFS_POINTER,
     b"/annex/objects/": "a git-annex pointer, not the data; fetch that with `git annex get`",
-    b"PK\3\4": f"a zip archive, as torch.save and numpy.savez write; {_CONVERT}",
+    _ZIP_START: f"a zip archive, as torch.save and numpy.savez write; {_CONVERT}",
     b"\x80": "a pickle",
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
@@ -19,6 +22,14 @@ _BY_START = {
     b"<": "a web page or XML, as a failed download leaves",
     b"{": f"JSON; if it is the index of shards, {_CONVERT}",
 }
+
+
+def start_of(path: StrPath) -> bytes:
+    return OpenFile(path).read(0, TELLING_BYTES)
+
+
+def is_zip(start: bytes) -> bool:
+    return start.startswith(_ZIP_START)
 
 
 def is_safetensors(start: bytes) -> bool:
