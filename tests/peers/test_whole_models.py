@@ -332,7 +332,17 @@ def test_a_model_with_string_ids_goes_from_torch_save_to_vectors_by_the_command_
     """)
     samples = {"user": ["7", "007", "new"], "seen": [["1917", "Heat", "Amélie"], [], ["Alien"]]}
     pq.write_table(pa.table(samples), "samples.parquet")
-    for line in ["convert model.pt m.safetensors --config model.toml", "lookup m.safetensors samples.parquet out.npy"]:
+    Path("parts").mkdir()
+    Path("parts/_SUCCESS").touch()
+    for number, part in enumerate([pa.table(samples)[:2], pa.table(samples)[2:]]):
+        pq.write_table(part, f"parts/part-0000{number}.snappy.parquet")
+    Path("samples.csv").write_text("user,seen\n7,1917|Heat|Amélie\n007,\nnew,Alien\n", "utf-8")
+    for line in [
+        "convert model.pt m.safetensors --config model.toml",
+        "lookup m.safetensors samples.parquet out.npy",
+        "lookup m.safetensors parts from_parts.npy",
+        "lookup m.safetensors samples.csv from_csv.npy --list seen=|",
+    ]:
         subprocess.run([sys.executable, "-m", "embedkit", *line.split()], check=True)
 
     seen = [torch.tensor([films.index(film) for film in bag], dtype=torch.long) for bag in samples["seen"]]
@@ -342,5 +352,6 @@ def test_a_model_with_string_ids_goes_from_torch_save_to_vectors_by_the_command_
         model["seen"](torch.cat(seen), torch.tensor([0, 3, 3])),
         recent.flatten(1),
     )
-    np.testing.assert_allclose(np.load("out.npy"), torch.cat(parts, 1).detach(), atol=1e-6)
+    for output in ("out.npy", "from_parts.npy", "from_csv.npy"):
+        np.testing.assert_allclose(np.load(output), torch.cat(parts, 1).detach(), atol=1e-6)
     assert list(ek.load("m.safetensors").tables) == ["user", "seen"]
