@@ -33,10 +33,10 @@ cdef enum:  # kernels return a count, or one of these
 cdef enum:
     CACHE_LINE = 64
     AHEAD = 96  # the most ids between a row's prefetch and its use
-    NEAR_TABLE_BYTES = 1 << 21
     TERMS_AHEAD = 24  # the same for a gradient's sources
-    UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
+    NEAR_TABLE_BYTES = 1 << 21
+    UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
     SCORED_ROWS = 64  # the most in a block, which has a bit for each in one word
 
@@ -193,7 +193,7 @@ cdef inline int64_t source_count(const Use* use) noexcept nogil:
 
 
 cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
-    """The gradients that wait, a row in float32, and a row in float64."""
+    """A block's gradients, a row in float32, and a row in float64."""
     return 4 * (UPDATED_ROWS + 3) * source_pitch(dim)
 
 
