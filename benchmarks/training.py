@@ -19,19 +19,20 @@ def _tables(format="float32", dim=64):
     return [random_table(f"t{i}", min(rows, 250_000), dim, format, i) for i, rows in enumerate(DLRM_ROWS)]
 
 
-def _steps(tables, optimizer, arrays, threads=1, trainer=None):
-    """A call for each batch, and the gradient that they use."""
-    trainer = trainer or _trainer(tables, optimizer, threads)
+def _gradient(tables, size):
+    return np.random.default_rng(0).standard_normal((size, sum(table.dim for table in tables)), np.float32)
+
+
+def _steps(trainer, arrays, grad):
+    """A call for each batch."""
     batches = [ek.Batch(KEYS, *request) for request in arrays]
     out = trainer.engine.lookup(batches[0])
-    grad = out.copy()
-    grad[:] = np.random.default_rng(0).standard_normal(out.shape, np.float32)
 
     def step(batch):
         trainer.engine.lookup(batch, out=out)
         trainer.step(batch, grad)
 
-    return [partial(step, batch) for batch in batches], grad
+    return [partial(step, batch) for batch in batches]
 
 
 def _trainer(tables, optimizer, threads=1):
@@ -49,8 +50,8 @@ def training():
         peer, peer_step, peer_tables = peers.training_peer(tables, optimizer, RATE)
         trainer = _trainer(tables, optimizer)
         for size, target in zip(SIZES, targets, strict=True):
-            arrays = _requests(tables, MULTI_HOT, size)
-            ours, grad = _steps(tables, optimizer, arrays, trainer=trainer)
+            arrays, grad = _requests(tables, MULTI_HOT, size), _gradient(tables, size)
+            ours = _steps(trainer, arrays, grad)
             contenders = {"embedkit": ours, peer: peers.calls(peer_step, arrays, peers.tensor(grad))}
             if not trainer.steps:
                 for calls in contenders.values():
@@ -65,11 +66,11 @@ def training_shapes():
     cases = [("float32", 64, "multi-hot"), ("float32", 64, "one-hot"), ("float32", 20, "multi-hot")]
     for format, dim, shape in [*cases, ("bfloat16", 64, "multi-hot"), ("float16", 64, "multi-hot")]:
         tables = _tables(format, dim)
-        arrays = _requests(tables, BAG_LENGTHS[shape], 2048)
-        contenders = {threads: _steps(tables, "RowwiseAdagrad", arrays, threads)[0] for threads in (1, 2)}
+        arrays, grad = _requests(tables, BAG_LENGTHS[shape], 2048), _gradient(tables, 2048)
+        contenders = {threads: _steps(_trainer(tables, "RowwiseAdagrad", threads), arrays, grad) for threads in (1, 2)}
         if format == "float32":
-            grad = peers.tensor(_steps(tables, "SGD", arrays)[1])
-            contenders["FBGEMM"] = peers.calls(peers.training_tbe(tables, "RowwiseAdagrad", RATE)[0], arrays, grad)
+            peer_step = peers.training_tbe(tables, "RowwiseAdagrad", RATE)[0]
+            contenders["FBGEMM"] = peers.calls(peer_step, arrays, peers.tensor(grad))
         times = race(contenders, rounds=7)
         gain = Ratio.of(times[1], times[2])
         yield {
