@@ -17,7 +17,7 @@ from .sizing import choose_formats
 from .storage.model import load, save
 from .table import Table, TableSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Backend",
     "Batch",

@@ -8,6 +8,7 @@ from reference import RELEASED_FORMATS
 
 import embedkit as ek
 from embedkit.processors import Bucketize, Cross, Hash, Modulo, PositionWeighted, Remap, Truncate, Unweighted
+from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
 
 BATCH = ek.Batch.from_lists({"k": [[0, 1, 2], []]}, {"k": [[1, 2, 4], []]})
 # The first column of each feature, for the first sample; row r holds r + 1.
@@ -50,6 +51,23 @@ def small_raw_model():
         ek.Feature("compact", compact, key="price", processors=[Bucketize([2**60 + 1])]),
     ]
     return ek.Engine(features)
+
+
+TRAINING_REQUEST = {"title": [["Heat", "Up", "Big"], ["Up"]]}
+
+
+def small_trainer():
+    """A table for each optimizer, and a processor that learns."""
+    chain = [Remap(["Heat", "Alien", "Up"]), PositionWeighted([1, 0.5])]
+    adam = Adam(0.125, betas=(0.5, 0.75))
+    optimizers = {"a": SGD(0.125), "b": Adagrad(0.25), "c": RowwiseAdagrad(0.5, weight_decay=0.125), "d": adam}
+    tables = [ek.Table(name, np.arange(6.0).reshape(3, 2) / 4) for name in optimizers]
+    features = [ek.Feature(table.name, table, key="title", processors=chain) for table in tables]
+    return Trainer(ek.Engine(features), optimizers, processors=adam, seed=3)
+
+
+def train(trainer, request=TRAINING_REQUEST):
+    trainer.step(request, trainer.engine.lookup(request) - 1)
 
 
 def split_file(raw):

@@ -2,26 +2,38 @@
 
 import json
 import pickle
+import pkgutil
 
 import numpy as np
 import pytest
 import surface
-from models import BATCH, FIRST_COLUMNS, small_model
+from models import (
+    BATCH,
+    FIRST_COLUMNS,
+    METADATA,
+    RAW_FIRST_COLUMNS,
+    RAW_REQUEST,
+    TRAINING_REQUEST,
+    small_model,
+    small_raw_model,
+    train,
+)
 from reference import ROOT, T, as_lists
 
 import embedkit as ek
 from embedkit.sharding import Plan, ShardedBackend
+from embedkit.training import Trainer
 
-RELEASE = ROOT / "tests/data/0.1.0"
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
-
-
-def unpickled(name):
-    return pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+FIRST, SECOND = ROOT / "tests/data/0.1.0", ROOT / "tests/data/c06c524"
 
 
-def test_no_name_parameter_or_flag_is_lost():
-    assert list(surface.breaks(SURFACE, surface.describe())) == []
+def unpickled(name, release=FIRST):
+    return pickle.loads((release / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
+def test_no_name_parameter_or_flag_is_lost(release):
+    assert list(surface.breaks(json.loads((release / "surface.json").read_text()), surface.describe())) == []
 
 
 @pytest.mark.parametrize(
@@ -75,7 +87,7 @@ def test_a_pickled_sharded_engine():
 
 
 def test_a_plan():
-    text = (RELEASE / "plan.json").read_text()
+    text = (FIRST / "plan.json").read_text()
     plan = Plan.from_json(text)
     assert json.loads(plan.to_json()) == json.loads(text)
     assert [(shard.table, shard.cached) for shard in plan.shards] == [("large", True), ("t", False), ("t", False)]
@@ -94,3 +106,52 @@ def test_subclasses_with_their_own_constructors():
 
     engine = ek.Engine([Seen(ek.Table("t", T))])
     assert engine.astype("float16").lookup(BATCH).tolist() == engine.lookup(BATCH).tolist() == [[8.5] * 4, [0] * 4]
+
+
+def test_pickled_classes_and_functions():
+    """They are pickled by their module's name, for example as the task of a process pool."""
+    for name, thing in unpickled("names", SECOND).items():
+        assert thing is pkgutil.resolve_name(name)
+
+
+def test_pickled_values():
+    spec, feature, state, worker, block, plan, backend, *optimizers = unpickled("values", SECOND)
+    assert spec == ek.TableSpec("t", 3, 16, "float32") and repr(feature) == repr(small_raw_model().features[1])
+    assert state == ek.ProcessorState("n", {"o": 1}) and block == ek.sharding.Block(range(2), range(4), "a")
+    assert worker == plan.workers[1] == ek.sharding.Worker("b", "1MB", host="h", disk="1MB")
+    assert type(backend) is ek.backends.CpuBackend
+    assert list(map(repr, optimizers)) == [
+        "SGD(lr=0.5, weight_decay=0.0)",
+        "Adagrad(lr=0.5, eps=0.25, weight_decay=0.0)",
+        "RowwiseAdagrad(lr=0.5, eps=1e-08, weight_decay=0.125)",
+        "Adam(lr=0.5, betas=(0.25, 0.75), eps=1e-08, weight_decay=0.0)",
+    ]
+
+
+@pytest.mark.parametrize("source", ["file", "engine", "sharded_engine"])
+def test_a_model_of_raw_values(source):
+    engine = ek.load(SECOND / "model.safetensors", verify=True) if source == "file" else unpickled(source, SECOND)
+    for request in RAW_REQUEST, unpickled("batch", SECOND):
+        assert engine.lookup(request)[0, ::16].tolist() == RAW_FIRST_COLUMNS
+    assert engine.metadata == ({} if source == "sharded_engine" else METADATA)
+
+
+def test_a_pickled_prepared_batch_is_still_its_engines_own():
+    prepared = unpickled("prepared", SECOND)
+    assert unpickled("engine", SECOND).lookup(prepared)[0, ::16].tolist() == RAW_FIRST_COLUMNS
+    with pytest.raises(ValueError, match="prepare it again"):
+        small_raw_model().lookup(prepared)
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "pickle"])
+def test_training_resumes_as_the_release_would(source):
+    trainer = (
+        Trainer.load(SECOND / "checkpoint.safetensors") if source == "checkpoint" else unpickled("trainer", SECOND)
+    )
+    if source == "pickle":
+        prepared = unpickled("trainer_prepared", SECOND)
+        np.testing.assert_array_equal(trainer.engine.lookup(prepared), trainer.engine.lookup(TRAINING_REQUEST))
+    train(trainer)
+    expected = json.loads((SECOND / "trained.json").read_text())
+    np.testing.assert_allclose(trainer.engine.lookup(TRAINING_REQUEST), expected, rtol=2e-6)
+    assert trainer.steps == 3 and trainer.processors is trainer.optimizer["d"]
