@@ -6,7 +6,7 @@ import faiss
 import numpy as np
 
 import embedkit as ek
-from embedkit.formats import FORMATS
+from embedkit.tables.formats import FORMATS
 
 from .timing import race, versus
 from .workloads import M

@@ -4,18 +4,28 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import backends, processors
+from . import _moved, backends, processors
 from .batch import Batch
 from .engine import Engine
-from .feature import Feature
-from .gradients import embedding_bag_backward, unary_embedding_bag_backward
-from .ops import embedding, embedding_bag, from_bfloat16, prepack, to_bfloat16, unary_embedding_bag, unpack
-from .protocols import Backend, Processor, ProcessorState, hookimpl
-from .registry import make_processor
+from .engine.feature import Feature
+from .ops import (
+    embedding,
+    embedding_bag,
+    embedding_bag_backward,
+    from_bfloat16,
+    prepack,
+    to_bfloat16,
+    unary_embedding_bag,
+    unary_embedding_bag_backward,
+    unpack,
+)
+from .plugins.hooks import hookimpl
+from .plugins.protocols import Backend, Processor, ProcessorState
+from .plugins.registry import make_processor
 from .search import score, top_k
-from .sizing import choose_formats
 from .storage.model import load, save
-from .table import Table, TableSpec
+from .tables.choice import choose_formats
+from .tables.table import Table, TableSpec
 
 __version__ = "0.2.0"
 __all__ = [
@@ -51,6 +61,8 @@ __all__ = [
     "unary_embedding_bag_backward",
     "unpack",
 ]
+
+_moved.install()
 
 if TYPE_CHECKING:
     from . import interop, pipeline, sharding, testing, training

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ._checks import require
 from ._checks.errors import blaming
-from ._read_ahead import ReadAhead
-from .protocols import label
+from ._system.read_ahead import ReadAhead
+from .plugins.protocols import label
 
 __all__ = ["Call", "Constant", "Pipeline", "Step", "record"]
 

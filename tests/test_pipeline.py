@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 from threadpoolctl import threadpool_limits
 
-from embedkit import _read_ahead
 from embedkit._native.runtime.threads import default_threads
+from embedkit._system import read_ahead
 from embedkit.pipeline import Call, Constant, Pipeline, record
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """On a busy machine, a thread that is not blocked at all may outlast the usual short wait."""
-    monkeypatch.setattr(_read_ahead, "SOURCE_WAIT_SECONDS", 30)
+    monkeypatch.setattr(read_ahead, "SOURCE_WAIT_SECONDS", 30)
 
 
 def background_threads():
@@ -142,7 +142,7 @@ def test_a_thread_left_in_its_source_runs_no_more_steps(monkeypatch):
         idle.set()
         yield from iter(source.get, None)
 
-    monkeypatch.setattr(_read_ahead, "SOURCE_WAIT_SECONDS", 0)
+    monkeypatch.setattr(read_ahead, "SOURCE_WAIT_SECONDS", 0)
     source, idle, seen = queue.Queue(), threading.Event(), []
     for _ in Pipeline(records(), record.apply(seen.append)):
         assert idle.wait(30)
@@ -156,11 +156,11 @@ def test_a_thread_left_in_its_source_runs_no_more_steps(monkeypatch):
 def test_nothing_that_blocks_holds_up_leaving_or_exit(python):
     code = """
     import queue, signal, sys, threading
-    from embedkit import _read_ahead
+    from embedkit._system import read_ahead
     from embedkit.pipeline import Pipeline, record
     signal.alarm(60)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _read_ahead.STEP_WAIT_SECONDS = 120
+    read_ahead.STEP_WAIT_SECONDS = 120
     idle = threading.Semaphore(0)
 
     def block():

@@ -11,7 +11,7 @@ import numpy as np
 from .._checks import require
 from .._checks.errors import RowError
 from ..batch.arrow import pyarrow, whole_decimals
-from ..feature import Feature
+from ..engine.feature import Feature
 from ..processors.builtin import kind_taken_by
 
 KINDS = ("id", "text", "number")

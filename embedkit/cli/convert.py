@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from .._checks.coerce import Array
+from .._system.text import parse_bytes, show_bytes, show_table
 from ..engine.engine import formats_by_table
-from ..feature import tables_of
-from ..formats import FORMATS
+from ..engine.feature import tables_of
 from ..interop.checkpoint import import_checkpoint
-from ..sizing.accuracy import ConversionError
-from ..sizing.choice import formats_within
 from ..storage.model import load
 from ..storage.writer import write_model
-from ..table import Table, TableSpec
-from ..text import parse_bytes, show_bytes, show_table
+from ..tables.accuracy import ConversionError
+from ..tables.choice import formats_within
+from ..tables.formats import FORMATS
+from ..tables.table import Table, TableSpec
 from .common import Report, assignments, progress, refuse_overwriting
 
 

@@ -7,13 +7,13 @@ from .. import __version__
 from .._checks.errors import blaming
 from .._native.isa import selected as isa
 from .._native.runtime import threads
+from .._system.text import show_bytes, show_table
 from ..engine.layout import OutputLayout
 from ..interop.checkpoint_files import is_model, open_checkpoint
 from ..interop.state_dict import StateDict
-from ..registry import registry
+from ..plugins.registry import registry
 from ..storage.container import Container
 from ..storage.reader import ModelFile
-from ..text import show_bytes, show_table
 from .common import Report
 
 

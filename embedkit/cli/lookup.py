@@ -7,12 +7,12 @@ from pathlib import Path
 from .._checks import require
 from .._checks.coerce import Array
 from .._checks.errors import Context, blaming, context_of
+from .._system.files import replacing
+from .._system.text import printable, show_table
 from ..engine import Engine
-from ..files import replacing
 from ..pipeline import Call, Pipeline, record
 from ..processors import Remap
 from ..storage.model import load
-from ..text import printable, show_table
 from .cells import Cells
 from .common import Report, assignments, progress, refuse_overwriting
 from .csv_file import CsvOptions

@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn
 
 from .. import __version__
-from ..text import printable
+from .._system.text import printable
 from . import convert, describe, lookup, plan, terminal
 from .common import Report
 

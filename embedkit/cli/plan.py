@@ -7,9 +7,9 @@ from dataclasses import replace
 from .. import sharding
 from .._checks import require
 from .._checks.errors import blaming
+from .._system.text import parse_bytes, read_text, show_bytes
 from ..storage.container import Container
 from ..storage.reader import ModelFile
-from ..text import parse_bytes, read_text, show_bytes
 from .common import Report, assignments
 
 

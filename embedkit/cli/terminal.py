@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import TextIO
 
-from ..text import printable
+from .._system.text import printable
 
 
 def write(stream: TextIO | None, text: str) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..batch import Batch
-from ..feature import Feature, changed, tables_of
-from ..formats import COMPACT, INT8
-from ..protocols import Backend, label
+from ..plugins.protocols import Backend, label
+from ..tables.formats import COMPACT, INT8
 from .chains import after_chains
+from .feature import Feature, changed, tables_of
 from .sequences import as_pooled_features
 
 USUAL_FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")  # of a backend that lists none

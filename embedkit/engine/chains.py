@@ -8,10 +8,10 @@ from typing import Any
 from .._checks.errors import blaming, warn
 from .._checks.names import a_few, listing
 from ..batch import Batch
-from ..feature import Feature, changed
+from ..plugins.protocols import KernelPart, Mergeable, Processor, label
 from ..processors.builtin import largest_id_after
 from ..processors.kernels import SequenceKernel, UnpadKernel
-from ..protocols import KernelPart, Mergeable, Processor, label
+from .feature import Feature, changed
 from .request import Chain, Stage
 
 

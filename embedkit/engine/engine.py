@@ -12,12 +12,12 @@ from .._checks.names import listing
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
 from ..batch.arrow import Frame
-from ..feature import Feature, changed, tables_of
-from ..protocols import Backend
-from ..registry import registry
-from ..table import Table, storage_of
+from ..plugins.protocols import Backend
+from ..plugins.registry import registry
+from ..tables.table import Table, storage_of
 from .adapting import compile_for
 from .chains import warn_of_missing_rows, with_own_learners
+from .feature import Feature, changed, tables_of
 from .layout import OutputLayout
 from .matching import Matcher
 from .preparation import LearnerInput, Preparation, Recipe

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from .._checks.coerce import Array
 from ..batch.arrow import pyarrow
-from ..feature import Feature
+from .feature import Feature
 
 
 class OutputLayout:

@@ -5,8 +5,8 @@ from typing import NoReturn
 
 from .._checks.names import listing
 from ..batch.jagged import Selection
-from ..feature import Feature
 from .chains import plan_chains
+from .feature import Feature
 from .request import Match
 
 KEPT_MATCHES = 16  # an engine may serve several kinds of request by turns

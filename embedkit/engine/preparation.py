@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._checks.names import listing
 from ..batch import Batch
-from ..feature import Feature
+from .feature import Feature
 from .request import same_bags
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..batch import Batch, arrow
 from ..batch.kinds import AsNumbers
 from ..batch.reading import read_frame, read_lists
-from ..feature import Feature
+from .feature import Feature
 from .matching import reject_key_in_both, reject_missing_key
 
 

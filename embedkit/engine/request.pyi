@@ -5,8 +5,8 @@ from .._checks.coerce import Array
 from .._checks.loans import Loan
 from ..batch import Batch
 from ..batch.jagged import Selection
-from ..feature import Feature
-from ..protocols import Processor
+from ..plugins.protocols import Processor
+from .feature import Feature
 
 class Stage:
     def __init__(

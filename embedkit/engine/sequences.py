@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..feature import Feature, changed
+from .feature import Feature, changed
 from .slots import Spreader
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from ..batch import Batch
-from ..feature import Feature
+from .feature import Feature
 
 class Spreader:
     def __init__(self, features: Sequence[Feature], keys: tuple[str, ...]) -> None: ...

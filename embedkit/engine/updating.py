@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import formats
 from .._checks import coerce, faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
@@ -13,12 +12,13 @@ from .._checks.names import listing
 from .._native.runtime.arrays import aligned_empty
 from ..batch import Batch, builders
 from ..batch.kinds import Kind, reject_kind
-from ..feature import Feature, changed
+from ..plugins.protocols import Processor, label
 from ..processors.remap import Remap, including, remap_of
 from ..processors.vocabulary import RawIds, Texts, bits_of, count_of, item_of, raw_ids, reject_repeat
-from ..protocols import Processor, label
-from ..table import Table
+from ..tables import formats
+from ..tables.table import Table
 from .chains import run_checked
+from .feature import Feature, changed
 
 
 def _first_repeat(values: Array) -> int | None:

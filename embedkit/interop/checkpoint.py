@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import formats
 from .._checks import require
 from .._checks.errors import blaming
 from .._checks.names import suggestion
 from .._native.runtime.arrays import aligned_empty
+from .._system.files import StrPath
 from ..engine import Engine
-from ..feature import Feature
-from ..files import StrPath
+from ..engine.feature import Feature
+from ..plugins.protocols import Processor
 from ..processors import PositionWeighted, Remap, Unweighted
-from ..protocols import Processor
-from ..table import Table
+from ..tables import formats
+from ..tables.table import Table
 from .checkpoint_files import open_checkpoint
 from .config import Config, read_config
 from .state_dict import StateDict, entries_of

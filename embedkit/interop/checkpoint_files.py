@@ -19,7 +19,7 @@ from .._checks import require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
-from ..files import StrPath
+from .._system.files import StrPath
 from ..storage.container import Container, parse_json
 from ..storage.file_kinds import is_safetensors, is_zip, start_of
 from ..storage.reader import VERSION_KEY

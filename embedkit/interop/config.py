@@ -6,9 +6,9 @@ from typing import Any
 
 from .._checks import require
 from .._checks.errors import blaming
-from ..files import StrPath
+from .._system.files import StrPath
+from .._system.text import read_text
 from ..storage.file_kinds import LFS_POINTER, is_lfs_pointer, is_safetensors, is_zip, start_of
-from ..text import read_text
 
 Config = Mapping[str, Any] | StrPath
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import formats
 from .._checks import require
 from .._checks.errors import blaming
 from .._checks.names import listing
 from ..engine import Engine
-from ..feature import Feature
+from ..engine.feature import Feature
+from ..plugins.protocols import Processor
 from ..processors import PositionWeighted, Unweighted
-from ..protocols import Processor
-from ..table import Table
+from ..tables import formats
+from ..tables.table import Table
 from .module_tree import class_name, dotted, embedding_modules, forward_class, refuse_hooks
 from .state_dict import tensor_identity, tensor_values
 

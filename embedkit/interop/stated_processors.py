@@ -9,10 +9,10 @@ import numpy as np
 
 from .._checks import require
 from .._checks.errors import blaming
+from ..plugins.protocols import Processor
+from ..plugins.registry import make_processor
 from ..processors.builtin import largest_id_after
-from ..protocols import Processor
-from ..registry import make_processor
-from ..table import Table
+from ..tables.table import Table
 from .state_dict import StateDict
 from .value_files import read_values
 

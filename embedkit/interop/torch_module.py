@@ -9,9 +9,9 @@ import torch
 
 from .._checks import coerce
 from .._checks.coerce import Array
-from ..backends import is_cpu_backend
 from ..batch import Batch
 from ..engine import Engine
+from ..engine.cpu import is_cpu_backend
 from ..engine.engine import options_of
 from ..training.learners import parameters_of
 from ..training.trainer import Example, Trainer, optimizer_arrays, step_together

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from ..protocols import Processor, hookimpl
+from ..plugins.hooks import hookimpl
+from ..plugins.protocols import Processor
 from .bucketize import Bucketize
 from .modulo import Cross, Hash, Modulo
 from .remap import Remap, restore_remap

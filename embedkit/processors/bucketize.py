@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce
 from .._checks.coerce import Array
-from ..protocols import KernelPart, ProcessorState
+from ..plugins.protocols import KernelPart, ProcessorState
 from .builtin import BuiltIn, frozen_vector
 from .kernels import BucketizeKernel
 

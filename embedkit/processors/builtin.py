@@ -6,7 +6,7 @@ from typing import Any
 
 from .._checks.coerce import Array
 from ..batch import Batch
-from ..protocols import KernelPart, Mergeable, Processor, ProcessorState
+from ..plugins.protocols import KernelPart, Mergeable, Processor, ProcessorState
 
 
 class BuiltIn(Mergeable):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._checks import require
-from ..protocols import KernelPart, Processor, ProcessorState
+from ..plugins.protocols import KernelPart, Processor, ProcessorState
 from .builtin import BuiltIn
 from .kernels import CrossKernel, HashKernel, ModuloKernel
 

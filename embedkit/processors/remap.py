@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
-from ..protocols import Indexed, KernelPart, ProcessorState
+from ..plugins.protocols import Indexed, KernelPart, ProcessorState
 from .builtin import BuiltIn
 from .kernels import RemapKernel
 from .vocabulary import RawIds, Texts, Vocabulary, count_of, raw_ids, stored_texts

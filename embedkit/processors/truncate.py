@@ -1,7 +1,7 @@
 """Shortening bags."""
 
 from .._checks import require
-from ..protocols import KernelPart, ProcessorState
+from ..plugins.protocols import KernelPart, ProcessorState
 from .builtin import BuiltIn
 from .kernels import TruncateKernel
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_weights
 from ..batch import Batch
-from ..protocols import KernelPart, ProcessorState
+from ..plugins.protocols import KernelPart, ProcessorState
 from .builtin import BuiltIn, frozen_vector
 from .kernels import PositionKernel, UnweightKernel
 

@@ -1,6 +1,6 @@
 """Splitting tables over workers, for models that outgrow one memory."""
 
-from ..protocols import Block, Strategy, Worker
+from ..plugins.protocols import Block, Strategy, Worker
 from . import sizes
 from .backend import ShardedBackend
 from .placement import Plan, Shard

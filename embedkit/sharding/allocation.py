@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from .._checks.errors import blaming
-from ..protocols import Block, Strategy, Worker
-from ..table import TableSpec
+from ..plugins.protocols import Block, Strategy, Worker
+from ..tables.table import TableSpec
 from . import sizes
 from .cover import check_cover
 from .demand import LEAST_CACHE_SHARE, Demand, Piece

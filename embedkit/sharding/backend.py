@@ -15,9 +15,9 @@ from .._checks.names import listing
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
-from ..feature import Feature, tables_of
-from ..formats import FORMATS
-from ..table import Table, TableSpec
+from ..engine.feature import Feature, tables_of
+from ..tables.formats import FORMATS
+from ..tables.table import Table, TableSpec
 from . import routing
 from .cover import column_bands
 from .messages import PartialResult, Reply, Task

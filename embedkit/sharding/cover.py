@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
-from .. import formats
-from ..protocols import Block
-from ..table import TableSpec
+from ..plugins.protocols import Block
+from ..tables import formats
+from ..tables.table import TableSpec
 
 
 def column_bands(spans: Sequence[range], dim: int) -> Iterator[tuple[range, list[int]]]:

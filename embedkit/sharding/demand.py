@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..protocols import Block
-from ..table import TableSpec
+from ..plugins.protocols import Block
+from ..tables.table import TableSpec
 from . import sizes
 
 LEAST_CACHE_SHARE = 1000  # a cache holds at least one row in this many

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 
 from .._checks import require
 from .._checks.errors import blaming
-from ..protocols import Block, Worker
-from ..table import TableSpec
-from ..text import show_bytes, show_table
+from .._system.text import show_bytes, show_table
+from ..plugins.protocols import Block, Worker
+from ..tables.table import TableSpec
 from . import sizes
 from .cover import check_cover
 

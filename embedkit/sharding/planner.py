@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from .._checks import require
-from ..protocols import Strategy, Worker, label
-from ..registry import registry
-from ..table import TableSpec
-from ..text import show_bytes
+from .._system.text import show_bytes
+from ..plugins.protocols import Strategy, Worker, label
+from ..plugins.registry import registry
+from ..tables.table import TableSpec
 from . import sizes
 from .allocation import Allocation
 from .demand import Demand

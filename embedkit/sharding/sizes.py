@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..formats import FLOAT32, LAYOUTS, layout_of, layout_of_columns
-from ..table import TableSpec
+from ..tables.formats import FLOAT32, LAYOUTS, layout_of, layout_of_columns
+from ..tables.table import TableSpec
 
 __all__ = [
     "buffer_bytes",

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import formats
 from .._checks.coerce import Array
 from .._native.drivers import lookup
 from .._native.drivers.descriptors import PooledFeature
 from .._native.runtime.arrays import aligned_empty, check_out
 from .._native.runtime.forks import PerProcess
+from .._system.files import OpenFile
 from ..batch import id_map
-from ..files import OpenFile
-from ..table import Table, TableSpec, storage_of
+from ..tables import formats
+from ..tables.table import Table, TableSpec, storage_of
 from . import row_cache, sizes
 from .messages import Reply, Task
 from .placement import Shard

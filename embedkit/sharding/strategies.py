@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from ..protocols import Block, Strategy, Worker, hookimpl
-from ..table import TableSpec
+from ..plugins.hooks import hookimpl
+from ..plugins.protocols import Block, Strategy, Worker
+from ..tables.table import TableSpec
 
 Splits = Iterator[list[Block]]
 WIDE_COLUMNS = 128  # narrower column shards repeat every id, scale and bias for little data

@@ -11,8 +11,8 @@ import numpy as np
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
-from ..files import OpenFile, StrPath
-from ..formats import ALIGNMENT
+from .._system.files import OpenFile, StrPath
+from ..tables.formats import ALIGNMENT
 from .file_kinds import TELLING_BYTES, is_safetensors, kind_of
 
 MAX_HEADER_BYTES = 1 << 24

@@ -1,6 +1,6 @@
 """What a file is, from its first bytes, so that an error can say what was given in place of what was wanted."""
 
-from ..files import OpenFile, StrPath
+from .._system.files import OpenFile, StrPath
 
 TELLING_BYTES = 256
 LFS_POINTER = "a git-lfs pointer, not the data; fetch that with `git lfs pull`"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks.errors import blaming
+from .._system.files import StrPath
 from ..engine import Engine
 from ..engine.engine import with_metadata
-from ..feature import tables_of
-from ..files import StrPath
+from ..engine.feature import tables_of
 from .container import Container
 from .reader import ModelFile
 from .writer import write_model

@@ -4,13 +4,13 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import formats
 from .._checks import require
 from .._checks.coerce import Array
-from ..feature import Feature
-from ..protocols import Processor
-from ..registry import make_processor
-from ..table import FilePlace, Table, TableSpec, mapped_table
+from ..engine.feature import Feature
+from ..plugins.protocols import Processor
+from ..plugins.registry import make_processor
+from ..tables import formats
+from ..tables.table import FilePlace, Table, TableSpec, mapped_table
 from .container import DTYPES, Container, Tensor, dtype_code, parse_json
 
 VERSION = 2

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import formats
 from .._checks import coerce
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from ..feature import Feature, tables_of
-from ..files import StrPath, replacing
-from ..protocols import Indexed, Processor, label
-from ..registry import registry
-from ..table import Table, TableSpec
+from .._system.files import StrPath, replacing
+from ..engine.feature import Feature, tables_of
+from ..plugins.protocols import Indexed, Processor, label
+from ..plugins.registry import registry
+from ..tables import formats
+from ..tables.table import Table, TableSpec
 from .container import build_header, dtype_code
 from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checked_metadata, checksum
 

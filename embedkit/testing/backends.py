@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import formats
 from .._checks import require
 from ..batch import Batch
 from ..engine import Engine
 from ..engine.adapting import USUAL_FORMATS
-from ..feature import Feature
+from ..engine.feature import Feature
+from ..plugins.protocols import Backend
+from ..plugins.registry import registry
 from ..processors import Truncate
-from ..protocols import Backend
-from ..registry import registry
-from ..table import Table
+from ..tables import formats
+from ..tables.table import Table
 from .cases import case
 
 

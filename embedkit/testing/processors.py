@@ -10,9 +10,9 @@ import numpy as np
 from .._checks.coerce import Array
 from ..batch import Batch
 from ..engine.chains import run_checked
+from ..plugins.protocols import Processor
+from ..plugins.registry import make_processor
 from ..processors.builtin import kind_taken_by
-from ..protocols import Processor
-from ..registry import make_processor
 from ..training.learners import parameters_of, run_backward
 from .cases import case
 

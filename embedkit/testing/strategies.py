@@ -3,10 +3,10 @@
 from itertools import product
 
 from ..engine.adapting import USUAL_FORMATS
-from ..protocols import Strategy, Worker
-from ..registry import registry
+from ..plugins.protocols import Strategy, Worker
+from ..plugins.registry import registry
 from ..sharding.cover import check_cover
-from ..table import TableSpec
+from ..tables.table import TableSpec
 from .cases import case
 
 

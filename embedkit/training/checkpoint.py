@@ -5,9 +5,9 @@ from typing import Any
 
 from .._checks import require
 from .._checks.coerce import Array
+from .._system.files import StrPath
 from ..engine import Engine
 from ..engine.engine import options_of, with_metadata
-from ..files import StrPath
 from ..storage.container import Container
 from ..storage.reader import ModelFile
 from ..storage.writer import TrainingState, write_model

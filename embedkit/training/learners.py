@@ -10,10 +10,10 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..batch import Batch
 from ..engine.chains import can_learn
+from ..engine.feature import Feature
 from ..engine.preparation import LearnerInput
-from ..feature import Feature
-from ..gradients import as_gradient, require_finite
-from ..protocols import label
+from ..ops.gradients import as_gradient, require_finite
+from ..plugins.protocols import label
 
 
 class Parameter(NamedTuple):

@@ -8,12 +8,12 @@ from .._checks.coerce import Array
 from .._native.drivers.descriptors import FeatureUse, PooledFeature
 from ..batch import Batch
 from ..engine.chains import after_chains
+from ..engine.feature import Feature
 from ..engine.layout import OutputLayout
 from ..engine.request import split_shared
 from ..engine.sequences import as_pooled_features
-from ..feature import Feature
-from ..gradients import as_gradient, require_finite
-from ..table import storage_of
+from ..ops.gradients import as_gradient, require_finite
+from ..tables.table import storage_of
 
 
 class Pass:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import formats
 from .._checks import faults, require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
@@ -18,15 +17,16 @@ from .._native.drivers.backward import Backward, apply_together
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.forks import PerProcess
-from ..backends import check_batch, is_cpu_backend
+from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..engine import Engine
+from ..engine.cpu import check_batch, is_cpu_backend
 from ..engine.engine import options_of, prepare_for_step
-from ..files import StrPath
-from ..gradients import as_gradient, require_finite
-from ..protocols import label
-from ..table import Table, storage_of
+from ..ops.gradients import as_gradient, require_finite
+from ..plugins.protocols import label
+from ..tables import formats
+from ..tables.table import Table, storage_of
 from . import checkpoint
 from .learners import Learners
 from .optimizers import Optimizer, check_optimizer, update_of

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from reference import FORMATS
 
-from embedkit import formats
 from embedkit._native.drivers.rowwise import transform
+from embedkit.tables import formats
 
 
 def block(format):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._checks.coerce import Array
-from ..table import Table
+from .table import Table
 
 
 def _sum_of_squares(values: Array) -> float:

@@ -5,7 +5,7 @@ import pytest
 import reference
 
 import embedkit as ek
-from embedkit.sizing.knapsack import Option, least_error
+from embedkit.tables.knapsack import Option, least_error
 
 
 def engine_of(**tables):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._checks.coerce import Array
+from .._checks.coerce import Array
 
 SAMPLE_ROWS = 64
 

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from embedkit.files import replacing
+from embedkit._system.files import replacing
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a file of another owner")
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._checks.errors import blaming, warn
+from .._checks.loans import Loan
+from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
+from .._system.files import OpenFile
 from . import formats
-from ._checks import coerce, require
-from ._checks.coerce import Array
-from ._checks.errors import blaming, warn
-from ._checks.loans import Loan
-from ._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
-from .files import OpenFile
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
 

@@ -1,6 +1,6 @@
 import pytest
 
-from embedkit.text import read_text
+from embedkit._system.text import read_text
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

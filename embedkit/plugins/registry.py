@@ -10,10 +10,11 @@ from typing import Any
 
 import pluggy
 
-from ._checks.errors import blaming
-from ._native.runtime.forks import PerProcess
-from ._native.runtime.threads import fork_depth
-from .protocols import Hooks, Processor
+from .._checks.errors import blaming
+from .._native.runtime.forks import PerProcess
+from .._native.runtime.threads import fork_depth
+from .hooks import Hooks
+from .protocols import Processor
 
 BUILT_IN = {
     "processor": "embedkit.processors",

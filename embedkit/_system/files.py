@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ._checks.coerce import Array
-from ._native.runtime.forks import cached_property
+from .._checks.coerce import Array
+from .._native.runtime.forks import cached_property
 
 StrPath = str | os.PathLike[str]
 

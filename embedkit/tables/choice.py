@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import formats
-from ..engine import Engine
-from ..table import Table
-from ..text import parse_bytes, show_bytes
+from .._system.text import parse_bytes, show_bytes
+from . import formats
 from .accuracy import ConversionError
 from .knapsack import Option, least_error
+from .table import Table
+
+if TYPE_CHECKING:
+    from ..engine import Engine
 
 SAMPLE_VALUES = 1 << 18
 LEAST_SAMPLE_ROWS = 64
@@ -61,7 +64,7 @@ def formats_within(tables: Iterable[Table], budget: int, optimize: bool, taken: 
     return {name: list(its)[index] for (name, its), index in zip(options.items(), chosen, strict=True)}
 
 
-def choose_formats(engine: Engine, budget: int | str, *, optimize: bool = False) -> dict[str, str]:
+def choose_formats(engine: "Engine", budget: int | str, *, optimize: bool = False) -> dict[str, str]:
     """The formats that lose the least within a size.
 
     It minimizes the sum of the tables' squared relative errors, measured on a sample of each one's
@@ -83,6 +86,6 @@ def choose_formats(engine: Engine, budget: int | str, *, optimize: bool = False)
         >>> ek.choose_formats(engine, "40kB")
         {'items': 'int4'}
     """
-    if not isinstance(engine, Engine):
+    if not hasattr(engine, "tables"):
         raise TypeError(f"choose_formats takes an Engine, not {type(engine).__name__}")
     return formats_within(engine.tables.values(), parse_bytes(budget, "budget"), optimize)

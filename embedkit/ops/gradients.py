@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import formats
-from ._checks import coerce, faults, require
-from ._checks.coerce import Array
-from ._native.drivers import lookup
-from ._native.drivers.backward import Backward
-from ._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
-from ._native.runtime.arrays import RowBlock
-from .batch import Batch
-from .formats import FLOAT32
-from .ops import UnaryCall, checked_output
-from .table import Table, storage_of, stored_rows
+from .._checks import coerce, faults, require
+from .._checks.coerce import Array
+from .._native.drivers import lookup
+from .._native.drivers.backward import Backward
+from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.runtime.arrays import RowBlock
+from ..batch import Batch
+from ..tables import formats
+from ..tables.formats import FLOAT32
+from ..tables.table import Table, storage_of, stored_rows
+from .arguments import checked_output
+from .unary import UnaryCall
 
 
 def as_gradient(value: Any, shape: tuple[int, ...], what: str = "grad") -> Array:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import formats
-from ._checks import coerce, faults, require
-from ._checks.coerce import Array
-from ._native.drivers import lookup, scoring
-from ._native.runtime.arrays import RowBlock, check_offsets
-from .batch import Batch
-from .ops import TableArgument, checked_output
-from .table import Table
+from .._checks import coerce, faults, require
+from .._checks.coerce import Array
+from .._native.drivers import lookup, scoring
+from .._native.runtime.arrays import RowBlock, check_offsets
+from ..batch import Batch
+from ..ops.arguments import TableArgument, checked_output
+from ..tables import formats
+from ..tables.table import Table
 
 METRICS = ("dot", "cosine")
 

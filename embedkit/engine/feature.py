@@ -5,10 +5,10 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from ._checks import require
-from ._checks.errors import blaming
-from .batch import Batch
-from .table import Table
+from .._checks import require
+from .._checks.errors import blaming
+from ..batch import Batch
+from ..tables.table import Table
 
 LONGEST_SEQUENCE = 16_384
 

@@ -1,21 +1,18 @@
-"""What plugins provide, and the hooks through which they provide it."""
+"""What plugins provide: processors, sharding strategies and backends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import pluggy
+from .._checks import require
+from .._checks.errors import blaming
+from .._system.text import parse_bytes
+from ..batch import Batch
+from ..tables.table import TableSpec
 
-from ._checks import require
-from ._checks.errors import blaming
-from .batch import Batch
-from .feature import Feature
-from .table import TableSpec
-from .text import parse_bytes
-
-hookspec = pluggy.HookspecMarker("embedkit")
-hookimpl = pluggy.HookimplMarker("embedkit")
+if TYPE_CHECKING:
+    from ..engine.feature import Feature
 
 Processor = Callable[[Batch], Batch]
 
@@ -100,26 +97,12 @@ class Backend(Protocol):
     One that is tied to tables' sizes has `grown(spec)`, which gives `Engine.updated` a backend for a longer table.
     """
 
-    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+    def compile(
+        self, features: Sequence["Feature"], *, bad_ids: str, threads: int | None
+    ) -> Callable[[Batch, Any], int]:
         """Return `lookup(batch, out)`, which fills `out` and returns how many bad ids it skipped.
 
         Key `k` of the batch is feature `k`'s, already processed. `out` is a checked NumPy array, or
         an unchecked instance of one of the function's optional `out_types`. With `bad_ids="raise"`,
         call `embedkit.backends.check_batch` to raise. It may be called from many threads at once.
         """
-
-
-class Hooks:
-    """Each hook returns `{name: factory}`. It is called once, when a name is first looked up."""
-
-    @hookspec
-    def embedkit_processors(self) -> Mapping[str, Callable[..., Processor]]:  # type: ignore[empty-body]
-        """Factories for `make_processor(name, **options)`, which passes them the options."""
-
-    @hookspec
-    def embedkit_sharding_strategies(self) -> Mapping[str, Callable[[], Strategy]]:  # type: ignore[empty-body]
-        """Factories for `sharding.plan(strategies=[name])`."""
-
-    @hookspec
-    def embedkit_backends(self) -> Mapping[str, Callable[[], Backend]]:  # type: ignore[empty-body]
-        """Factories for `Engine(backend=name)`."""

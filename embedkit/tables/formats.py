@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ._checks import coerce, require
-from ._checks.coerce import Array
-from ._checks.errors import RowError
-from ._native.drivers.rowwise import transform
-from ._native.runtime.arrays import RowBlock, aligned_empty
-from ._native.runtime.forks import cached_property
-from ._native.runtime.traits import format_traits
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._checks.errors import RowError
+from .._native.drivers.rowwise import transform
+from .._native.runtime.arrays import RowBlock, aligned_empty
+from .._native.runtime.forks import cached_property
+from .._native.runtime.traits import format_traits
 
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
-from ._native.runtime.threads import fork_depth, set_thread_limit, thread_limit
+from .._native.runtime.threads import fork_depth, set_thread_limit, thread_limit
 
 SOURCE_WAIT_SECONDS = 0.1  # a source that is slower than this may be idle for good
 STEP_WAIT_SECONDS = 5.0  # a step may still write to the caller's arrays, so it is worth a longer wait

@@ -1,0 +1,1 @@
+"""Plumbing: files, sizes as text, and reading ahead. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Tables, the formats of their rows, and choosing among those formats."""
