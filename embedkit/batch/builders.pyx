@@ -95,8 +95,9 @@ cdef bint append_unusual(Filling* key, item) except -1:
     if PyFloat_Check(item):
         if key.as_numbers == NEVER or key.huge_count:
             return False
-        for i in range(0 if key.kind == NUMBERS else key.next - key.first):
-            put_number(key.first + i, <double>key.first[i])
+        if key.kind != NUMBERS:  # the first float turns the integers before it into numbers too
+            for i in range(key.next - key.first):
+                put_number(key.first + i, <double>key.first[i])
         key.kind = NUMBERS
         put_number(key.next, PyFloat_AS_DOUBLE(item))
         return True

@@ -50,8 +50,9 @@ cdef inline bint copy_whole(Clean out, const Bags* bags, int64_t size, Filter ru
         widen[int32_t](out.offsets + 1, <const int32_t*>bags.offsets + 1, size, first - bags.begin)
     if bags.weights != NULL:
         memcpy(out.weights + first, bags.weights + bags.begin, 4 * count)
-    for i in range(first, first + count if rule.rows >= 0 else 0):
-        signs |= out.ids[i] | (rule.rows - 1 - out.ids[i])
+    if rule.rows >= 0:
+        for i in range(first, first + count):
+            signs |= out.ids[i] | (rule.rows - 1 - out.ids[i])
     return signs >= 0 and out.offsets[size] == first + count and steps_within[int64_t](out.offsets, size, 0, count)
 
 

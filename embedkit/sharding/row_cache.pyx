@@ -104,8 +104,10 @@ cdef class RowCache:
         cdef const int64_t* indexes = <const int64_t*>data_of(chosen)
         cdef const char* source = <const char*>data_of(rows)
         cdef int64_t k, i, slot
+        if not self.capacity:
+            return
         with nogil:
-            for k in range(chosen.shape[0] if self.capacity else 0):
+            for k in range(chosen.shape[0]):
                 i = indexes[k]
                 slot = self.victim(keys[i])
                 if slot >= 0 and self.find(keys[i]) < 0:  # another thread may have read the row meanwhile

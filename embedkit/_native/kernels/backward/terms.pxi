@@ -27,8 +27,9 @@ cdef inline float sum_of_lanes(vec values) noexcept nogil:
     cdef float lanes[LANES]
     cdef int lane
     vstore_f32(lanes, values)
-    for lane in range(8 if LANES == 16 else 0):
-        lanes[lane] += lanes[lane + LANES // 2]
+    if LANES == 16:
+        for lane in range(8):
+            lanes[lane] += lanes[lane + LANES // 2]
     for lane in range(4):
         lanes[lane] += lanes[lane + 4]
     return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3])
@@ -130,8 +131,9 @@ cdef void share_out_maximum(
             best[column] = value if wins else best[column]
             winners[column] = <uint32_t>i if wins else winners[column]
         first = False
-    for column in range(0 if first else dim):
-        sources[winners[column] * pitch + column] = grad[column]
+    if not first:
+        for column in range(dim):
+            sources[winners[column] * pitch + column] = grad[column]
 
 
 cdef bint make_sources(Gradient* gradient, Term* terms, const Use* use, uint32_t first, float* scratch) noexcept nogil:

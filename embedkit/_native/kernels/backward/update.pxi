@@ -162,8 +162,9 @@ cdef inline void step_row(
     if table.format != FLOAT32:
         read_row(widened, table, row)
         step.values = <char*>widened
-    for k in range(0 if rule == ROWWISE_ADAGRAD else states_of(rule)):
-        step.state[k] = <char*>(update.state[k] + row * dim)
+    if rule != ROWWISE_ADAGRAD:
+        for k in range(states_of(rule)):
+            step.state[k] = <char*>(update.state[k] + row * dim)
     for k in range(dim // LANES):
         step_vector(&step, update, k, rule, False)
     if dim % LANES:
@@ -196,8 +197,9 @@ cdef inline int64_t update_rows(
     cdef float rates[UPDATED_ROWS]
     cdef int64_t rows[UPDATED_ROWS]
     memset(scratch, 0, backward_scratch_bytes(dim))
-    for j in range(first, first if rule == WRITE_OUT else min(last, first + ROWS_AHEAD)):
-        prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j), rule)
+    if rule != WRITE_OUT:
+        for j in range(first, min(last, first + ROWS_AHEAD)):
+            prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j), rule)
     while first < last:
         count = min(<int64_t>UPDATED_ROWS, last - first)
         for i in range(count):

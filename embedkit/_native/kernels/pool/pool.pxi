@@ -79,15 +79,18 @@ cdef int64_t pool_long_bag(Pooler* pooler, int64_t start, int64_t stop, double* 
         kept = check_and_pool(pooler, start)  # the bag's own row of the output holds each piece for a moment
         if kept < 0:
             return kept
-        for column in range(run.dim if kept else 0):
-            value = f32_at(run.out + 4 * column)
-            if mode != MAX:
-                totals[column] += value
-            elif value > totals[column] or value != value:
-                totals[column] = value
+        if kept:
+            for column in range(run.dim):
+                value = f32_at(run.out + 4 * column)
+                if mode != MAX:
+                    totals[column] += value
+                elif value > totals[column] or value != value:
+                    totals[column] = value
         count += kept
         start += MOST_CHECKED
-    for column in range(run.dim if count else 0):  # with no id, the zeros of the last piece stand
+    if not count:  # the zeros that the last piece wrote are the result
+        return 0
+    for column in range(run.dim):
         value = <float>(totals[column] / count if mode == MEAN else totals[column])
         memcpy(run.out + 4 * column, &value, 4)
     return count

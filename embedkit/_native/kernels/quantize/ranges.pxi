@@ -33,11 +33,12 @@ cdef inline float signed_zero_minimum(const char* row, int64_t dim, int format) 
     """
     cdef int64_t column, lane, whole = dim // 8 * 8
     cdef float value
-    for lane in range(8 if whole else 0):
-        for column in range(whole - 8 + lane, -1, -8):
-            value = load_one(row + bytes_of(column, format), format)
-            if value == 0:
-                return value
+    if whole:
+        for lane in range(8):
+            for column in range(whole - 8 + lane, -1, -8):
+                value = load_one(row + bytes_of(column, format), format)
+                if value == 0:
+                    return value
     for column in range(whole, dim):
         value = load_one(row + bytes_of(column, format), format)
         if value == 0:

@@ -60,10 +60,11 @@ cdef inline void dot_four_rows(
                 totals[4 * query + row] = vfma(values, columns[query], totals[4 * query + row])
             if squares:
                 squares[row] = vfma(values, values, squares[row])
-    for row in range(4 if format == INT4 else 0):  # stored rows meet one query at a time
-        totals[row] = vfrom_decoded_order(totals[row])
-        if squares:
-            squares[row] = vfrom_decoded_order(squares[row])
+    if format == INT4:  # stored rows meet one query at a time
+        for row in range(4):
+            totals[row] = vfrom_decoded_order(totals[row])
+            if squares:
+                squares[row] = vfrom_decoded_order(squares[row])
     if query_count == 1 and dim % LANES:  # several queries only meet unpacked rows, which are padded as they are
         end = row_end(dim, format, True)
         in_row = vless(vload_f32(LANE_NUMBERS), vsplat(dim % LANES))

@@ -39,7 +39,9 @@ cdef bint invert_lengths(
         some = vload_f32(squares + i * LANES)
         usual &= vall(vless(vsplat(LEAST_SQUARES), some)) & vall(vless(some, vsplat(INFINITY)))
         vstore_f32(inverses + i * LANES, vdiv(vsplat(1), vsqrt(some)))
-    for i in range(0 if usual else block.count):
+    if usual:
+        return True
+    for i in range(block.count):
         if not LEAST_SQUARES < squares[i] < INFINITY:
             unpack_rows(values, table.dim, table, block.rows[i], 1)
             inverses[i] = 0 if dot_in_float64(values, values, table.dim) == 0 else NAN
