@@ -10,8 +10,9 @@ from libc.stdint cimport UINT32_MAX, int64_t
 from numpy cimport ndarray
 
 from ..isa.selected cimport kernels
-from ..runtime.abi cimport (
-    CACHE_LINE, TERMS_AHEAD, Gradient, Term, Update, Use, backward_scratch_bytes, source_count, source_pitch,
+from ..runtime.abi cimport CACHE_LINE
+from ..runtime.training_abi cimport (
+    TERMS_AHEAD, Gradient, Term, Update, Use, backward_scratch_bytes, source_count, source_pitch,
 )
 from ..runtime.arrays cimport KeyedBags, aligned_empty, data_of, rows_of
 from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
@@ -44,7 +45,7 @@ cdef struct Tables:
 
 
 cdef int64_t collect_part(const void* context, Part part) noexcept nogil:
-    return kernels.collect(&(<const Tables*>context).tables[part.index].gradient, part.scratch)
+    return kernels.training.collect(&(<const Tables*>context).tables[part.index].gradient, part.scratch)
 
 
 cdef inline int64_t cost_of_rows(const Gradient* gradient, int64_t rows) noexcept nogil:
@@ -69,7 +70,9 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
         table = call.tables + index
         first = rows_within(&table.gradient, begin - table.cost_before)
         last = rows_within(&table.gradient, end - table.cost_before)
-        status = kernels.update(&table.gradient, &table.update, first, last, part.scratch) if first < last else 0
+        if first >= last:
+            continue
+        status = kernels.training.update(&table.gradient, &table.update, first, last, part.scratch)
         if status < 0:
             return status
     return 0

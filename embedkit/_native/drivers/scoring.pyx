@@ -8,9 +8,10 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint64_t
 from numpy cimport ndarray
 
-from ..runtime.abi cimport CACHE_LINE, Bags, Queries, Rows, TopK, score_scratch_bytes
+from ..runtime.abi cimport CACHE_LINE, Bags, Rows
 from ..runtime.arrays cimport RowBlock, aligned_empty, bags_of, data_of
 from ..runtime.ranks cimport row_of, score_of
+from ..runtime.search_abi cimport Queries, TopK, score_scratch_bytes
 from ..isa.selected cimport kernels_for
 from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
 
@@ -52,7 +53,7 @@ cdef int64_t score_part(const void* context, Part part) noexcept nogil:
     while beyond - bag > 1:
         middle = (bag + beyond) // 2
         bag, beyond = (middle, beyond) if offsets[middle] <= start else (bag, middle)
-    return kernels_for(call.table.dim).score(
+    return kernels_for(call.table.dim).search.score(
         &call.table, &call.bags, call.queries, bag, start, stop, call.out, part.scratch
     )
 
@@ -83,14 +84,16 @@ cdef int64_t search_some_rows(const void* context, Part part) noexcept nogil:
     cdef int64_t start, stop
     start, stop = even_share(task.table.count, part)
     task.heaps += part.thread * call.query_count * task.k
-    return kernels_for(task.table.dim).search(&task, 0, call.query_count, start, stop, part.scratch)
+    return kernels_for(task.table.dim).search.search(&task, 0, call.query_count, start, stop, part.scratch)
 
 
 cdef int64_t search_some_queries(const void* context, Part part) noexcept nogil:
     cdef const Searching* call = <const Searching*>context
     cdef int64_t first, last
     first, last = even_share(call.query_count, part)
-    return kernels_for(call.task.table.dim).search(&call.task, first, last, call.start, call.stop, part.scratch)
+    return kernels_for(call.task.table.dim).search.search(
+        &call.task, first, last, call.start, call.stop, part.scratch
+    )
 
 
 cdef ndarray divide_rows(Searching* call, Team team, ndarray ranks):

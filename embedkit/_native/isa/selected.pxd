@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from ..runtime.abi cimport Kernels
+from ..runtime.kernel_table cimport Kernels
 
 
 cdef const Kernels* kernels

@@ -7,7 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr
 from libc.string cimport memcpy, memset
 
 from ..runtime.abi cimport *
-from ..runtime.ranks cimport rank_of, score_of
+from ..runtime.kernel_table cimport Kernels
 from ..runtime.traits cimport *
 from .simd cimport *
 
@@ -17,10 +17,7 @@ include "formats/factors.pxi"
 include "formats/tags.pxi"
 include "formats/convert.pxi"
 include "ids.pxi"
-include "backward/terms.pxi"
-include "backward/sort.pxi"
-include "backward/rounding.pxi"
-include "backward/update.pxi"
+include "backward/exports.pxi"
 include "pool/runs.pxi"
 include "pool/tiles.pxi"
 include "pool/sweeps.pxi"
@@ -32,14 +29,10 @@ include "quantize/grids.pxi"
 include "quantize/range_search.pxi"
 include "quantize/compact.pxi"
 include "quantize/quantize.pxi"
-include "score/dots.pxi"
-include "score/extremes.pxi"
-include "score/score.pxi"
-include "score/selection.pxi"
-include "score/search.pxi"
+include "score/exports.pxi"
 
 cdef Kernels exported = Kernels(
-    lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert, collect=collect, update=update,
-    score=score_ids, search=search_rows,
+    lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert, training=training_kernels,
+    search=search_kernels,
 )
 kernels = PyCapsule_New(&exported, "embedkit.kernels", NULL)

@@ -1,4 +1,4 @@
-# What the drivers and the per-instruction-set kernels agree on.
+# What all the drivers and the per-instruction-set kernels agree on. Training and search add files of their own.
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
 from .traits cimport FLOAT32
@@ -33,12 +33,9 @@ cdef enum:  # kernels return a count, or one of these
 cdef enum:
     CACHE_LINE = 64
     AHEAD = 96  # the most ids between a row's prefetch and its use
-    TERMS_AHEAD = 24  # the same for a gradient's sources
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
     NEAR_TABLE_BYTES = 1 << 21
-    UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
-    SCORED_ROWS = 64  # the most in a block, which has a bit for each in one word
 
 
 cdef struct Rows:
@@ -81,98 +78,6 @@ cdef struct Unary:  # one table of scalar weights, for one task
     int64_t out_stride
 
 
-cdef struct Use:  # one feature's part in a table's gradient
-    Pooling feature  # its column is that in `grad`
-    Bags bags
-    Rows grad  # float32, with a row for each bag
-    float* weight_grads  # to fill, one for each id; or NULL
-
-
-cdef struct Term:  # one id's part:  the gradient of `row` += weight * sources[source]
-    uint32_t row  # the table's number of rows, if the id was left out
-    uint32_t source
-    float weight
-
-
-cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
-    Rows table
-    const Use* uses
-    int64_t use_count
-    bint wanted  # if not, its uses are only checked and given their weights' gradients
-    float* sources  # `source_pitch` floats apart
-    Term* terms  # one for each id, and then TERMS_AHEAD that are only read for prefetching
-    Term* spare  # as many
-    int64_t term_count
-    # The results of `collect`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
-    uint32_t* starts
-    int64_t row_count
-    float largest_square  # among its sources
-    float largest_weight
-
-
-cdef enum:  # in the order of descriptors.RULES
-    WRITE_OUT
-    SGD
-    ADAGRAD
-    ROWWISE_ADAGRAD
-    ADAM
-
-
-cdef struct Update:  # what to do with a table's gradient
-    int rule
-    float rate
-    float keep  # the share of a row that weight decay leaves
-    float eps
-    float betas[2]
-    float one_minus_betas[2]
-    uint64_t noise  # the seed of stochastic rounding, for this table and step
-    float* state[2]  # for WRITE_OUT, the first takes the rows' gradients
-    int64_t* rows  # for WRITE_OUT
-
-
-cdef struct Queries:  # float32 rows that start on cache lines, and are filled up to the next with zeros
-    const float* data
-    int64_t padded_dim
-
-
-cdef struct TopK:  # for the best rows of a table, which may be one stretch of a longer one
-    Rows table
-    int64_t first_row  # the number of its first row in the longer table
-    Queries queries  # for a cosine, each has length 1 or 0
-    bint cosine
-    const char* allowed  # a truth value for each row of `table`, or NULL
-    const int64_t* excluded  # each query's rows in rising order, or NULL
-    const int64_t* excluded_offsets
-    uint64_t* heaps  # `k` ranks for each query; see ranks.pxd
-    int64_t k
-
-
-cdef struct Kernels:  # each returns a count, or a negative status
-    int lanes
-    int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
-    # Distinct rows first..last of a collected gradient.
-    int64_t (*update)(const Gradient*, const Update*, int64_t first, int64_t last, void* scratch) noexcept nogil
-    # Bags first..last into the same rows of `out`. Counts the ids that it skipped.
-    # With `stream`, whole cache lines of `out` may be written around the caches.
-    int64_t (*pool)(
-        const Pooling*, const Bags*, int64_t first, int64_t last, const Rows* out, bint stream, void* scratch
-    ) noexcept nogil
-    int64_t (*pool_unary)(const Unary*, const Bags*, int64_t first, int64_t last) noexcept nogil
-    # Counts the leading rows that were packed: all of them, unless one cannot be.
-    int64_t (*quantize)(const Rows* source, const Rows* target, bint optimize, void* scratch) noexcept nogil
-    # From any format to float32, from float32 to a 16-bit float, or from int8_compact to int8. Counts the rows.
-    int64_t (*convert)(const Rows* source, const Rows* target) noexcept nogil
-    # out[i] = row ids[i] times its bag's query, for i in start..stop, which begin in `bag`.
-    # The offsets are checked int64 values that no other thread can change.
-    int64_t (*score)(
-        const Rows*, const Bags*, Queries, int64_t bag, int64_t start, int64_t stop, char* out, void* scratch
-    ) noexcept nogil
-    # Offers rows start..stop to the heaps of queries first..last.
-    int64_t (*search)(
-        const TopK*, int64_t first, int64_t last, int64_t start, int64_t stop, void* scratch
-    ) noexcept nogil
-
-
 cdef inline int64_t pool_scratch_bytes(int64_t dim, int out_format) noexcept nogil:
     """A long bag's float64 totals, and then float32 rows that wait to be rounded."""
     return 8 * dim + (0 if out_format == FLOAT32 else STAGED_BAGS * 4 * dim)
@@ -181,25 +86,6 @@ cdef inline int64_t pool_scratch_bytes(int64_t dim, int out_format) noexcept nog
 cdef inline int64_t quantize_scratch_bytes(int64_t dim, bint optimize, int lanes) noexcept nogil:
     """A transposed group of rows."""
     return lanes * 4 * dim if optimize else 0
-
-
-cdef inline int64_t source_pitch(int64_t dim) noexcept nogil:
-    """Whole cache lines, which are also whole vectors."""
-    return (dim + 15) // 16 * 16
-
-
-cdef inline int64_t source_count(const Use* use) noexcept nogil:
-    return use.bags.end - use.bags.begin if use.feature.mode == MAX else use.grad.count
-
-
-cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
-    """A block's gradients, a row in float32, and a row in float64."""
-    return 4 * (UPDATED_ROWS + 3) * source_pitch(dim)
-
-
-cdef inline int64_t score_scratch_bytes(Queries queries, bint search) noexcept nogil:
-    """One unpacked row, and for a search a block of them."""
-    return 4 * queries.padded_dim * (1 + search * SCORED_ROWS)
 
 
 cdef inline bint is_large(const Rows* table) noexcept nogil:

@@ -1,0 +1,78 @@
+# What the training kernels and their drivers agree on.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from .abi cimport MAX, Bags, Pooling, Rows
+
+
+cdef enum:
+    TERMS_AHEAD = 24  # the most terms between a source's prefetch and its use
+    UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
+
+
+cdef struct Use:  # one feature's part in a table's gradient
+    Pooling feature  # its column is that in `grad`
+    Bags bags
+    Rows grad  # float32, with a row for each bag
+    float* weight_grads  # to fill, one for each id; or NULL
+
+
+cdef struct Term:  # one id's part:  the gradient of `row` += weight * sources[source]
+    uint32_t row  # the table's number of rows, if the id was left out
+    uint32_t source
+    float weight
+
+
+cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
+    Rows table
+    const Use* uses
+    int64_t use_count
+    bint wanted  # if not, its uses are only checked and given their weights' gradients
+    float* sources  # `source_pitch` floats apart
+    Term* terms  # one for each id, and then TERMS_AHEAD that are only read for prefetching
+    Term* spare  # as many
+    int64_t term_count
+    # The results of `collect`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
+    uint32_t* starts
+    int64_t row_count
+    float largest_square  # among its sources
+    float largest_weight
+
+
+cdef enum:  # in the order of descriptors.RULES
+    WRITE_OUT
+    SGD
+    ADAGRAD
+    ROWWISE_ADAGRAD
+    ADAM
+
+
+cdef struct Update:  # what to do with a table's gradient
+    int rule
+    float rate
+    float keep  # the share of a row that weight decay leaves
+    float eps
+    float betas[2]
+    float one_minus_betas[2]
+    uint64_t noise  # the seed of stochastic rounding, for this table and step
+    float* state[2]  # for WRITE_OUT, the first takes the rows' gradients
+    int64_t* rows  # for WRITE_OUT
+
+
+cdef struct TrainingKernels:
+    int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
+    # Distinct rows first..last of a collected gradient.
+    int64_t (*update)(const Gradient*, const Update*, int64_t first, int64_t last, void* scratch) noexcept nogil
+
+
+cdef inline int64_t source_pitch(int64_t dim) noexcept nogil:
+    """Whole cache lines, which are also whole vectors."""
+    return (dim + 15) // 16 * 16
+
+
+cdef inline int64_t source_count(const Use* use) noexcept nogil:
+    return use.bags.end - use.bags.begin if use.feature.mode == MAX else use.grad.count
+
+
+cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
+    """A block's gradients, a row in float32, and a row in float64."""
+    return 4 * (UPDATED_ROWS + 3) * source_pitch(dim)
