@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from .._checks import faults, require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
-from .._native.drivers.backward import Backward, apply_together
+from .._native.drivers.backward import Backward, run_together
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.forks import PerProcess
@@ -279,7 +280,14 @@ def step_together(trainer: Trainer, examples: Sequence[Example]) -> None:
             work.in_step = True
             trainer._collect_parameters(work.of_parameters, trainer._collect(work.of_tables, examples))
             table_updates, parameter_updates = trainer._updates()
-            apply_together([work.of_parameters, work.of_tables], [parameter_updates, table_updates], trainer._counters)
+            count = partial(trainer._counters.__setitem__, 0, trainer.steps + 1)
+            run_together(
+                [
+                    partial(work.of_parameters.apply, parameter_updates),
+                    partial(work.of_tables.apply, table_updates),
+                    count,
+                ]
+            )
         finally:
             work.in_step = False
 

@@ -6,7 +6,7 @@ Threads collect whole tables, the one with the most ids first. They update range
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport sqrt
-from libc.stdint cimport UINT32_MAX, int64_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t
 from numpy cimport ndarray
 
 from ..isa.selected cimport kernels
@@ -34,6 +34,7 @@ cdef enum:
 cdef struct Table:
     Gradient gradient
     Update update
+    bint skipped  # by the update that is running
     int64_t index  # in the caller's list
     int64_t cost_before  # of updating the tables before this one
 
@@ -68,6 +69,8 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
     begin, end = even_share(call.cost, part)
     for index in range(call.count):
         table = call.tables + index
+        if table.skipped:
+            continue
         first = rows_within(&table.gradient, begin - table.cost_before)
         last = rows_within(&table.gradient, end - table.cost_before)
         if first >= last:
@@ -142,6 +145,7 @@ cdef class Backward:
         for index, table in enumerate(tables):
             gradient, unsorted[index].index = &unsorted[index].gradient, index
             gradient.uses, gradient.use_count, gradient.wanted = use, len(table.uses), table.wanted
+            gradient.fixed = <const uint8_t*>data_of(table.fixed)
             for given in table.uses:
                 describe_use(use, given, skip_bad_ids)
                 gradient.table = use.feature.table
@@ -199,37 +203,29 @@ cdef class Backward:
                 largest = max(largest, sqrt(gradient.largest_square) * gradient.largest_weight * gradient.term_count)
         return largest
 
-    cdef int describe_updates(self, list updates) except -1:
+    def apply(self, list updates not None):
+        """Run a `TableUpdate`, or for None nothing, on each table's gradient. Ctrl-C does not interrupt it."""
         cdef Table* table
         cdef int64_t index
         if not self.collected:
             raise ValueError("there is no collected gradient to apply")
-        self.collected, self.call.cost = False, 0
+        self.call.cost = 0
         for index in range(self.call.count):
             table = self.call.tables + index
-            table.cost_before = self.call.cost
-            self.call.cost += cost_of_rows(&table.gradient, table.gradient.row_count)
-            if table.gradient.wanted:
+            table.cost_before, table.skipped = self.call.cost, updates[table.index] is None
+            if not table.skipped:
+                self.call.cost += cost_of_rows(&table.gradient, table.gradient.row_count)
                 table.update = describe_update(updates[table.index])
-        return 0
-
-    cdef int run_updates(self) except -1:
         cdef Team team = team_for(self.threads, self.call.cost * (NANOSECONDS_PER_TERM / 4.0))
         team.parts, team.interruptible = 1 if team.parts == 1 else team.threads * PARTS_PER_THREAD, False
         run_parts(update_part, &self.call, team, backward_scratch_bytes(self.widest))
-        self.described = None
-        return 0
 
-    def apply(self, list updates not None):
-        """Apply a `TableUpdate` to each table whose gradient was wanted. Once begun, it is not interrupted."""
-        self.describe_updates(updates)
-        self.run_updates()
+    def release(self):
+        """Let go of the batches and gradients that were collected."""
+        self.collected, self.described = False, None
 
 
-def apply_together(list backwards not None, list updates not None, ndarray counters not None):
-    """Apply each one's updates and add 1 to the int64 `counters[0]`, with no gap in which Ctrl-C could come between."""
-    for index in range(len(backwards)):
-        (<Backward?>backwards[index]).describe_updates(updates[index])
-    for backward in backwards:
-        (<Backward>backward).run_updates()
-    (<int64_t*>data_of(counters))[0] += 1
+def run_together(list actions not None):
+    """Call each action. Python runs signal handlers only between bytecodes, so Ctrl-C cannot part compiled actions."""
+    for action in actions:
+        action()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._checks.coerce import Array
 from ..runtime.arrays import KeyedBags, RowBlock
 
-RULES = ("write out", "sgd", "adagrad", "rowwise_adagrad", "adam")
+RULES = ("write out", "sgd", "adagrad", "rowwise_adagrad", "adam", "assign")
 
 
 class PooledFeature(NamedTuple):
@@ -27,10 +27,17 @@ class FeatureUse(NamedTuple):
 
 class TableUses(NamedTuple):
     uses: list[FeatureUse]  # at least one
-    wanted: bool = True  # whether the table's own gradient is
+    wanted: bool = True  # False for a table that is not trained, whose uses are still checked
+    fixed: Array | None = None  # uint8, with a bit for each row, lowest first; a set bit keeps the row as it is
 
 
 class TableUpdate(NamedTuple):
+    """What to do with the distinct rows of a collected gradient.
+
+    "write out" fills `rows` with their numbers and `state[0]` with their gradients, and changes no table. "assign"
+    stores `state[0]` in them. The other rules are optimizers, whose `state` has a row for each row of the table.
+    """
+
     rule: str
     state: tuple[Array, ...]
     rate: float = 0.0
@@ -38,4 +45,4 @@ class TableUpdate(NamedTuple):
     eps: float = 0.0
     betas: tuple[float, float] = (0.0, 0.0)
     noise: int = 0
-    rows: Array | None = None  # "write out" fills this with the distinct rows, and `state[0]` with their gradients
+    rows: Array | None = None

@@ -1,5 +1,5 @@
 # What the training kernels and their drivers agree on.
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from .abi cimport MAX, Bags, Pooling, Rows
 
@@ -27,6 +27,7 @@ cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
     const Use* uses
     int64_t use_count
     bint wanted  # if not, its uses are only checked and given their weights' gradients
+    const uint8_t* fixed  # a bit for each row, lowest first, which is set if the row gets no gradient; or NULL
     float* sources  # `source_pitch` floats apart
     Term* terms  # one for each id, and then TERMS_AHEAD that are only read for prefetching
     Term* spare  # as many
@@ -44,6 +45,7 @@ cdef enum:  # in the order of descriptors.RULES
     ADAGRAD
     ROWWISE_ADAGRAD
     ADAM
+    ASSIGN
 
 
 cdef struct Update:  # what to do with a table's gradient
@@ -54,7 +56,7 @@ cdef struct Update:  # what to do with a table's gradient
     float betas[2]
     float one_minus_betas[2]
     uint64_t noise  # the seed of stochastic rounding, for this table and step
-    float* state[2]  # for WRITE_OUT, the first takes the rows' gradients
+    float* state[2]  # WRITE_OUT puts the distinct rows' gradients in the first; ASSIGN reads their new values there
     int64_t* rows  # for WRITE_OUT
 
 

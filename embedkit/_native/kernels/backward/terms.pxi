@@ -177,6 +177,16 @@ cdef void find_weight_grads(const Use* use, const Term* terms, const float* sour
             use.weight_grads[i] = padded_dot(values, sources + terms[i].source * pitch, table.dim)
 
 
+cdef void leave_out_fixed_rows(Gradient* gradient) noexcept nogil:
+    """This comes last, because a fixed row still counts in a mean, can be a maximum and gives its weight a gradient."""
+    cdef uint32_t row, left_out = <uint32_t>gradient.table.count
+    cdef int64_t i
+    for i in range(gradient.term_count):
+        row = gradient.terms[i].row
+        if row != left_out and gradient.fixed[row >> 3] >> (row & 7) & 1:
+            gradient.terms[i].row = left_out
+
+
 cdef int64_t collect(Gradient* gradient, void* scratch) noexcept nogil:
     cdef Term* terms = gradient.terms
     cdef const Use* use
@@ -193,6 +203,8 @@ cdef int64_t collect(Gradient* gradient, void* scratch) noexcept nogil:
         terms += use.bags.end - use.bags.begin
         first_source += <uint32_t>source_count(use)
     if gradient.wanted:
+        if gradient.fixed != NULL:
+            leave_out_fixed_rows(gradient)
         sort_terms(gradient)
         find_distinct_rows(gradient)
     return 0

@@ -219,6 +219,22 @@ cdef inline int64_t update_rows(
     return 0
 
 
+cdef int64_t assign_rows(
+    const Gradient* gradient, const Update* update, int64_t first, int64_t last, float* widened
+) noexcept nogil:
+    """Store the values that an optimizer outside the kernels has worked out."""
+    cdef const Rows* table = &gradient.table
+    cdef int64_t j
+    memset(widened, 0, 4 * source_pitch(table.dim))
+    for j in range(first, last):
+        if table.format == FLOAT32:
+            memcpy(<void*>address_of(table, row_at(gradient, j)), update.state[0] + j * table.dim, 4 * table.dim)
+        else:
+            memcpy(widened, update.state[0] + j * table.dim, 4 * table.dim)
+            write_rounded(table, row_at(gradient, j), widened, update.noise)
+    return 0
+
+
 cdef int64_t update(
     const Gradient* gradient, const Update* how, int64_t first, int64_t last, void* scratch
 ) noexcept nogil:
@@ -226,6 +242,8 @@ cdef int64_t update(
         return update_rows(gradient, how, first, last, <float*>scratch, WRITE_OUT)
     if gradient.table.format not in (FLOAT32, FLOAT16, BFLOAT16):
         return NO_KERNEL
+    if how.rule == ASSIGN:
+        return assign_rows(gradient, how, first, last, <float*>scratch)
     if how.rule == SGD:
         return update_rows(gradient, how, first, last, <float*>scratch, SGD)
     if how.rule == ADAGRAD:
