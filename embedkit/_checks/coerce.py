@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .brevity import shortened, shown
+
 Array = NDArray[Any]
 
 
@@ -47,7 +49,7 @@ def array(value: Any, what: str) -> Array:
     try:
         values = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{what} is not a rectangular array: {error}") from None
+        raise ValueError(f"{what} is not a rectangular array: {shortened(str(error), 400)}") from None
     if values.ndim > 1 and isinstance(value, Sequence) and not isinstance(value, memoryview):
         rows = value
         for _ in range(values.ndim - 2):
@@ -68,6 +70,10 @@ def first_true(flags: Array) -> int | None:
     return int(np.argmax(flags)) if flags.any() else None
 
 
+def _type_name(value: object, values: Array) -> str:
+    return shortened(str(values.dtype), 120) if values.ndim else type(value).__name__
+
+
 def _type_for(low: int, high: int, what: str) -> type[np.int64] | type[np.uint64]:
     if low < 0 and high >= 2**63:
         raise ValueError(f"{what} holds both {low} and {high}, which no 64-bit integer type can")
@@ -83,7 +89,7 @@ def _from_objects(values: Array, what: str) -> Array:
     bad = np.array([not whole(item) for item in values.flat], bool).reshape(values.shape)
     if bad.any():
         place, index = first(bad, what)
-        raise ValueError(f"{place} is {values[index]!r}; pass integers of at most 64 bits")
+        raise ValueError(f"{place} is {shown(values[index])}; pass integers of at most 64 bits")
     numbers = [int(item) for item in values.flat]
     return np.array(numbers, _type_for(min(numbers), max(numbers), what)).reshape(values.shape)
 
@@ -117,7 +123,7 @@ def integers(value: Any, what: str) -> Array:
         return _from_objects(objects, what)
     if is_float(values.dtype):
         return _from_floats(values, what)
-    raise TypeError(f"{what} must be integers, not {values.dtype if values.ndim else type(value).__name__}")
+    raise TypeError(f"{what} must be integers, not {_type_name(value, values)}")
 
 
 def join_integers(parts: Sequence[Array], what: str) -> Array:
@@ -136,6 +142,6 @@ def floats(value: Any, what: str) -> Array:
     """A contiguous, aligned float32 array. Values too large for it become infinite."""
     values = array(value, what)
     if not is_float(values.dtype) and values.dtype.kind not in "iub":
-        raise TypeError(f"{what} must be numbers, not {values.dtype if values.ndim else type(value).__name__}")
+        raise TypeError(f"{what} must be numbers, not {_type_name(value, values)}")
     with np.errstate(over="ignore"):
         return np.require(values, np.float32, ["C", "A"])

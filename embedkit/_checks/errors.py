@@ -2,9 +2,12 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from types import TracebackType
 from typing import NamedTuple
+
+from .brevity import shortened
+
+_LONGEST_PLACE = 400
 
 
 class RowError(ValueError):
@@ -25,7 +28,7 @@ class Context(NamedTuple):
     cause: str
 
     def __str__(self) -> str:
-        return ": ".join([*self.places, self.cause])
+        return shortened(": ".join([*self.places, self.cause]))
 
 
 def context_of(error: BaseException) -> Context:
@@ -39,21 +42,39 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("embedkit."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(shortened(message), stacklevel=level)
 
 
-@contextmanager
-def blaming(place: str, kind: type[Exception] | None = None) -> Iterator[None]:
-    """Put `place` in front of the message of an error about input, and in a note on any other."""
-    try:
-        yield
-    except Exception as error:
+class blaming:
+    """Put `place` in front of the message of an error about input, and in a note on any other.
+
+    The new error is of type `kind`, if one is given. No message leaves the block longer than a screen.
+    """
+
+    __slots__ = ("_kind", "_place")
+
+    def __init__(self, place: str, kind: type[Exception] | None = None) -> None:
+        self._place, self._kind = place, kind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not isinstance(error, Exception):
+            return
+        place = shortened(self._place, _LONGEST_PLACE)
         found = ValueError if isinstance(error, RowError) else type(error)
-        if found not in (ValueError, TypeError, IndexError):
-            error.add_note(f"in {place}")
-            raise
-        places, cause = context_of(error)
-        context = Context((place, *places), cause)
-        blamed = (kind or found)(str(context))
-        vars(blamed)["embedkit_context"] = context
-        raise blamed.with_traceback(error.__traceback__) from error.__cause__
+        if found in (ValueError, TypeError, IndexError):
+            places, cause = context_of(error)
+            context = Context((place, *places), shortened(cause))
+            # The new error must not be a local variable. Its traceback holds this frame, so the two would form a
+            # cycle, which keeps every caller's arrays alive until the garbage collector runs.
+            raise _error_in(context, self._kind or found).with_traceback(traceback) from error.__cause__
+        error.args = tuple(shortened(part) if type(part) is str else part for part in error.args)
+        error.add_note(f"in {place}")
+
+
+def _error_in(context: Context, kind: type[Exception]) -> Exception:
+    error = kind(str(context))
+    vars(error)["embedkit_context"] = context
+    return error

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from .brevity import shortened, shown
 from .coerce import Array, first, first_true
 
 
@@ -25,7 +26,7 @@ def reject_weights(weights: Array, what: str) -> NoReturn:
 def reject_product(feature: str, offsets: Array, place: int, weights: Array) -> NoReturn:
     sample = np.searchsorted(offsets, place, side="right") - 1
     raise ValueError(
-        f"feature {feature!r}, sample {sample}: the weight {weights[place]:g} times that of position "
+        f"feature {shown(feature)}, sample {sample}: the weight {weights[place]:g} times that of position "
         f"{place - int(offsets[sample])} is too large for float32; weights must be finite"
     )
 
@@ -35,7 +36,7 @@ def reject_long_sequence(feature: str, offsets: Array, length: int) -> NoReturn:
     if (sample := first_true(lengths > length)) is None:
         reject_changed()
     raise ValueError(
-        f"feature {feature!r}, sample {sample} has {lengths[sample]} ids, but its sequence has room for {length}; "
+        f"feature {shown(feature)}, sample {sample} has {lengths[sample]} ids, but its sequence has room for {length}; "
         f"end its processors with Truncate({length})"
     )
 
@@ -92,4 +93,5 @@ def check_ids(ids: Array, offsets: Array, rows: int, padding_id: int | None, own
     """Raise for the first id outside its table. Kernels only report that there is one."""
     if (position := first_true(outside(ids, rows, padding_id))) is not None:
         sample = np.searchsorted(offsets, position, side="right") - 1
-        raise IndexError(f"{owner}sample {sample}: id {ids[position]} is outside {table}, which has {rows} rows")
+        message = f"{owner}sample {sample}: id {ids[position]} is outside {table}, which has {rows} rows"
+        raise IndexError(shortened(message))

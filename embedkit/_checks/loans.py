@@ -7,6 +7,7 @@ So what is small is copied, and what is large is checked before each use. `array
 
 from typing import Any
 
+from .brevity import shortened
 from .coerce import Array
 
 
@@ -16,11 +17,11 @@ class Loan:
     __slots__ = ("_address", "_storage", "_what")
 
     def __init__(self, array: Array, tensor: Any, what: str) -> None:
-        self._storage, self._what = tensor.untyped_storage(), what
+        self._storage, self._what = tensor.untyped_storage(), shortened(what, 400)
         self._address = self._storage.data_ptr()
         if array.size and not 0 <= array.ctypes.data - self._address < self._storage.nbytes():
             raise ValueError(
-                f"{what} is a NumPy view of memory that PyTorch has since moved, as share_memory() does; "
+                f"{self._what} is a NumPy view of memory that PyTorch has since moved, as share_memory() does; "
                 "call tensor.numpy() again"
             )
 

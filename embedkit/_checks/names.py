@@ -3,8 +3,10 @@
 import heapq
 from collections.abc import Collection, Iterable
 
+from .brevity import LONGEST_VALUE, shown
+
 SHOWN = 8
-LONGEST = 120  # characters of one name that are compared or shown
+LONGEST = LONGEST_VALUE  # characters of one name that are compared
 _FINALISTS = 50
 
 
@@ -12,7 +14,7 @@ def nearest(word: object, known: Iterable[str], count: int, cutoff: float = 0.0)
     """Up to `count` names, the most like `word` first."""
     from difflib import SequenceMatcher  # only errors need it
 
-    text = str(word)[-LONGEST:]
+    text = (word if isinstance(word, str) else shown(word))[-LONGEST:]
     pairs = {text[i : i + 2] for i in range(len(text) - 1)} or {text}
 
     def roughly(name: str) -> tuple[int, int]:
@@ -25,18 +27,18 @@ def nearest(word: object, known: Iterable[str], count: int, cutoff: float = 0.0)
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    return "".join(f" (did you mean {match!r:.{LONGEST}}?)" for match in nearest(word, known, 1, cutoff=0.6))
+    return "".join(f" (did you mean {shown(match)}?)" for match in nearest(word, known, 1, cutoff=0.6))
 
 
 def a_few(names: Collection[str], near: object = None) -> tuple[list[str], str]:
     """All the names if they are few, else those nearest to `near` or the first; and words for how many are left."""
     if len(names) <= SHOWN:
         return list(names), ""
-    shown = list(names)[:SHOWN] if near is None else nearest(near, names, SHOWN)
-    return shown, f" and {len(names) - len(shown):,} more"
+    few = list(names)[:SHOWN] if near is None else nearest(near, names, SHOWN)
+    return few, f" and {len(names) - len(few):,} more"
 
 
 def listing(names: Collection[str], near: object = None) -> str:
     """Such as "['a', 'b']", or "['a', 'b', ...] and 992 more"."""
-    shown, rest = a_few(names, near)
-    return f"[{', '.join(f'{name!r:.{LONGEST}}' for name in shown)}]{rest}"
+    few, rest = a_few(names, near)
+    return f"[{', '.join(map(shown, few))}]{rest}"

@@ -6,45 +6,50 @@ from typing import Any
 
 import numpy as np
 
+from .brevity import shortened, shown
 from .names import suggestion
 
 POOLINGS = ("sum", "mean", "max")
 
 
+def _listed(options: Iterable[str]) -> str:
+    return shortened(", ".join(options), 800)
+
+
 def choice(value: object, options: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r:.80}")
+        raise ValueError(f"{what} must be one of {_listed(map(repr, options))}, not {shown(value)}")
     return value
 
 
 def typed(value: Any, kind: Any, what: str) -> Any:
     """A value from a file, if it is of `kind`."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {value!r:.80}")
+        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {shown(value)}")
     return value
 
 
 def section(value: object, kinds: Mapping[str, Any], what: str, required: Iterable[str] = ()) -> Mapping[str, Any]:
     """A mapping from a file, if each of its entries is among `kinds` and of that kind, and none is missing."""
     if not isinstance(value, Mapping):
-        raise ValueError(f"{what} must be a section with some of {', '.join(kinds)}, not {value!r:.80}")
+        raise ValueError(f"{what} must be a section with some of {_listed(kinds)}, not {shown(value)}")
     for entry, content in value.items():
         if entry not in kinds:
             raise ValueError(
-                f"unknown entry {entry!r:.80}{suggestion(entry, kinds)} in {what}; the entries are {', '.join(kinds)}"
+                f"unknown entry {shown(entry)}{suggestion(entry, kinds)} in {what}; the entries are {_listed(kinds)}"
             )
-        typed(content, kinds[entry], f"the entry {entry!r} of {what}")
+        typed(content, kinds[entry], f"the entry {shown(entry)} of {what}")
     for entry in required:
         if entry not in value:
-            raise ValueError(f"the entry {entry!r} is missing from {what}")
+            raise ValueError(f"the entry {shown(entry)} is missing from {what}")
     return value
 
 
 def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r:.80}")
+        raise TypeError(f"{what} must be an integer, not {shown(value)}")
     if not low <= value <= high:
-        raise ValueError(f"{what} must be from {low} to {high}, not {value}")
+        raise ValueError(f"{what} must be from {low} to {high}, not {shown(int(value))}")
     return operator.index(value)
 
 
@@ -68,7 +73,7 @@ def by_name(items: Iterable[Any], kind: type[Any], what: str, advice: str = "") 
         if not isinstance(item, kind):
             raise TypeError(f"{what}[{index}] is a {type(item).__name__}, not a {kind.__name__}")
         if item.name in named:
-            raise ValueError(f"{what}[{index}] repeats the name {item.name!r}{advice}")
+            raise ValueError(f"{what}[{index}] repeats the name {shown(item.name)}{advice}")
         named[item.name] = item
     return named
 
@@ -82,12 +87,12 @@ def ordered(items: Any, what: str) -> Any:
 
 def keys(value: Any) -> tuple[str, ...]:
     if isinstance(value, str | set | frozenset):
-        raise TypeError(f"keys must be a list of names, in the order of the bags, not {value!r:.80}")
+        raise TypeError(f"keys must be a list of names, in the order of the bags, not {shown(value)}")
     names = tuple(name(key, f"keys[{i}]") for i, key in enumerate(value))
     if not names:
         raise ValueError("a batch needs at least one key")
     if len(set(names)) < len(names):
         first_places: dict[str, int] = {}
         i = next(i for i, key in enumerate(names) if first_places.setdefault(key, i) != i)
-        raise ValueError(f"keys[{i}] repeats {names[i]!r}, which is also keys[{names.index(names[i])}]")
+        raise ValueError(f"keys[{i}] repeats {shown(names[i])}, which is also keys[{names.index(names[i])}]")
     return names
