@@ -1,13 +1,4 @@
 from ..._checks.coerce import Array
 from ..runtime.arrays import RowBlock
 
-MOST_ROWS: int
-
 def score(table: RowBlock, queries: Array, ids: Array, offsets: Array, out: Array, threads: int | None) -> bool: ...
-
-class BestRows:
-    def __init__(
-        self, queries: Array, k: int, cosine: bool, excluded: tuple[Array, Array] | None, threads: int | None
-    ) -> None: ...
-    def search(self, stretch: RowBlock, first_row: int, allowed: Array | None) -> None: ...
-    def results(self, places: int) -> tuple[Array, Array]: ...

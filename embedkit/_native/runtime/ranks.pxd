@@ -2,8 +2,8 @@
 #
 #     | the score's 32 bits, changed so that they rise with it | the row's 32 bits, inverted |
 #
-# No two rows have the same rank, so the best k do not depend on the order in which they are found. 0 is below every
-# rank, and marks a place that holds no row.
+# No two rows have the same rank, so the best k do not depend on the order in which they are found. A word whose upper
+# half is zero is below every rank, and marks a place that holds no row.
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from .abi cimport f32_at, u32_at
@@ -15,6 +15,10 @@ cdef inline uint64_t rank_of(float score, int64_t row) noexcept nogil:
     cdef uint32_t bits = u32_at(&score)
     bits ^= <uint32_t>(<int32_t>bits >> 31) | 0x80000000u
     return <uint64_t>bits << 32 | <uint32_t>~row
+
+
+cdef inline bint holds_row(uint64_t rank) noexcept nogil:
+    return rank >> 32 != 0
 
 
 cdef inline float score_of(uint64_t rank) noexcept nogil:

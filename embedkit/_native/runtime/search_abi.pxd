@@ -7,6 +7,11 @@ from .abi cimport Bags, Rows
 cdef enum:
     SCORED_ROWS = 64  # the most in a block, which has a bit for each in one word
 
+cdef enum:  # in the order of search.queries.METRICS
+    DOT
+    COSINE
+    L2  # minus the squared distance
+
 
 cdef struct Queries:  # float32 rows that start on cache lines, and are filled up to the next with zeros
     const float* data
@@ -17,11 +22,14 @@ cdef struct TopK:  # for the best rows of a table, which may be one stretch of a
     Rows table
     int64_t first_row  # the number of its first row in the longer table
     Queries queries  # for a cosine, each has length 1 or 0
-    bint cosine
-    const char* allowed  # a truth value for each row of `table`, or NULL
+    int metric
+    const char* allowed  # a truth value for each row of the longer table, or NULL
+    const char* allowed_by_query  # the same for each query, `allowed_stride` bytes apart, or NULL
+    int64_t allowed_stride
     const int64_t* excluded  # each query's rows in rising order, or NULL
     const int64_t* excluded_offsets
-    uint64_t* heaps  # `k` ranks for each query; see ranks.pxd
+    uint64_t* heaps  # `k` ranks for each query, `heap_stride` ranks apart and zero at first; see ranks.pxd
+    int64_t heap_stride
     int64_t k
 
 
@@ -31,8 +39,8 @@ cdef struct SearchKernels:
     int64_t (*score)(
         const Rows*, const Bags*, Queries, int64_t bag, int64_t start, int64_t stop, char* out, void* scratch
     ) noexcept nogil
-    # Offers rows start..stop to the heaps of queries first..last.
-    int64_t (*search)(
+    # Offers rows start..stop to the heaps of queries first..last. Counts the scores that it worked out in full.
+    int64_t (*scan)(
         const TopK*, int64_t first, int64_t last, int64_t start, int64_t stop, void* scratch
     ) noexcept nogil
 

@@ -12,12 +12,15 @@ from test_memory_safety import fenced
 
 import embedkit as ek
 
-METRICS = ["dot", "cosine"]
+METRICS = ["dot", "cosine", "l2"]
 
 
 def exact_scores(table, queries, metric="dot"):
     """Every query's score for every row, and how far float32 rounding may move it."""
     rows, queries = reference.decode(table.data, table.format), np.asarray(queries, np.float64)
+    if metric == "l2":
+        distances = np.array([np.square(rows - query).sum(axis=1) for query in queries])
+        return -distances, 1e-6 * distances
     if metric == "cosine":
         lengths = [np.linalg.norm(matrix, axis=1, keepdims=True) for matrix in (rows, queries)]
         rows, queries = rows / np.where(lengths[0], lengths[0], 1), queries / np.where(lengths[1], lengths[1], 1)
@@ -231,12 +234,12 @@ def test_scoring_beside_an_unreadable_page(rng, format, at_end):
         ({"queries": list("abcd")}, TypeError, "queries must be numbers"),
         ({"k": 0}, ValueError, "k must be from 1"),
         ({"k": 2.0}, TypeError, "k must be an integer"),
-        ({"metric": "l2"}, ValueError, "metric must be one of 'dot', 'cosine'"),
+        ({"metric": "l1"}, ValueError, "metric must be one of 'dot', 'cosine', 'l2'"),
         ({"threads": 0}, ValueError, "threads must be"),
         ({"exclude": [[1]]}, ValueError, "exclude has 1 bags, but there are 2 queries"),
         ({"exclude": [[[1]], [2]]}, ValueError, "a bag must be a flat list"),
         ({"exclude": [[], [0, 5]]}, IndexError, "exclude, sample 1: id 5 is outside the table, which has 5 rows"),
-        ({"exclude": [[-1], []]}, IndexError, "sample 0: id -1"),
+        ({"exclude": [[-2], []]}, IndexError, "sample 0: id -2"),
         ({"exclude": ek.Batch.from_lists({"a": [[], []], "b": [[], []]})}, ValueError, "one key, not 2"),
         ({"allow": [True] * 4}, ValueError, "allow must be 5 booleans"),
         ({"allow": [0, 1, 2, 3, 4]}, ValueError, "allow must be 5 booleans"),

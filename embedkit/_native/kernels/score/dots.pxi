@@ -8,6 +8,9 @@
 # Codes are turned into the very values that `unpack` gives before they are multiplied. It would be quicker to take
 # scale * sum(codes * query) + bias * sum(query), but those two terms can cancel and leave mostly rounding error.
 #
+# For L2 each term is a squared difference instead of a product. Expanding that square would cancel in the same way,
+# for rows that lie close together and far from the origin.
+#
 # Every pair of a row and a query goes through the same operations in the same order, wherever it lies in a block and
 # whether or not the row was unpacked first. So a score depends on nothing but its row and its query.
 
@@ -32,10 +35,18 @@ cdef inline vec load_values(const char* p, Factors factors, int format) noexcept
     return unpacked(load(p, format), factors, format)
 
 
+cdef inline vec add_terms(vec totals, vec values, vec columns, bint distances) noexcept nogil:
+    if distances:
+        values = vsub(values, columns)
+        return vfma(values, values, totals)
+    return vfma(values, columns, totals)
+
+
 cdef inline void dot_four_rows(
-    vec* totals, vec* squares, const uintptr_t* rows, int64_t dim, Queries queries, int query_count, int format
+    vec* totals, vec* squares, const uintptr_t* rows, int64_t dim, Queries queries, int query_count, int format,
+    bint distances,
 ) noexcept nogil:
-    """totals[4 * query + row] gets that pair's products, and squares[row], unless NULL, the row's squares."""
+    """totals[4 * query + row] gets that pair's terms, and squares[row], unless NULL, the row's squares."""
     cdef Factors factors[4]
     cdef vec columns[QUERY_TILE]
     cdef vec values
@@ -57,7 +68,7 @@ cdef inline void dot_four_rows(
         for row in range(4):
             values = load_values(<const char*>rows[row] + k * vector_bytes(format), factors[row], format)
             for query in range(query_count):
-                totals[4 * query + row] = vfma(values, columns[query], totals[4 * query + row])
+                totals[4 * query + row] = add_terms(totals[4 * query + row], values, columns[query], distances)
             if squares:
                 squares[row] = vfma(values, values, squares[row])
     if format == INT4:  # stored rows meet one query at a time
@@ -72,7 +83,7 @@ cdef inline void dot_four_rows(
             values = unpacked(load_end(<const char*>rows[row], end, format), factors[row], format)
             if has_bias(format):  # which is what a missing code stands for
                 values = vselect(in_row, values, vsplat(0))
-            totals[row] = vfma(values, vload_f32(queries.data + whole * LANES), totals[row])
+            totals[row] = add_terms(totals[row], values, vload_f32(queries.data + whole * LANES), distances)
             if squares:
                 squares[row] = vfma(values, values, squares[row])
 
@@ -91,7 +102,7 @@ cdef inline bint sum_folded(float* sums, vec* folded, int64_t count) noexcept no
 
 
 cdef inline void fold_stored(
-    vec* folded, vec* folded_squares, ScoredBlock block, Queries query, int format, bint with_squares
+    vec* folded, vec* folded_squares, ScoredBlock block, Queries query, int format, int metric
 ) noexcept nogil:
     cdef vec totals[4]
     cdef vec squares[4]
@@ -103,59 +114,66 @@ cdef inline void fold_stored(
             for row in range(4):
                 prefetch_far(block.upcoming[4 * four + row] + offset)
             offset += CACHE_LINE
-        dot_four_rows(totals, &squares[0] if with_squares else NULL, block.rows + 4 * four, block.dim, query, 1, format)
+        dot_four_rows(
+            totals, &squares[0] if metric == COSINE else NULL, block.rows + 4 * four, block.dim, query, 1, format,
+            metric == L2,
+        )
         folded[four] = vfold_four(totals)
-        if with_squares:
+        if metric == COSINE:
             folded_squares[four] = vfold_four(squares)
 
 
-cdef bint dot_stored_as(Tag* tag, float* dots, float* squares, const ScoredBlock* block, Queries query) noexcept nogil:
+cdef bint dot_stored_as(
+    Tag* tag, float* dots, float* squares, const ScoredBlock* block, Queries query, int metric
+) noexcept nogil:
     cdef vec folded[FOURS]
     cdef vec folded_squares[FOURS]
-    if squares:
-        fold_stored(folded, folded_squares, block[0], query, format_of(tag), True)
+    if metric == COSINE:
+        fold_stored(folded, folded_squares, block[0], query, format_of(tag), COSINE)
         sum_folded(squares, folded_squares, block.count)
+    elif metric == L2:
+        fold_stored(folded, NULL, block[0], query, format_of(tag), L2)
     else:
-        fold_stored(folded, NULL, block[0], query, format_of(tag), False)
+        fold_stored(folded, NULL, block[0], query, format_of(tag), DOT)
     return sum_folded(dots, folded, block.count)
 
 
-cdef int dot_stored(float* dots, float* squares, const ScoredBlock* block, Queries query) noexcept nogil:
-    """One query's dots with rows as they are stored, and unless `squares` is NULL, each row's dot with itself.
+cdef int dot_stored(float* dots, float* squares, const ScoredBlock* block, Queries query, int metric) noexcept nogil:
+    """One query's dots with rows as they are stored, or squared distances for L2. COSINE also fills `squares`.
 
     Returns whether all of `dots` are surely finite, or NO_KERNEL.
     """
     if block.format == FLOAT32:
-        return dot_stored_as(<Float32*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Float32*>NULL, dots, squares, block, query, metric)
     if block.format == FLOAT16:
-        return dot_stored_as(<Float16*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Float16*>NULL, dots, squares, block, query, metric)
     if block.format == BFLOAT16:
-        return dot_stored_as(<BFloat16*>NULL, dots, squares, block, query)
+        return dot_stored_as(<BFloat16*>NULL, dots, squares, block, query, metric)
     if block.format == INT8:
-        return dot_stored_as(<Int8*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Int8*>NULL, dots, squares, block, query, metric)
     if block.format == INT4:
-        return dot_stored_as(<Int4*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Int4*>NULL, dots, squares, block, query, metric)
     if block.format == INT2:
-        return dot_stored_as(<Int2*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Int2*>NULL, dots, squares, block, query, metric)
     if block.format == INT8_COMPACT:
-        return dot_stored_as(<Int8Compact*>NULL, dots, squares, block, query)
+        return dot_stored_as(<Int8Compact*>NULL, dots, squares, block, query, metric)
     return NO_KERNEL
 
 
 cdef inline bint dot_unpacked(
-    float* dots, const float* values, int64_t count, Queries queries, int query_count
+    float* dots, const float* values, int64_t count, Queries queries, int query_count, bint distances
 ) noexcept nogil:
     """dots[query * SCORED_ROWS + row], for rows laid out like the queries. Returns whether all are surely finite."""
     cdef vec folded[QUERY_TILE][FOURS]
     cdef vec totals[4 * QUERY_TILE]
     cdef uintptr_t rows[4]
-    cdef int64_t four
+    cdef int64_t four, dim = vectors_in(queries.padded_dim) * LANES
     cdef int row, query
     cdef bint finite = True
     for four in range((count + 3) // 4):
         for row in range(4):
             rows[row] = <uintptr_t>(values + (4 * four + row) * queries.padded_dim)
-        dot_four_rows(totals, NULL, rows, vectors_in(queries.padded_dim) * LANES, queries, query_count, FLOAT32)
+        dot_four_rows(totals, NULL, rows, dim, queries, query_count, FLOAT32, distances)
         for query in range(query_count):
             folded[query][four] = vfold_four(totals + 4 * query)
     for query in range(query_count):

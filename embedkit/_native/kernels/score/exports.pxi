@@ -1,5 +1,5 @@
 # The scoring kernels.
-from ..runtime.ranks cimport rank_of, score_of
+from ..runtime.ranks cimport holds_row, rank_of, score_of
 from ..runtime.search_abi cimport *
 
 include "dots.pxi"
@@ -8,4 +8,4 @@ include "score.pxi"
 include "selection.pxi"
 include "search.pxi"
 
-cdef SearchKernels search_kernels = SearchKernels(score=score_ids, search=search_rows)
+cdef SearchKernels search_kernels = SearchKernels(score=score_ids, scan=scan_rows)

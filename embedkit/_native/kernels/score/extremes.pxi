@@ -15,17 +15,27 @@ cdef double dot_in_float64(const float* a, const float* b, int64_t dim) noexcept
     return total
 
 
+cdef float score_in_float64(const float* values, const float* query, int64_t dim, int metric) noexcept nogil:
+    cdef double difference, total = 0
+    cdef int64_t column
+    if metric == L2:
+        for column in range(dim):
+            difference = <double>values[column] - query[column]
+            total -= difference * difference
+        return <float>total
+    total = dot_in_float64(values, query, dim)
+    return <float>(total / sqrt(dot_in_float64(values, values, dim)) if metric == COSINE else total)
+
+
 cdef void mend_scores(
-    float* scores, const ScoredBlock* block, const Rows* table, const float* query, bint cosine, float* values
+    float* scores, const ScoredBlock* block, const Rows* table, const float* query, int metric, float* values
 ) noexcept nogil:
     """Work out again each score that is not finite. `values` has room for one row."""
     cdef int64_t i
-    cdef double score
     for i in range(block.count):
         if not -FLT_MAX <= scores[i] <= FLT_MAX:
             unpack_rows(values, table.dim, table, block.rows[i], 1)
-            score = dot_in_float64(values, query, table.dim)
-            scores[i] = <float>(score / sqrt(dot_in_float64(values, values, table.dim)) if cosine else score)
+            scores[i] = score_in_float64(values, query, table.dim, metric)
 
 
 cdef bint invert_lengths(

@@ -31,11 +31,11 @@ cdef int64_t score_ids(
             for i in range((block.count + 3) // 4 * 4):
                 rows[i] = checked.addresses[done + min(i, block.count - 1)]
             block.upcoming = checked.addresses + done + ahead - LEAD_SLACK  # keeps a last, short four in the array
-            finite = dot_stored(dots, NULL, &block, queries_from(queries, bag))
+            finite = dot_stored(dots, NULL, &block, queries_from(queries, bag), DOT)
             if finite < 0:
                 return finite
             if not finite:
-                mend_scores(dots, &block, table, queries_from(queries, bag).data, False, <float*>scratch)
+                mend_scores(dots, &block, table, queries_from(queries, bag).data, DOT, <float*>scratch)
             memcpy(out + 4 * start, dots, 4 * block.count)
             start, done = start + block.count, done + block.count
     return 0

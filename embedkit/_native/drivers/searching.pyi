@@ -1,0 +1,18 @@
+from ..._checks.coerce import Array
+from ..runtime.arrays import RowBlock
+
+MOST_ROWS: int
+
+class BestRows:
+    def __init__(
+        self,
+        queries: Array,
+        k: int,
+        metric: int,
+        table_rows: int,
+        excluded: tuple[Array, Array] | None,
+        allowed: Array | None,
+        threads: int | None,
+    ) -> None: ...
+    def search(self, stretch: RowBlock, first_row: int) -> None: ...
+    def results(self, places: int) -> tuple[Array, Array]: ...

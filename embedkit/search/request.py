@@ -1,0 +1,74 @@
+"""One search, from checking its arguments to shaping its results."""
+
+from collections.abc import Iterator
+
+from numpy.typing import ArrayLike
+
+from .._checks import coerce, require
+from .._checks.coerce import Array
+from .._native.drivers.searching import MOST_ROWS, BestRows
+from .._native.runtime.arrays import RowBlock
+from ..ops.arguments import TableArgument
+from ..tables import formats
+from ..tables.table import Table
+from .filters import Exclusions, read_filters
+from .queries import METRICS, query_matrix
+
+# Places beyond the table's rows hold only padding. A search may have either this many for each query, or this many
+# in all, so that a huge k meant as "every row" cannot fill the memory.
+SPARE_PLACES_EACH, SPARE_PLACES_IN_ALL = 1024, 2**24
+
+
+def searchable(table: Table | ArrayLike) -> TableArgument:
+    source = TableArgument(table)
+    if len(source.data) > MOST_ROWS:
+        raise ValueError(f"top_k searches at most {MOST_ROWS} rows, but {source.label} has {len(source.data)}")
+    return source
+
+
+def stretches(source: TableArgument) -> Iterator[tuple[int, RowBlock]]:
+    """The table in pieces that the kernels can read, each with the number of its first row."""
+    if source.block is not None:
+        yield 0, source.block
+    else:
+        for rows in formats.row_ranges(len(source.data), source.layout.row_bytes(source.dim)):
+            yield rows.start, source.readable(rows)
+
+
+def _check_places(k: int, count: int, source: TableArgument) -> None:
+    rows = len(source.data)
+    most = rows + max(SPARE_PLACES_EACH, SPARE_PLACES_IN_ALL // max(count, 1))
+    if k > most:
+        raise ValueError(
+            f"k is {k}, but {source.label} has only {rows} rows, and the other places would hold padding; "
+            f"for {count} {'query' if count == 1 else 'queries'}, k can be at most {most}"
+        )
+
+
+class Request:
+    """The checked arguments of `top_k`. Offer the table's rows to `best`, and then take the `results`."""
+
+    __slots__ = ("_k", "_single", "best")
+
+    def __init__(
+        self,
+        source: TableArgument,
+        queries: ArrayLike,
+        k: int,
+        metric: str,
+        exclude: Exclusions | None,
+        allow: ArrayLike | None,
+        threads: int | None,
+    ) -> None:
+        self._k = require.whole_number(k, "k", 1)
+        require.choice(metric, METRICS, "metric")
+        given = coerce.array(queries, "queries")
+        matrix, self._single = query_matrix(given, source, metric), given.ndim == 1
+        _check_places(self._k, len(matrix), source)
+        excluded, allowed = read_filters(exclude, allow, len(matrix), self._single, source)
+        rows = len(source.data)
+        self.best = BestRows(matrix, min(self._k, rows), METRICS.index(metric), rows, excluded, allowed, threads)
+
+    def results(self) -> tuple[Array, Array]:
+        rows, scores = self.best.results(self._k)
+        return (rows[0], scores[0]) if self._single else (rows, scores)
