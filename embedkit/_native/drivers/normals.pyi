@@ -1,0 +1,3 @@
+from ..._checks.coerce import Array
+
+def fill(out: Array, numbers: Array, keys: tuple[int, ...], deviation: float, threads: int | None) -> None: ...
