@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import extensions
 from .brevity import shortened, shown
 
 Array = NDArray[Any]
@@ -46,6 +47,7 @@ def array(value: Any, what: str) -> Array:
             value = value.view(torch.int16).numpy().view(bfloat16())
     if hasattr(value, "filled"):
         refuse_masked([value], what)
+    extensions.check_column(value, what)
     try:
         values = np.asarray(value)
     except ValueError as error:
@@ -81,15 +83,18 @@ def _type_for(low: int, high: int, what: str) -> type[np.int64] | type[np.uint64
 
 
 def _from_objects(values: Array, what: str) -> Array:
-    def whole(item: object) -> bool:
+    def whole(item: Any) -> bool:
         if isinstance(item, float | np.floating):
             return float(item).is_integer() and abs(float(item)) <= 2 ** (np.finfo(type(item)).nmant + 1)
-        return isinstance(item, int | np.integer) and not isinstance(item, bool) and -(2**63) <= int(item) < 2**64
+        is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool | np.timedelta64)
+        return is_integer and -(2**63) <= int(item) < 2**64
 
     bad = np.array([not whole(item) for item in values.flat], bool).reshape(values.shape)
     if bad.any():
         place, index = first(bad, what)
-        raise ValueError(f"{place} is {shown(values[index])}; pass integers of at most 64 bits")
+        is_uuid = type(values[index]).__name__ == "UUID"
+        advice = extensions.UUID_ADVICE if is_uuid else "pass integers of at most 64 bits"
+        raise ValueError(f"{place} is {shown(values[index])}; {advice}")
     numbers = [int(item) for item in values.flat]
     return np.array(numbers, _type_for(min(numbers), max(numbers), what)).reshape(values.shape)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.arrays import as_integers
@@ -35,6 +36,12 @@ class Column(NamedTuple):
         nulls = None if self.nulls is None else self.nulls[~unwanted]
         return Column(self.values[~unwanted], np.diff(kept), self.kind, nulls)
 
+    def without_rows(self, rows: Array | None) -> "Column":
+        """With an empty bag for each sample that is true in `rows`. A wrong number of samples is reported later."""
+        if rows is None or len(rows) != len(self.lengths) or not rows.any():
+            return self
+        return self.without(np.repeat(rows, self.lengths))
+
     def refuse_nulls(self, what: str) -> None:
         if self.nulls is not None and (position := coerce.first_true(self.nulls)) is not None:
             sample = np.searchsorted(np.cumsum(self.lengths), position, side="right")
@@ -57,10 +64,10 @@ def ids_or_numbers(value: object, what: str, as_numbers: AsNumbers) -> tuple[Arr
 
 def _check_weights(key: str, ids: Column, weights: Column) -> None:
     if len(weights.lengths) != len(ids.lengths):
-        raise ValueError(f"key {key!r} has {len(ids.lengths)} samples, but weights for {len(weights.lengths)}")
+        raise ValueError(f"key {shown(key)} has {len(ids.lengths)} samples, but weights for {len(weights.lengths)}")
     if (sample := coerce.first_true(weights.lengths != ids.lengths)) is not None:
         raise ValueError(
-            f"key {key!r}, sample {sample}: {ids.lengths[sample]} ids, but {weights.lengths[sample]} weights"
+            f"key {shown(key)}, sample {sample}: {ids.lengths[sample]} ids, but {weights.lengths[sample]} weights"
         )
 
 
@@ -76,19 +83,21 @@ def join_columns(
     size = len(ids[keys[0]].lengths)
     for key in weights:
         if key not in ids:
-            raise ValueError(f"there are weights for {key!r}, which is not among the keys {listing(keys, near=key)}")
+            raise ValueError(
+                f"there are weights for {shown(key)}, which is not among the keys {listing(keys, near=key)}"
+            )
         _check_weights(key, ids[key], weights[key])
     for key, column in ids.items():
         if len(column.lengths) != size:
-            raise ValueError(f"key {key!r} has {len(column.lengths)} samples, but key {keys[0]!r} has {size}")
+            raise ValueError(f"key {shown(key)} has {len(column.lengths)} samples, but key {shown(keys[0])} has {size}")
         if skipped is not None and column.nulls is not None:
             skipped[key] = int(column.nulls.sum())
             ids[key] = column.without(column.nulls)
             if key in weights:
                 weights[key] = weights[key].without(column.nulls)
-        ids[key].refuse_nulls(f"{noun} {key!r}")
+        ids[key].refuse_nulls(f"{noun} {shown(key)}")
         if key in weights:
-            weights[key].refuse_nulls(f"the weights of {key!r}")
+            weights[key].refuse_nulls(f"the weights of {shown(key)}")
     kinds = bytes(column.kind for column in ids.values())
     parts = [column.values for column in ids.values()]
     joined = np.concatenate(parts, dtype=np.int64, casting="unsafe") if any(kinds) else coerce.join_integers(parts, "")

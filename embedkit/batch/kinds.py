@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NoReturn
 
+from .._checks.brevity import shortened, shown
+
 
 class Kind(IntEnum):  # in the order of abi.pxd
     SIGNED_IDS = 0
@@ -32,4 +34,4 @@ _WAYS_TO_ROWS = {
 
 def reject_kind(key: str, kind: int, taker: str) -> NoReturn:
     holds, advice = _WAYS_TO_ROWS[Kind(kind).public_name]
-    raise TypeError(f"{key!r} holds {holds}, which {taker} cannot take; {advice}")
+    raise TypeError(f"{shown(key)} holds {holds}, which {shortened(taker, 400)} cannot take; {advice}")

@@ -71,8 +71,7 @@ def test_bad_columns(columns, options, error, message):
 
 
 def test_pandas_lists_beyond_int64():
-    with pytest.raises(ValueError, match="uint64 dtype"):
-        ek.Batch.from_arrow(pd.DataFrame({"a": [[2**63]]}))
+    assert as_lists(ek.Batch.from_arrow(pd.DataFrame({"a": [[2**63], np.nan]}))) == [[2**63], []]
 
 
 def test_without_pyarrow(python):
