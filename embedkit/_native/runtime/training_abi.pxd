@@ -7,6 +7,7 @@ from .abi cimport MAX, Bags, Pooling, Rows
 cdef enum:
     TERMS_AHEAD = 24  # the most terms between a source's prefetch and its use
     UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
+    BLOCK_QUERIES = 64  # whose softmax is worked out together
 
 
 cdef struct Use:  # one feature's part in a table's gradient
@@ -60,10 +61,28 @@ cdef struct Update:  # what to do with a table's gradient
     int64_t* rows  # for WRITE_OUT
 
 
+cdef struct Softmax:  # one call of softmax_loss. kernels/softmax/softmax.pxi explains it
+    Rows queries  # float32
+    const float* items  # `source_pitch` floats apart, and padded with zeros
+    int64_t item_count
+    const float* log_q  # one for each item
+    const float* groups  # one for each item: above 0, and equal for items with the same id
+    double inverse_temperature
+    float* item_sums  # the items' gradients so far, `source_pitch` floats apart
+    # The results, without padding.
+    double* losses  # one for each query
+    float* grad_queries
+    float* grad_items
+
+
 cdef struct TrainingKernels:
     int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
     # Distinct rows first..last of a collected gradient.
     int64_t (*update)(const Gradient*, const Update*, int64_t first, int64_t last, void* scratch) noexcept nogil
+    # One block's losses and gradients. It leaves `softmax_block_floats` in `memory` for `softmax_items`.
+    int64_t (*softmax_queries)(const Softmax*, int64_t block, float* memory, void* scratch) noexcept nogil
+    # Adds one block's part to the gradients of items first..last. An item must get the blocks in order.
+    int64_t (*softmax_items)(const Softmax*, int64_t block, float* memory, int64_t first, int64_t last) noexcept nogil
 
 
 cdef inline int64_t source_pitch(int64_t dim) noexcept nogil:
@@ -78,3 +97,13 @@ cdef inline int64_t source_count(const Use* use) noexcept nogil:
 cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
     """A block's gradients, a row in float32, and a row in float64."""
     return 4 * (UPDATED_ROWS + 3) * source_pitch(dim)
+
+
+cdef inline int64_t softmax_block_floats(int64_t item_count, int64_t dim) noexcept nogil:
+    """A weight for each query and item, and then the queries."""
+    return BLOCK_QUERIES * (item_count + source_pitch(dim))
+
+
+cdef inline int64_t softmax_scratch_bytes(int64_t dim) noexcept nogil:
+    """A row for each query of a block."""
+    return 4 * BLOCK_QUERIES * source_pitch(dim)

@@ -1,0 +1,136 @@
+"""Losses, each with its gradients."""
+
+import math
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import coerce, faults
+from .._checks.coerce import Array
+from .._native.drivers import softmax
+from .._native.runtime.arrays import as_integers, loan_of
+from .._native.runtime.threads import check_threads
+
+
+def softmax_loss(
+    queries: ArrayLike,
+    items: ArrayLike,
+    *,
+    ids: ArrayLike | None = None,
+    log_q: ArrayLike | None = None,
+    temperature: float = 1.0,
+    threads: int | None = None,
+) -> tuple[float, Array, Array]:
+    """The cross-entropy of each query choosing its own item among all `items`, and its gradients.
+
+    Item `b` is the positive of query `b`, and all other items are its negatives. A logit is
+    `query · item / temperature - log_q`, computed in float32. A negative whose logit is more than 50 below the
+    query's largest counts as having no probability. Memory grows with the number of items, not with queries × items.
+
+    Args:
+        queries: A vector for each query.
+        items: A vector for each query's positive, in the same order, and then any number of further negatives.
+        ids: An integer or a text for each item. An item with the id of a query's positive is not its negative.
+        log_q: For each item, the logarithm of its chance of being sampled. It corrects for popular items being
+            negatives more often.
+        temperature: A positive number that divides the dot products.
+        threads: At most this many. The result has the same bits with any number.
+
+    Returns:
+        `(loss, grad_queries, grad_items)`: the loss summed over the queries, and its float32 gradients.
+
+    Raises:
+        ValueError: Shapes do not match, a value is not finite, the temperature is not positive, or a logit or a
+            gradient is too large for float32.
+
+    Example:
+        >>> loss, to_queries, to_items = ek.training.softmax_loss([[1, 0]], [[0, 2], [0, -2]])
+        >>> round(loss, 3), to_queries.tolist(), to_items.tolist()
+        (0.693, [[0.0, -2.0]], [[-0.5, 0.0], [0.5, 0.0]])
+    """
+    queries, items = _matrix(queries, "queries"), _matrix(items, "items")
+    _check_shapes(queries, items)
+    temperature = _temperature(temperature)
+    if ids is not None:
+        ids = _one_for_each(_id_numbers(ids), len(items), "ids")
+    if log_q is not None:
+        log_q = _one_for_each(_floats(log_q, "log_q"), len(items), "log_q")
+    if len(queries) == 0:
+        check_threads(threads)
+        return 0.0, np.zeros(queries.shape, np.float32), np.zeros(items.shape, np.float32)
+    result = softmax.loss_and_gradients(queries, items, ids, log_q, temperature, threads)
+    return result or _reject_values(queries, items, log_q, temperature)
+
+
+def _floats(value: Any, what: str) -> Array:
+    if type(value) is not np.ndarray or value.dtype != np.float32 or not value.flags.carray:
+        value = coerce.floats(value, what)
+    floats: Array = value
+    loan_of(floats, what)
+    return floats
+
+
+def _matrix(value: Any, what: str) -> Array:
+    """Float32 rows that are each contiguous. They may lie apart, as the halves from `np.hsplit` do."""
+    matrix = coerce.array(value, what)
+    if matrix.ndim != 2:
+        raise ValueError(f"{what} must be 2-D, with a vector in each row, not of shape {matrix.shape}")
+    loan_of(matrix, what)
+    if matrix.dtype == np.float32 and matrix.strides[1] == 4 and matrix.flags.aligned:
+        return matrix
+    return coerce.floats(matrix, what)
+
+
+def _check_shapes(queries: Array, items: Array) -> None:
+    if queries.shape[1] != items.shape[1]:
+        raise ValueError(f"queries have width {queries.shape[1]}, but items have width {items.shape[1]}")
+    if len(items) < len(queries):
+        raise ValueError(f"there are {len(queries)} queries, but only {len(items)} items; each needs its positive")
+    if len(items) > softmax.MOST_ITEMS:
+        raise ValueError(f"there are {len(items):,} items, but softmax_loss takes at most {softmax.MOST_ITEMS:,}")
+
+
+def _temperature(value: Any) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"temperature must be a number, not {value!r:.80}")
+    temperature = float(value)
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, not {temperature}")
+    return temperature
+
+
+def _one_for_each(values: Array, item_count: int, what: str) -> Array:
+    if values.shape != (item_count,):
+        raise ValueError(f"{what} must have one value for each of the {item_count} items, not shape {values.shape}")
+    return values
+
+
+def _id_numbers(ids: Any) -> Array:
+    """Integer ids as they are, or a number for each distinct text."""
+    values = coerce.array(ids, "ids")
+    if values.dtype.kind not in "USTO" or values.ndim != 1:
+        return as_integers(ids, "ids")
+    # NumPy would turn the integers in a mixed list into text, so a list is read directly.
+    texts = ids if isinstance(ids, list | tuple) else values.tolist()
+    is_text = [isinstance(text, str | bytes) for text in texts]
+    if not any(is_text):
+        return as_integers(ids, "ids")
+    if not all(is_text):
+        place = is_text.index(False)
+        raise TypeError(f"ids[{place}] is {texts[place]!r:.80}, but ids[{is_text.index(True)}] is text")
+    numbers: dict[str | bytes, int] = {}
+    return np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
+
+
+def _reject_values(queries: Array, items: Array, log_q: Array | None, temperature: float) -> NoReturn:
+    """Find out why the kernel met a logit or a gradient that is not finite."""
+    for values, what in [(queries, "queries"), (items, "items"), (log_q, "log_q")]:
+        if values is not None:
+            faults.check_finite(values, what, what)
+    largest_query, largest_item = (np.abs(values).max(initial=0) for values in (queries, items))
+    raise ValueError(
+        f"a logit or a gradient is too large for float32: queries reach {largest_query:.3g}, items reach "
+        f"{largest_item:.3g}, and the temperature is {temperature:.3g}; scale the vectors down or raise the temperature"
+    )
