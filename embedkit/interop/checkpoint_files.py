@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,16 +18,16 @@ import numpy as np
 
 from .._checks import require
 from .._checks.coerce import Array
-from .._checks.errors import blaming
+from .._checks.errors import blaming, warn
 from .._checks.names import listing
 from .._system.files import StrPath
 from ..storage.container import Container, parse_json
-from ..storage.file_kinds import is_safetensors, is_zip, start_of
+from ..storage.file_kinds import is_old_torch, is_safetensors, is_zip, start_of
 from ..storage.reader import VERSION_KEY
 from .config import read_document
 from .state_dict import Entry, StateDict, entries_of, short_dtype
 
-_TORCH_SUFFIXES = (".pt", ".pth")
+_TORCH_PROTOCOL = 2  # of the pickles that torch.save writes by default
 _SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only (CVE-2025-32434)
 _DCP_KEY = "DCP_SHARDING_INFO"
 _PART_OF_A_TABLE = (
@@ -60,7 +61,9 @@ def _unzipping(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"it is a damaged or truncated zip archive ({error})") from None
+        raise ValueError(f"it is a damaged or truncated zip archive ({error!s:.200})") from None
+    except RuntimeError as error:  # encryption, or a method of compression that Python lacks
+        raise ValueError(f"it is a zip archive that cannot be read ({error!s:.200})") from None
 
 
 def _npz_array(path: Path, member: str) -> Array:
@@ -73,30 +76,55 @@ def _npz_entry(path: Path, archive: zipfile.ZipFile, member: str) -> Entry:
     with blaming(member), archive.open(member) as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
-    nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not dtype.hasobject and nbytes > archive.getinfo(member).file_size:  # NumPy would allocate them first
+            raise ValueError("it is truncated: its header claims more values than it holds")
     return Entry(short_dtype(dtype.name), shape, nbytes, partial(_npz_array, path, member), (path, member))
 
 
-def _torch_load(path: Path, *, mmap: bool) -> object:
+def _why_not_unpickled(error: Exception, pickle_start: bytes) -> str:
+    """PyTorch's own message is long, and advises turning its protection off."""
+    if "Unsupported operand" not in str(error):
+        found = re.search(r"GLOBAL (\S{1,200})", str(error))
+        return (
+            f"it holds more than tensors{f' ({found[1]})' if found else ''}, and unpickling that could run any code; "
+            "save model.state_dict() alone, or use from_torch"
+        )
+    protocol = pickle_start[1] if pickle_start.startswith(b"\x80") else "0 or 1"
+    if protocol == _TORCH_PROTOCOL:
+        return "its pickle is damaged, or holds a value that PyTorch cannot read safely; save model.state_dict() alone"
+    return (
+        f"it was saved with pickle_protocol={protocol}, which PyTorch cannot read safely (weights_only=True); "
+        "save it again without pickle_protocol, or as safetensors"
+    )
+
+
+def _torch_load(path: Path, pickle_start: bytes, *, mmap: bool) -> object:
     try:
         torch = import_module("torch")
     except ImportError:
         raise ValueError("torch.save wrote it, so it needs PyTorch; install that, or save as safetensors") from None
     if torch.__version__ < _SAFE_TORCH:
         raise ValueError(f"only PyTorch {_SAFE_TORCH} or later reads it safely; upgrade, or save as safetensors")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        # PyTorch's own message is long, and advises turning the protection off.
-        found = re.search(r"GLOBAL (\S{1,200})", str(error))
-        raise ValueError(
-            f"it holds more than tensors{f' ({found[1]})' if found else ''}, and unpickling that could run any code; "
-            "save model.state_dict() alone, or use from_torch"
-        ) from None
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"PyTorch cannot read it as a state dict ({error!r:.200})") from None
+    # Mapping needs a path, and PyTorch takes any path with this suffix for a safetensors file.
+    mmap = mmap and not path.name.endswith(".safetensors")
+    with path.open("rb") as file:
+        try:
+            return torch.load(path if mmap else file, map_location="cpu", weights_only=True, mmap=mmap)
+        except pickle.UnpicklingError as error:
+            raise ValueError(_why_not_unpickled(error, pickle_start)) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise ValueError(f"PyTorch cannot read it as a state dict ({error!r:.200})") from None
+
+
+def _can_be_mapped(archive: zipfile.ZipFile, folder: str) -> bool:
+    """PyTorch maps an entry's bytes without asking whether they are compressed, and swaps foreign ones in place."""
+    if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+        return False
+    order = f"{folder}/byteorder"
+    return (archive.read(order) if order in archive.namelist() else b"little") == sys.byteorder.encode()
 
 
 def _zipped(path: Path) -> dict[str, Entry]:
@@ -104,27 +132,37 @@ def _zipped(path: Path) -> dict[str, Entry]:
         members = archive.namelist()
         if members and all(member.endswith(".npy") for member in members):
             return {member.removesuffix(".npy"): _npz_entry(path, archive, member) for member in members}
-    inner = {member.partition("/")[2] for member in members}
-    if "constants.pkl" in inner:
-        raise ValueError("it is a TorchScript program; save the module's state_dict() instead")
-    if "data.pkl" not in inner:
-        raise ValueError("it is a zip archive, but not of torch.save or numpy.savez; unpack it first")
-    return entries_of(_torch_load(path, mmap=True))
+        folders = {name: folder for folder, _, name in (member.partition("/") for member in members)}
+        if "constants.pkl" in folders:
+            raise ValueError("it is a TorchScript program; save the module's state_dict() instead")
+        if "data.pkl" not in folders:
+            raise ValueError("it is a zip archive, but not of torch.save or numpy.savez; unpack it first")
+        # torch.save can be told to leave checksums out, so reading a small entry through zipfile could fail.
+        for member in archive.infolist():
+            del member.CRC
+        with archive.open(f"{folders['data.pkl']}/data.pkl") as pickled:
+            pickle_start = pickled.read(2)
+        mmap = _can_be_mapped(archive, folders["data.pkl"])
+    return entries_of(_torch_load(path, pickle_start, mmap=mmap))
 
 
 def _one_file(path: Path) -> _Contents:
     start = start_of(path)
     if is_zip(start):
         return _Contents(_zipped(path), {})
-    if start.startswith(b"\x80") and not is_safetensors(start) and path.suffix.lower() in _TORCH_SUFFIXES:
-        return _Contents(entries_of(_torch_load(path, mmap=False)), {})  # the format from before PyTorch 1.6
+    is_pickle = start.startswith(b"\x80") and not is_safetensors(start)
+    if is_old_torch(start) or (is_pickle and path.suffix.lower() in (".pt", ".pth")):
+        return _Contents(entries_of(_torch_load(path, start, mmap=False)), {})
     return _safetensors(path)  # which says what else it is
 
 
 def _with_ties(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict[str, Entry]:
-    """safetensors stores tied weights once, and has `{other name: stored name}` in its metadata."""
-    ties = {name: entries[kept] for name, kept in metadata.items() if isinstance(kept, str) and kept in entries}
-    return entries | {name: entry for name, entry in ties.items() if name not in entries}
+    """Of tensors that share memory, `save_model` stores one, and puts `{dropped name: stored name}` in the metadata."""
+    return entries | {
+        name: entries[stored]._replace(stored_as=stored)
+        for name, stored in metadata.items()
+        if isinstance(stored, str) and stored in entries and name not in entries
+    }
 
 
 def _has_offsets(metadata: Mapping[str, Any]) -> bool:
@@ -180,8 +218,12 @@ def _folder(folder: Path) -> StateDict:
         )
     indexes = named("*.safetensors.index.json") or named("*.index.json")
     if not indexes and (shards := named("*-[0-9]*-of-[0-9]*.safetensors")):
-        return _shards(folder, shards, {})
-    found = indexes or named("*.safetensors", "*.npz", "*.pt", "*.pth", "pytorch_model.bin")
+        state = _shards(folder, shards, {})
+        if (count := shards[0].rpartition("-of-")[2].partition(".")[0]).isdecimal() and len(shards) < int(count):
+            # A name's ending could then match another tensor than the one that was meant.
+            warn(f"{folder} has only {len(shards)} of {int(count)} shards, so some tensors are missing")
+        return state
+    found = indexes or named("*.safetensors", "*.npz", "*.pt", "*.pth", "pytorch_model.bin") or named("*.ckpt", "*.tar")
     if len(found) != 1:
         raise ValueError(f"it is a folder with {listing(found)}; name one" if found else "the folder has no checkpoint")
     with blaming(found[0]):

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import coerce
+from .._checks.brevity import shortened, shown
 from .._checks.coerce import Array
+from .._checks.errors import warn
 from .._checks.names import a_few, listing, suggestion
 from ..storage.container import DTYPES
 
@@ -18,6 +20,10 @@ _WRAPPER_PARTS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wr
 # Where training loops keep the model, beside the optimizer and the epoch.
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model")
 _DEEPEST_NESTING = 32
+_IF_TIED = (
+    "If the two were tied, give the config the stored tensor's name; if it was a view of a part, save a clone of "
+    "each tensor with save_file"
+)
 _CODES = {name: code for code, (name, _) in DTYPES.items()}
 
 
@@ -30,6 +36,7 @@ class Entry(NamedTuple):
     read: Callable[[], Array]
     identity: Hashable  # equal for tied weights
     borrowed: bool = False  # its memory may change later, so an engine needs a copy
+    stored_as: str | None = None  # for a name that `save_model` dropped, the stored tensor whose memory it shared
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -59,7 +66,8 @@ def tensor_values(tensor: Any, what: str) -> Array:
         return coerce.array(tensor.detach().cpu(), what)
     except RuntimeError as error:  # a subclass that keeps its values elsewhere, as TorchRec's UInt4Tensor does
         raise ValueError(
-            f"{what} is a {type(tensor).__name__} that NumPy cannot read ({error}); if it is quantized, use from_torch"
+            f"{what} is a {type(tensor).__name__} that NumPy cannot read ({error!s:.200}); "
+            "if it is quantized, use from_torch"
         ) from None
 
 
@@ -73,12 +81,12 @@ def tensor_identity(tensor: Any) -> Hashable:
 def _entry(name: str, value: Any) -> Entry | None:
     if isinstance(value, np.ndarray):
         identity = value.ctypes.data, value.dtype, value.shape, value.strides
-        read = partial(coerce.array, value, f"tensor {name!r}")
+        read = partial(coerce.array, value, f"tensor {shown(name)}")
         return Entry(short_dtype(value.dtype.name), value.shape, value.nbytes, read, identity, borrowed=True)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return None
-    nbytes, read = value.shape.numel() * value.dtype.itemsize, partial(tensor_values, value, f"tensor {name!r}")
+    nbytes, read = value.shape.numel() * value.dtype.itemsize, partial(tensor_values, value, f"tensor {shown(name)}")
     return Entry(short_dtype(value.dtype), tuple(value.shape), nbytes, read, tensor_identity(value), borrowed=True)
 
 
@@ -100,7 +108,7 @@ def entries_of(state: object) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for name, value in _flattened(state):
         if (entry := _entry(name, value)) is not None and entries.setdefault(name, entry) is not entry:
-            raise ValueError(f"two of its tensors are called {name!r}")
+            raise ValueError(f"two of its tensors are called {shown(name)}")
     if not entries:
         raise ValueError("it holds no NumPy arrays or PyTorch tensors")
     return entries
@@ -108,6 +116,13 @@ def entries_of(state: object) -> dict[str, Entry]:
 
 def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+def _lost_offset(name: str, stored: str) -> str:
+    return (
+        f"the file does not store {shown(name)}, and has lost its offset and shape: safetensors' save_model noted only "
+        f"that it shared memory with {shown(stored)}"
+    )
 
 
 class StateDict:
@@ -118,6 +133,7 @@ class StateDict:
         # Backwards and sorted, names with the same ending lie together.
         self._backward = sorted({(f".{form}"[::-1], name) for name in entries for form in (name, _unwrapped(name))})
         self._last_sought: str | None = None
+        self._found: dict[str, Entry] = {}
 
     def ending_with(self, ending: str) -> list[str]:
         """The tensors whose dotted names, with or without the wrappers' parts, are `ending` or end with it."""
@@ -127,20 +143,34 @@ class StateDict:
 
     def find(self, name: str) -> str:
         """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
+        full_name = self._full_name(name)
+        entry = self.entries[full_name]
+        if entry.stored_as is not None and full_name not in self._found:
+            warn(f"{_lost_offset(full_name, entry.stored_as)}. It is read as all of that. {_IF_TIED}")
+        self._found[full_name] = entry
+        return full_name
+
+    def require_stored_names(self) -> None:
+        """Raise if a dropped name was found without its stored tensor. Using both is how a config states a tie."""
+        for name, entry in self._found.items():
+            if entry.stored_as is not None and entry.stored_as not in self._found:
+                raise ValueError(f"{_lost_offset(name, entry.stored_as)}. {_IF_TIED}")
+
+    def _full_name(self, name: str) -> str:
         self._last_sought = name
         matches = [name] if name in self.entries else self.ending_with(name)
         if not matches:
-            raise ValueError(f"there is no tensor {name!r}{suggestion(name, self.entries)}")
+            raise ValueError(f"there is no tensor {shown(name)}{suggestion(name, self.entries)}")
         if len({self.entries[match].identity for match in matches}) == 1:
-            return matches[0]
+            return min(matches, key=lambda match: self.entries[match].stored_as is not None)
         # What is a whole name in the bare model is still one when a wrapper is around all of that model.
         whole = [match for match in matches if _unwrapped(match) == name]
         if len(whole) == 1 and all(match.startswith(whole[0].removesuffix(name)) for match in matches):
             return whole[0]
-        raise ValueError(f"{name!r} could be any of {listing(matches)}; give the full name")
+        raise ValueError(f"{shown(name)} could be any of {listing(matches)}; give the full name")
 
     def contents(self) -> str:
         """The tensors for an error message, or of many those nearest to the one last sought."""
         # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
-        shown, rest = a_few([name for name in self.entries if "tbes" not in name.split(".")], near=self._last_sought)
-        return ", ".join(f"{name:.200} {self.entries[name]}" for name in shown) + rest
+        few, rest = a_few([name for name in self.entries if "tbes" not in name.split(".")], near=self._last_sought)
+        return ", ".join(f"{shortened(name, 120)} {shortened(str(self.entries[name]), 40)}" for name in few) + rest

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import tarfile
 import zipfile
 
 import numpy as np
@@ -84,6 +85,35 @@ def test_a_bad_index_is_refused(folder, changes, message):
         ek.interop.from_checkpoint("shards", CONFIG)
 
 
+def test_a_missing_shard_is_pointed_out_without_an_index():
+    os.remove(f"shards/{INDEX}")
+    os.remove("shards/model-00002-of-00002.safetensors")
+    with pytest.warns(UserWarning, match="only 1 of 2 shards"):
+        ek.interop.from_checkpoint("shards", {"features": {"a": CONFIG["features"]["a"]}})
+
+
+@pytest.mark.parametrize("dtype", [">f2", ">f4", ">f8"])
+def test_big_endian_arrays(dtype):
+    state = {name: rows.astype(dtype) for name, rows in STATE.items()}
+    np.savez("c.npz", **state)
+    assert values(ek.interop.from_checkpoint("c.npz", CONFIG)) == [1, 30]
+    assert values(ek.interop.from_checkpoint(state, CONFIG)) == [1, 30]
+
+
+def test_an_npz_that_claims_more_than_it_holds():
+    with zipfile.ZipFile("c.npz", "w") as archive, archive.open("t.weight.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 4)})
+    with pytest.raises(ValueError, match="claims more values than it holds"):
+        ek.interop.from_checkpoint("c.npz", CONFIG)
+
+
+def test_a_tar_archive_is_named():
+    with tarfile.open("c.tar", "w") as archive:
+        archive.add("shards")
+    with pytest.raises(ValueError, match="a tar archive; unpack it first"):
+        ek.interop.from_checkpoint("c.tar", CONFIG)
+
+
 def test_convert_does_not_write_over_a_shard(capsys):
     assert main(["convert", "shards", "shards/model-00001-of-00002.safetensors", "--config", "c.toml"]) == 1
     assert "is also an input" in capsys.readouterr().err
@@ -128,8 +158,9 @@ def test_a_wrapper_around_one_part_does_not_settle_an_ambiguity():
 
 def test_tied_weights_are_one_table(capsys):
     save_file({"m.t.weight": T}, "tied", {"m.u.weight": "m.t.weight", "format": "pt"})
-    for source in ["tied", {"t.weight": T, "u.weight": T[:]}]:
-        engine = ek.interop.from_checkpoint(source, CONFIG)
+    with pytest.warns(UserWarning, match="does not store 'm.u.weight'"):
+        from_file = ek.interop.from_checkpoint("tied", CONFIG)
+    for engine in [from_file, ek.interop.from_checkpoint({"t.weight": T, "u.weight": T[:]}, CONFIG)]:
         assert list(engine.tables) == ["t"] and values(engine) == [1, 3]
     assert main(["inspect", "tied"]) == 0 and "tied to m.t.weight" in capsys.readouterr().out
     assert values(ek.interop.from_checkpoint({"t.weight": T[:3], "u.weight": T[::2]}, CONFIG)) == [1, 5]
