@@ -14,7 +14,7 @@ cdef list check_batches(batches):
             odd = next(key for key in first_keys + keys if key in odd_keys)
             raise ValueError(
                 f"batches[{index}] has the keys {listing(keys, near=odd)}, but batches[0] has "
-                f"{listing(first_keys, near=odd)}; only one of them has {odd!r:.120}"
+                f"{listing(first_keys, near=odd)}; only one of them has {shown(odd)}"
             )
     return checked
 
@@ -50,7 +50,7 @@ cdef int common_kind(const Bags* parts, Py_ssize_t count, str key) except -1:
     for kind, index in first_of_kind.items():
         if Kind(kind).public_name != Kind(first_kind).public_name:
             raise TypeError(
-                f"{key!r:.120} is of the kind {Kind(kind).public_name!r} in batches[{index}], but of the kind "
+                f"{shown(key)} is of the kind {Kind(kind).public_name!r} in batches[{index}], but of the kind "
                 f"{Kind(first_kind).public_name!r} in batches[{first_of_kind[first_kind]}]"
             )
     cdef dict needs_kind = {}  # the first part with ids that only its own type can hold
@@ -59,7 +59,7 @@ cdef int common_kind(const Bags* parts, Py_ssize_t count, str key) except -1:
             needs_kind.setdefault(parts[index].kind, index)
     if len(needs_kind) == 2:
         raise ValueError(
-            f"{key!r:.120} has negative ids in batches[{needs_kind[SIGNED_IDS]}] and ids of 2**63 or more in "
+            f"{shown(key)} has negative ids in batches[{needs_kind[SIGNED_IDS]}] and ids of 2**63 or more in "
             f"batches[{needs_kind[UNSIGNED_IDS]}]; no 64-bit integer type holds both"
         )
     return next(iter(needs_kind), SIGNED_IDS)

@@ -19,6 +19,7 @@ from .jagged cimport Jagged, Origin, Selection, view
 import numpy as np
 
 from .._checks import coerce
+from .._checks.brevity import shown
 from .._checks.names import listing
 from .builders import with_kinds
 from .kinds import Kind

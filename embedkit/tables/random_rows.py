@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import normals
 from .._native.runtime.arrays import as_integers, check_apart, check_out
@@ -17,9 +18,9 @@ LARGEST_STD = 1e37  # no value lies more than 7.6 deviations from zero, so all f
 def check_std(std: object, what: str = "std") -> float:
     """A standard deviation that `random_rows` can use."""
     if isinstance(std, bool) or not isinstance(std, Real):
-        raise TypeError(f"{what} must be a number, not {std!r:.80}")
+        raise TypeError(f"{what} must be a number, not {shown(std)}")
     if not 0 <= float(std) <= LARGEST_STD:
-        raise ValueError(f"{what} must be from 0 to {LARGEST_STD:g}, not {std}")
+        raise ValueError(f"{what} must be from 0 to {LARGEST_STD:g}, not {shown(std)}")
     return float(std)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import softmax
 from .._native.runtime.arrays import as_integers, loan_of
@@ -94,7 +95,7 @@ def _check_shapes(queries: Array, items: Array) -> None:
 
 def _temperature(value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"temperature must be a number, not {value!r:.80}")
+        raise TypeError(f"temperature must be a number, not {shown(value)}")
     temperature = float(value)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
@@ -119,7 +120,7 @@ def _id_numbers(ids: Any) -> Array:
         return as_integers(ids, "ids")
     if not all(is_text):
         place = is_text.index(False)
-        raise TypeError(f"ids[{place}] is {texts[place]!r:.80}, but ids[{is_text.index(True)}] is text")
+        raise TypeError(f"ids[{place}] is {shown(texts[place])}, but ids[{is_text.index(True)}] is text")
     numbers: dict[str | bytes, int] = {}
     return np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
 
