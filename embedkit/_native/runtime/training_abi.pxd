@@ -23,21 +23,23 @@ cdef struct Term:  # one id's part:  the gradient of `row` += weight * sources[s
     float weight
 
 
-cdef struct Gradient:  # of one table. kernels/backward/terms.pxi draws it
+cdef struct Gradient:  # of one table, or a share of that for one thread. kernels/backward/terms.pxi draws it
     Rows table
     const Use* uses
     int64_t use_count
     bint wanted  # if not, its uses are only checked and given their weights' gradients
     const uint8_t* fixed  # a bit for each row, lowest first, which is set if the row gets no gradient; or NULL
     float* sources  # `source_pitch` floats apart
+    uint32_t first_source  # the number of its first use's first source
     Term* terms  # one for each id, and then TERMS_AHEAD that are only read for prefetching
     Term* spare  # as many
     int64_t term_count
-    # The results of `collect`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
-    uint32_t* starts
-    int64_t row_count
     float largest_square  # among its sources
     float largest_weight
+    # The results of `sort`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
+    uint32_t* starts
+    int64_t row_count
+    int64_t rows_before  # the distinct rows in the table's earlier shares
 
 
 cdef enum:  # in the order of descriptors.RULES
@@ -76,8 +78,9 @@ cdef struct Softmax:  # one call of softmax_loss. kernels/softmax/softmax.pxi ex
 
 
 cdef struct TrainingKernels:
-    int64_t (*collect)(Gradient*, void* scratch) noexcept nogil
-    # Distinct rows first..last of a collected gradient.
+    int64_t (*collect)(Gradient*, void* scratch) noexcept nogil  # checks the uses, and makes their terms and sources
+    void (*sort)(Gradient*) noexcept nogil  # brings each row's terms together
+    # Distinct rows first..last of a sorted gradient.
     int64_t (*update)(const Gradient*, const Update*, int64_t first, int64_t last, void* scratch) noexcept nogil
     # One block's losses and gradients. It leaves `softmax_block_floats` in `memory` for `softmax_items`.
     int64_t (*softmax_queries)(const Softmax*, int64_t block, float* memory, void* scratch) noexcept nogil

@@ -11,5 +11,5 @@ include "../softmax/products.pxi"
 include "../softmax/softmax.pxi"
 
 cdef TrainingKernels training_kernels = TrainingKernels(
-    collect=collect, update=update, softmax_queries=softmax_queries, softmax_items=softmax_items
+    collect=collect, sort=sort_gradient, update=update, softmax_queries=softmax_queries, softmax_items=softmax_items
 )

@@ -60,3 +60,8 @@ cdef void find_distinct_rows(Gradient* gradient) noexcept nogil:
         previous = terms[i].row
     starts[rows] = <uint32_t>count
     gradient.starts, gradient.row_count = starts, rows
+
+
+cdef void sort_gradient(Gradient* gradient) noexcept nogil:
+    sort_terms(gradient)
+    find_distinct_rows(gradient)

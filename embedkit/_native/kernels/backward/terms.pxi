@@ -190,7 +190,7 @@ cdef void leave_out_fixed_rows(Gradient* gradient) noexcept nogil:
 cdef int64_t collect(Gradient* gradient, void* scratch) noexcept nogil:
     cdef Term* terms = gradient.terms
     cdef const Use* use
-    cdef uint32_t first_source = 0
+    cdef uint32_t first_source = gradient.first_source
     cdef int64_t index
     for index in range(gradient.use_count):
         use = gradient.uses + index
@@ -202,9 +202,6 @@ cdef int64_t collect(Gradient* gradient, void* scratch) noexcept nogil:
             find_weight_grads(use, terms, gradient.sources, <float*>scratch)
         terms += use.bags.end - use.bags.begin
         first_source += <uint32_t>source_count(use)
-    if gradient.wanted:
-        if gradient.fixed != NULL:
-            leave_out_fixed_rows(gradient)
-        sort_terms(gradient)
-        find_distinct_rows(gradient)
+    if gradient.wanted and gradient.fixed != NULL:
+        leave_out_fixed_rows(gradient)
     return 0

@@ -211,8 +211,8 @@ cdef inline int64_t update_rows(
             find_rowwise_rates(rates, &update, rows, count, scratch, dim)
         for i in range(count):
             if rule == WRITE_OUT:
-                update.rows[first + i] = rows[i]
-                memcpy(update.state[0] + (first + i) * dim, scratch + i * pitch, 4 * dim)
+                update.rows[gradient.rows_before + first + i] = rows[i]
+                memcpy(update.state[0] + (gradient.rows_before + first + i) * dim, scratch + i * pitch, 4 * dim)
             else:
                 step_row(&gradient.table, &update, rows[i], scratch + i * pitch, rates[i], widened, rule)
         first += count
@@ -224,13 +224,14 @@ cdef int64_t assign_rows(
 ) noexcept nogil:
     """Store the values that an optimizer outside the kernels has worked out."""
     cdef const Rows* table = &gradient.table
+    cdef const float* values = update.state[0] + gradient.rows_before * table.dim
     cdef int64_t j
     memset(widened, 0, 4 * source_pitch(table.dim))
     for j in range(first, last):
         if table.format == FLOAT32:
-            memcpy(<void*>address_of(table, row_at(gradient, j)), update.state[0] + j * table.dim, 4 * table.dim)
+            memcpy(<void*>address_of(table, row_at(gradient, j)), values + j * table.dim, 4 * table.dim)
         else:
-            memcpy(widened, update.state[0] + j * table.dim, 4 * table.dim)
+            memcpy(widened, values + j * table.dim, 4 * table.dim)
             write_rounded(table, row_at(gradient, j), widened, update.noise)
     return 0
 
