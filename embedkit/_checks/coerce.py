@@ -48,6 +48,8 @@ def array(value: Any, what: str) -> Array:
     if hasattr(value, "filled"):
         refuse_masked([value], what)
     extensions.check_column(value, what)
+    if type(getattr(value, "dtype", None)).__name__ in ("Int128", "UInt128"):  # Polars', which NumPy lacks
+        value = np.array(value.to_list(), object)
     try:
         values = np.asarray(value)
     except ValueError as error:

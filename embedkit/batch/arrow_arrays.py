@@ -31,6 +31,15 @@ def _is_list(kind: Any) -> bool:
     return str(kind).partition("<")[0] in _LISTS
 
 
+def _with_offsets(texts: Any) -> Any:
+    """Binary values of a fixed size as ordinary ones. pyarrow 15 crashes when it casts a slice of them."""
+    pa = pyarrow()
+    offsets = np.arange(texts.offset, texts.offset + len(texts) + 1, dtype=np.int64) * texts.type.byte_width
+    validity = texts.is_valid().buffers()[1] if texts.null_count else None
+    data = texts.buffers()[1] or pa.py_buffer(b"")
+    return pa.Array.from_buffers(pa.large_binary(), len(texts), [validity, pa.py_buffer(offsets), data])
+
+
 def _plain(array: Any) -> Any:
     """The array without encodings, except a dictionary of text, which is hashed where it lies."""
     pa = pyarrow()
@@ -44,7 +53,7 @@ def _plain(array: Any) -> Any:
         return _plain(array.storage)
     if isinstance(array, pa.DictionaryArray) and not _is_text(array.type.value_type):
         return _plain(array.dictionary_decode())
-    return array.cast(pa.binary()) if pa.types.is_fixed_size_binary(array.type) else array
+    return _with_offsets(array) if pa.types.is_fixed_size_binary(array.type) else array
 
 
 def _chunks(column: Any) -> Iterator[tuple[Any, Any]]:

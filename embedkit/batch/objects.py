@@ -43,7 +43,11 @@ def to_arrow(cells: Any, what: str, *, nan_is_null: bool) -> Any:
         array = pa.array(cells, from_pandas=nan_is_null)
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
         return None
-    leaves = array.values if isinstance(array, pa.ListArray) else array
+    leaves = array
+    if isinstance(array, pa.ListArray):
+        leaves, first_bag = array.values, next((cell for cell in cells if hasattr(cell, "__len__")), None)
+        if isinstance(first_bag, np.ndarray) and not first_bag.dtype.isnative:
+            return None  # pyarrow 15 ignores the byte order of an array that is a cell
     if pa.types.is_temporal(leaves.type) and not is_typed:
         return array if are_times(leaf_types(cells) - null_types() - {float, np.ndarray}) else None
     if nan_is_null and pa.types.is_floating(leaves.type) and np.isnan(leaves.drop_null()).any():

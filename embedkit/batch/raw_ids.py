@@ -1,11 +1,13 @@
 """A column's values as they are before hashing, for the code that builds a vocabulary."""
 
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks.coerce import Array
 from . import arrow_arrays, lists, sources
+from .arrow import is_a
 from .kinds import AsNumbers, Kind
 from .reading import id_column
 
@@ -29,6 +31,9 @@ def flat_values(column: Any, what: str) -> FlatValues:
 
     A column without any value gives an empty array of integers.
     """
+    if (is_a(column, "pandas", "Series") or is_a(column, "polars", "Series")) and find_spec("pyarrow") is None:
+        column = sources.of_bag(column, what)  # a vocabulary is built once, so Python's objects will do
+        column = column if isinstance(column, list) else np.asarray(column)
     source = sources.of_column(column, what, nan_is_null=True)
     read, nulls = id_column(source, what, AsNumbers.NEVER), 0
     if read.nulls is not None:

@@ -61,6 +61,8 @@ def _from_pandas(series: Any, what: str) -> Any:
 def _from_pandas_alone(column: Any, what: str, nan_is_null: bool) -> Any:
     """A Series, an Index or an array outside a frame needs pyarrow only where NumPy would lose its meaning."""
     pandas = sys.modules["pandas"]
+    if isinstance(column, pandas.MultiIndex):
+        return column.tolist()
     _check_pandas(column, what)
     series, dtype = pandas.Series(column, dtype=column.dtype, copy=False), column.dtype
     if isinstance(series.dtype, np.dtype):
@@ -73,14 +75,16 @@ def _from_pandas_alone(column: Any, what: str, nan_is_null: bool) -> Any:
     return values.tolist() if _holds_objects(values) else values
 
 
-def _narrowed(series: Any, what: str) -> Any:
-    """A Polars series without 128-bit integers, which Arrow lacks."""
+def _exportable(series: Any, what: str) -> Any:
+    """A Polars series in a type that reaches pyarrow with its meaning. Arrow has no 128-bit integers."""
     polars, leaf, depth = sys.modules["polars"], series.dtype, 0
     while hasattr(leaf, "inner"):
         leaf, depth = leaf.inner, depth + 1
     if leaf.is_nested() or depth > 1:
         kind = shortened(str(series.dtype), 200)
         raise TypeError(f"{what} holds {kind}, not text, numbers or lists of numbers or text")
+    if isinstance(series.dtype, polars.Array) and not leaf.is_numeric():
+        return series.cast(polars.List(leaf))  # Polars 1.3 exports an Array of dates or enums as their codes
     if str(leaf) not in ("Int128", "UInt128"):
         return series
     for narrow in (polars.Int64, polars.UInt64):
@@ -98,7 +102,7 @@ def _from_polars(columns: Sequence[Any], places: Sequence[str]) -> list[Any]:
     for series, what in zip(columns, places, strict=True):
         extensions.check_column(series, what)
         if series.dtype != polars.Object:
-            typed[series.name] = _narrowed(series, what)
+            typed[series.name] = _exportable(series, what)
     frame = polars.DataFrame(typed)
     # Polars holds text as views, which pyarrow 15 lacks. `to_arrow` copies it to plain strings.
     arrays = iter((pa.table(frame) if hasattr(pa, "string_view") else frame.to_arrow()).columns)
@@ -131,7 +135,7 @@ def of_column(column: Any, what: str, *, nan_is_null: bool = False) -> Any:
 
 
 def of_bag(bag: Any, what: str) -> Any:
-    """One bag that is another library's array, as a list wherever NumPy would misread it."""
+    """Another library's array, as a list wherever NumPy would misread it. pandas and Polars need no pyarrow here."""
     if _is_pandas(bag):
         _check_pandas(bag, what)
         return bag.tolist() if _holds_objects(bag) or np.any(bag.isna()) else bag

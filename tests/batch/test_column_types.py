@@ -3,6 +3,7 @@
 import datetime as dt
 import tracemalloc
 import uuid
+from contextlib import suppress
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -195,7 +196,8 @@ def in_containers(column):
     elif isinstance(column, pl.Series):
         yield column, pl.DataFrame, False
         yield column.implode(), pl.DataFrame, True
-        yield column.implode().list.to_array(2), pl.DataFrame, True
+        with suppress(pl.exceptions.InvalidOperationError):  # older versions have no Array of Categorical
+            yield column.implode().list.to_array(2), pl.DataFrame, True
     elif isinstance(column, np.ndarray):
         yield from [(column, dict, False), (column[None], dict, True), ([column], dict, True)]
         if column.dtype.kind in "iufMmcb" and column.dtype.isnative:
@@ -292,6 +294,15 @@ def test_bags_that_are_other_libraries_arrays(series, values):
     assert (unpacked(flat.values), flat.lengths.tolist(), flat.nulls_in_lists) == (values[:1] * 2, [1, 1], 1)
 
 
+@pytest.mark.skipif(not hasattr(pl, "Int128"), reason="needs a later Polars")
+def test_128_bit_integers_as_an_array_of_ids():
+    assert ek.Batch(["k"], pl.Series(HUGE.values, dtype=pl.Int128), [0, 2]).ids.tolist() == list(HUGE.values)
+
+
+def test_a_multi_index_has_a_bag_in_each_entry():
+    assert as_lists(ek.Batch.from_lists({"k": pd.MultiIndex.from_tuples([(1, 2), (3, 4)])})) == [[1, 2], [3, 4]]
+
+
 def test_a_bytearray_is_one_text():
     assert ek.Batch.from_lists({"k": [bytearray(b"ab")]}).ids.tolist() == [hashing.of_text(b"ab")]
 
@@ -352,16 +363,17 @@ def test_one_long_text_does_not_widen_the_others(form):
     assert len(flat.lengths) == 20_001 and peak < 3e6
 
 
-def test_lists_and_numpy_need_no_pyarrow(python):
+def test_flat_values_need_no_pyarrow(python):
     code = """
         import sys
         sys.modules["pyarrow"] = None
-        import numpy as np
+        import numpy as np, pandas as pd, polars as pl
         from embedkit.batch.raw_ids import flat_values
-        for column in (["a", float("nan"), ["bc"]], np.array(["a", "bc"])):
+        texts = ["a", "bc"]
+        for column in (["a", float("nan"), ["bc"]], np.array(texts), pd.Series(texts), pl.Series(texts)):
             print(flat_values(column, "k").values.data.tobytes().decode())
     """
-    assert python(code).split() == ["abc", "abc"]
+    assert python(code).split() == ["abc"] * 4
 
 
 LONG = "x" * 100_000
