@@ -123,7 +123,7 @@ def integers(value: Any, what: str) -> Array:
         return np.empty(values.shape, np.int64)
     if kind == "O" or (values.dtype == np.float64 and isinstance(value, list | tuple)):
         # NumPy turns a list of small and very large integers into floats.
-        objects = np.array(value, object)
+        objects = values if kind == "O" else np.array(value, object)
         items = objects.ravel().tolist()
         if set(map(type, items)) == {int} and min(items) >= 0 and 2**63 <= max(items) < 2**64:
             return objects.astype(np.uint64)  # hashes, which need no look at each item in Python
