@@ -43,10 +43,13 @@ cdef inline void multiply_tile(const Product* product, int64_t row, int64_t colu
     if product.adds:
         for i in range(rows):
             for k in range(width):
-                totals[i][k] = vadd(totals[i][k], vload_f32(out + i * pitch + k * LANES))
-    for i in range(rows):
-        for k in range(width):
-            vstore_f32(out + i * pitch + k * LANES, totals[i][k])
+                vstore_f32(out + k * LANES, vadd(totals[i][k], vload_f32(out + k * LANES)))
+            out += pitch
+    else:
+        for i in range(rows):
+            for k in range(width):
+                vstore_f32(out + k * LANES, totals[i][k])
+            out += pitch
 
 
 cdef inline void multiply_strip(const Product* product, int64_t rows, int64_t column, int width) noexcept nogil:
