@@ -22,6 +22,7 @@ from .lookup cimport describe
 
 import numpy as np
 
+from ..runtime.pages import HUGE_PAGE, zeros_on_huge_pages
 from . import descriptors
 
 cnp.import_array()
@@ -167,6 +168,7 @@ cdef class Backward:
     cdef readonly ndarray memory
     cdef int threads
     cdef int64_t widest
+    cdef int64_t batch_count  # that it has been given
     cdef bint collected
 
     def __init__(self, threads):
@@ -252,6 +254,16 @@ cdef class Backward:
             self.widest = max(self.widest, gradient.table.dim)
         return size
 
+    cdef int make_room(self) except -1:
+        """Huge pages are slower to get than what malloc has at hand, so they wait until a second batch comes."""
+        cdef int64_t size = self.lay_out()
+        self.batch_count += 1
+        if size > self.memory.shape[0] or (self.batch_count == 2 and size >= HUGE_PAGE):
+            shape, dtype = (max(size + size // 8, self.memory.shape[0]),), self.memory.dtype
+            self.memory = aligned_empty(shape, dtype) if self.batch_count == 1 else zeros_on_huge_pages(shape, dtype)
+            self.lay_out()
+        return 0
+
     cdef bint run_collection(self, Team team) except -1:
         """Collect and sort every table. Returns False for bad input."""
         cdef int64_t index
@@ -283,10 +295,7 @@ cdef class Backward:
             total_bytes += bytes_written(self.call.tables + index)
         cdef Team team = team_for(self.threads, total_bytes / <double>BYTES_PER_NANOSECOND)
         self.choose_splits(total_bytes, team.threads)
-        cdef int64_t size = self.lay_out()
-        if size > self.memory.shape[0]:
-            self.memory = aligned_empty((size + size // 8,), self.memory.dtype)
-            self.lay_out()
+        self.make_room()
         if not self.run_collection(team):
             return None
         self.collected, counts = True, [0] * len(tables)
