@@ -22,7 +22,7 @@ from .ops import (
 from .plugins.hooks import hookimpl
 from .plugins.protocols import Backend, Processor, ProcessorState
 from .plugins.registry import make_processor
-from .search import score, top_k
+from .search import Index, score, top_k
 from .storage.model import load, save
 from .tables.choice import choose_formats
 from .tables.table import Table, TableSpec
@@ -33,6 +33,7 @@ __all__ = [
     "Batch",
     "Engine",
     "Feature",
+    "Index",
     "Processor",
     "ProcessorState",
     "Table",

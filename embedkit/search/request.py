@@ -6,12 +6,14 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
 from .._checks.coerce import Array
+from .._native.drivers.indexing import RowCodes
 from .._native.drivers.searching import MOST_ROWS, BestRows
 from .._native.runtime.arrays import RowBlock
 from ..ops.arguments import TableArgument
 from ..tables import formats
 from ..tables.table import Table
 from .filters import Exclusions, read_filters
+from .probe import active_probe
 from .queries import METRICS, query_matrix
 
 # Places beyond the table's rows hold only padding. A search may have either this many for each query, or this many
@@ -45,30 +47,29 @@ def _check_places(k: int, count: int, source: TableArgument) -> None:
         )
 
 
-class Request:
-    """The checked arguments of `top_k`. Offer the table's rows to `best`, and then take the `results`."""
-
-    __slots__ = ("_k", "_single", "best")
-
-    def __init__(
-        self,
-        source: TableArgument,
-        queries: ArrayLike,
-        k: int,
-        metric: str,
-        exclude: Exclusions | None,
-        allow: ArrayLike | None,
-        threads: int | None,
-    ) -> None:
-        self._k = require.whole_number(k, "k", 1)
-        require.choice(metric, METRICS, "metric")
-        given = coerce.array(queries, "queries")
-        matrix, self._single = query_matrix(given, source, metric), given.ndim == 1
-        _check_places(self._k, len(matrix), source)
-        excluded, allowed = read_filters(exclude, allow, len(matrix), self._single, source)
-        rows = len(source.data)
-        self.best = BestRows(matrix, min(self._k, rows), METRICS.index(metric), rows, excluded, allowed, threads)
-
-    def results(self) -> tuple[Array, Array]:
-        rows, scores = self.best.results(self._k)
-        return (rows[0], scores[0]) if self._single else (rows, scores)
+def find_best(
+    source: TableArgument,
+    codes: RowCodes | None,
+    queries: ArrayLike,
+    k: int,
+    metric: str,
+    exclude: Exclusions | None,
+    allow: ArrayLike | None,
+    threads: int | None,
+) -> tuple[Array, Array]:
+    """`top_k`, for a table that may be the sorted rows of an index with these `codes`."""
+    k = require.whole_number(k, "k", 1)
+    require.choice(metric, METRICS, "metric")
+    given = coerce.array(queries, "queries")
+    matrix, single, table_rows = query_matrix(given, source, metric), given.ndim == 1, len(source.data)
+    _check_places(k, len(matrix), source)
+    excluded, allowed = read_filters(exclude, allow, len(matrix), single, source)
+    arguments = matrix, min(k, table_rows), METRICS.index(metric), table_rows, excluded, allowed, threads, codes
+    probe = active_probe.get()
+    best = BestRows(*arguments) if probe is None else BestRows(*arguments, *probe.settings())
+    for first_row, block in stretches(source):
+        best.search(block, first_row)
+    if probe is not None:
+        probe.scored += best.scored
+    rows, scores = best.results(k)
+    return (rows[0], scores[0]) if single else (rows, scores)

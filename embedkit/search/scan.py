@@ -10,7 +10,7 @@ from ..ops.arguments import TableArgument, checked_output
 from ..tables.table import Table
 from .filters import Exclusions, own_offsets
 from .queries import query_matrix
-from .request import Request, searchable, stretches
+from .request import find_best, searchable
 
 
 def top_k(
@@ -53,11 +53,7 @@ def top_k(
         >>> rows.tolist(), scores.tolist()
         ([1, 0, -1], [2.0, 1.0, -inf])
     """
-    source = searchable(table)
-    request = Request(source, queries, k, metric, exclude, allow, threads)
-    for first_row, block in stretches(source):
-        request.best.search(block, first_row)
-    return request.results()
+    return find_best(searchable(table), None, queries, k, metric, exclude, allow, threads)
 
 
 def score(

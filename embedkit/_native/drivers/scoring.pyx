@@ -5,17 +5,17 @@ from libc.stdint cimport int64_t
 from numpy cimport ndarray
 
 from ..isa.selected cimport kernels_for
-from ..runtime.abi cimport CACHE_LINE, Bags, Rows
+from ..runtime.abi cimport Bags, Rows
 from ..runtime.arrays cimport RowBlock, aligned_empty, bags_of, data_of
-from ..runtime.search_abi cimport Queries, score_scratch_bytes
+from ..runtime.search_abi cimport Queries, padded_width, score_scratch_bytes
 from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
 
 cnp.import_array()
 
 
 cdef ndarray padded(ndarray queries):
-    cdef int64_t dim = queries.shape[1], line = CACHE_LINE // 4
-    result = aligned_empty((queries.shape[0], (dim + line - 1) // line * line), queries.dtype)
+    cdef int64_t dim = queries.shape[1]
+    result = aligned_empty((queries.shape[0], padded_width(dim)), queries.dtype)
     result[:, :dim] = queries
     result[:, dim:] = 0
     return result

@@ -1,5 +1,6 @@
 from ..._checks.coerce import Array
 from ..runtime.arrays import RowBlock
+from .indexing import RowCodes
 
 MOST_ROWS: int
 
@@ -13,6 +14,12 @@ class BestRows:
         excluded: tuple[Array, Array] | None,
         allowed: Array | None,
         threads: int | None,
+        codes: RowCodes | None,
+        path: int | None = None,
+        byte_dot: bool = True,
+        bound_factor: float = 1,
     ) -> None: ...
+    @property
+    def scored(self) -> int: ...
     def search(self, stretch: RowBlock, first_row: int) -> None: ...
     def results(self, places: int) -> tuple[Array, Array]: ...

@@ -7,6 +7,8 @@ What a step costs depends on the scores, which no estimate foresees. So the thre
 Python after each turn, for it to act on Ctrl-C.
 """
 
+import math
+
 import numpy as np
 
 cimport numpy as cnp
@@ -19,9 +21,15 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from ..isa.selected cimport kernels_for
 from ..runtime.arrays cimport RowBlock, data_of
 from ..runtime.ranks cimport holds_row, row_of, score_of
-from ..runtime.search_abi cimport SCORED_ROWS, TopK, score_scratch_bytes
+from ..runtime.search_abi cimport (
+    L2, MOST_SCREENED_DIM, SCORED_ROWS, SearchFunction, SearchKernels, TopK, score_scratch_bytes, screen_scratch,
+)
+from ..runtime.search_tuning cimport *
 from ..runtime.threads cimport Part, Team, check_threads, run_parts, team_for
+from .indexing cimport RowCodes
 from .scoring cimport padded, queries_of
+
+from ..isa import selected
 
 
 cdef extern from * nogil:
@@ -32,9 +40,13 @@ cdef extern from * nogil:
 
 cnp.import_array()
 
+cdef enum:  # the paths, in the order of search.probe.PATHS
+    SCAN
+    SCREEN
+    CODES
+
 cdef enum:
-    QUERIES_FOR_A_THREAD = 16  # with fewer, threads divide the rows, so that each row is unpacked only once
-    QUERIES_IN_A_GROUP = 128  # enough to repay unpacking, and few enough that their heaps stay in cache
+    SCATTERED_SPANS = 16  # at least, where their order is scattered
     SPANS_FOR_A_THREAD = 4  # at least, so that a thread that finishes early can take more
     ROWS_IN_A_STEP = 1 << 15
     # These keep a step under about a tenth of a second, even if every row enters the heaps.
@@ -46,19 +58,24 @@ cdef enum:
     TURN_NANOSECONDS = 40_000_000
 
 MOST_ROWS = 1 << 32  # a rank has this many row numbers
+cdef bint BYTE_DOT = selected.byte_dot is not None
 
 
 cdef struct Worker:  # a thread's progress, which lasts from one turn to the next
     int64_t step
     int64_t last_step  # of the job in hand
+    int64_t scored
 
 
 cdef struct Searching:
     TopK task
+    SearchFunction kernel
     int64_t query_count
     int64_t groups
     int64_t span_rows
     int64_t spans
+    int64_t first_span
+    int64_t span_stride  # from one step's span to the next, modulo `spans`
     bint own_heaps  # whether each worker has heaps of its own, and takes one step at a time instead of a whole group
     int64_t next_job
     Worker* workers
@@ -75,10 +92,11 @@ cdef inline int64_t clock_nanoseconds() noexcept nogil:
 
 
 cdef int64_t run_step(const Searching* call, const TopK* task, int64_t step, void* scratch) noexcept nogil:
-    cdef int64_t group = step // call.spans, start = step % call.spans * call.span_rows
+    cdef int64_t group = step // call.spans
+    cdef int64_t start = (call.first_span + step % call.spans * call.span_stride) % call.spans * call.span_rows
     cdef int64_t first = call.query_count * group // call.groups, last = call.query_count * (group + 1) // call.groups
     cdef int64_t stop = min(start + call.span_rows, task.table.count)
-    return kernels_for(task.table.dim).search.scan(task, first, last, start, stop, scratch)
+    return call.kernel(task, first, last, start, stop, scratch)
 
 
 cdef int64_t take_turn(const void* context, Part part) noexcept nogil:
@@ -99,36 +117,60 @@ cdef int64_t take_turn(const void* context, Part part) noexcept nogil:
         status = run_step(call, &task, worker.step, part.scratch)
         if status < 0:
             return status
-        worker.step += 1
+        worker.step, worker.scored = worker.step + 1, worker.scored + status
         if clock_nanoseconds() > deadline:
             return 1
 
 
-cdef int64_t rows_in_a_step(const Searching* call, int threads) noexcept:
+cdef int path_for(int64_t queries, int64_t rows, int64_t k, bint indexed, bint byte_dot) noexcept:
+    cdef bint enough_rows = rows >= max(<int64_t>LEAST_ROWS_TO_SCREEN, k * LEAST_ROWS_TO_SCREEN_FOR_EACH_PLACE)
+    cdef int64_t least_queries = LEAST_QUERIES_TO_SCREEN if byte_dot else LEAST_QUERIES_TO_SCREEN_WITHOUT_BYTE_DOT
+    if not enough_rows:
+        return SCAN
+    if indexed:
+        return SCREEN if queries >= LEAST_QUERIES_TO_RECODE else CODES
+    return SCREEN if queries >= least_queries else SCAN
+
+
+cdef void plan_spans(Searching* call, int threads) except *:
     cdef int64_t queries = divided_up(call.query_count, call.groups)
     cdef int64_t heap_cost = min(1 + call.task.k // SMALL_HEAP, <int64_t>LARGE_HEAP_COST)
     cdef int64_t scores = min(SCORES_IN_A_STEP // heap_cost, PRODUCTS_IN_A_STEP // call.task.table.dim)
     cdef int64_t rows = min(scores // queries, <int64_t>ROWS_IN_A_STEP)
     if call.own_heaps:
         rows = min(rows, call.task.table.count // (SPANS_FOR_A_THREAD * threads))
-    return max(1, rows // SCORED_ROWS) * SCORED_ROWS
+    # An index's rows come longest first. By distance, each would often beat all before it, so the spans are scattered.
+    cdef bint scatter = call.task.index.planes != NULL and call.task.metric == L2
+    if scatter:
+        rows = min(rows, call.task.table.count // SCATTERED_SPANS)
+    call.span_rows = max(1, rows // SCORED_ROWS) * SCORED_ROWS
+    call.spans = divided_up(call.task.table.count, call.span_rows)
+    call.first_span, call.span_stride = 0, 1
+    if scatter:
+        call.first_span, call.span_stride = call.spans // 2, call.spans * 5 // 8
+        while math.gcd(call.span_stride, call.spans) != 1:
+            call.span_stride += 1
 
 
 cdef class BestRows:
     """The best k rows for each query, among the stretches of a table that have been searched so far.
 
     `excluded` is None, or private int64 arrays: each query's rows in rising order, and their offsets. `allowed` is
-    None, or contiguous booleans of shape (table_rows,) or (queries, table_rows).
+    None, or contiguous booleans of shape (table_rows,) or (queries, table_rows). With `codes`, the one stretch must be
+    the table that they were made from. The last three arguments are those of a `search.probe.Probe`.
     """
 
     cdef Searching call
     cdef ndarray queries, allowed, ranks
     cdef tuple excluded
+    cdef RowCodes codes
     cdef Team team
+    cdef int64_t scratch_bytes
+    cdef readonly int64_t scored
 
     def __init__(
         self, ndarray queries not None, int64_t k, int metric, int64_t table_rows, tuple excluded, ndarray allowed,
-        threads,
+        threads, RowCodes codes, path=None, bint byte_dot=True, float bound_factor=1,
     ):
         cdef int64_t count = queries.shape[0], dim = queries.shape[1]
         cdef TopK* task = &self.call.task
@@ -141,29 +183,55 @@ cdef class BestRows:
             task.allowed_by_query, task.allowed_stride = <const char*>data_of(allowed), table_rows
         else:
             task.allowed = <const char*>data_of(allowed)
-
-        self.team = team_for(check_threads(threads), table_rows * (1 + dim / 24.0) * (1 + count / 3.0))
-        self.team.parts = self.team.threads
+        if codes is not None:
+            self.codes, task.index = codes, codes.codes
+        task.byte_dot, task.bound_factor = BYTE_DOT and byte_dot, bound_factor
         self.call.query_count = count
-        self.call.own_heaps = self.team.threads > 1 and count < QUERIES_FOR_A_THREAD * self.team.threads
-        cdef int64_t sharers = 1 if self.call.own_heaps else self.team.threads
-        cdef int64_t group = max(1, min(<int64_t>QUERIES_IN_A_GROUP, PRODUCTS_IN_A_STEP // (SCORED_ROWS * dim)))
-        self.call.groups = divided_up(count, group * sharers) * sharers
+        if dim > MOST_SCREENED_DIM or (path == CODES and codes is None):
+            path = SCAN
+        elif path is None:
+            path = path_for(count, table_rows, k, codes is not None, task.byte_dot)
+        self.share_work(path, table_rows, dim, check_threads(threads))
         task.heap_stride = k * (self.team.threads if self.call.own_heaps else 1)
         self.ranks = np.zeros((count, task.heap_stride), np.uint64)
         task.heaps = <uint64_t*>data_of(self.ranks)
+
+    cdef void share_work(self, int path, int64_t rows, int64_t dim, int threads) noexcept:
+        """Choose the kernel, the team and the groups of queries."""
+        cdef Searching* call = &self.call
+        cdef const SearchKernels* kernels = &kernels_for(dim).search
+        cdef int64_t count = call.query_count, group = QUERIES_IN_A_SCAN, least_for_a_thread
+        cdef double passes  # the cost, in scans for one query
+        if path == SCAN:
+            call.kernel, least_for_a_thread, passes = kernels.scan, QUERIES_FOR_A_SCANNING_THREAD, 1 + count / 3.0
+        elif path == SCREEN:
+            call.kernel, least_for_a_thread, passes = kernels.screen, QUERIES_FOR_A_SCREENING_THREAD, 3 + count / 12.0
+            group = QUERIES_IN_A_SCREEN
+        else:
+            call.kernel, least_for_a_thread, passes = kernels.search_index, QUERIES_FOR_AN_INDEX_THREAD, count / 5.0
+        self.team = team_for(threads, rows * (1 + dim / 24.0) * passes)
+        self.team.parts = self.team.threads
+        call.own_heaps = self.team.threads > 1 and count < least_for_a_thread * self.team.threads
+        cdef int64_t sharers = 1 if call.own_heaps else self.team.threads
+        group = max(1, min(group, PRODUCTS_IN_A_STEP // (SCORED_ROWS * dim)))
+        call.groups = divided_up(count, group * sharers) * sharers
+        if path == SCAN:
+            self.scratch_bytes = score_scratch_bytes(call.task.queries, True)
+        else:
+            self.scratch_bytes = screen_scratch(call.task.queries, min(group, count)).end
 
     def search(self, RowBlock stretch not None, int64_t first_row):
         if not cnp.PyArray_SIZE(self.ranks):
             return
         cdef Searching* call = &self.call
         call.task.table, call.task.first_row = stretch.rows, first_row
-        call.span_rows = rows_in_a_step(call, self.team.threads)
-        call.spans = divided_up(stretch.rows.count, call.span_rows)
+        plan_spans(call, self.team.threads)
         cdef bytearray workers = bytearray(self.team.threads * sizeof(Worker))
         call.workers, call.next_job = <Worker*><char*>workers, 0
-        while run_parts(take_turn, call, self.team, score_scratch_bytes(call.task.queries, True)):
+        while run_parts(take_turn, call, self.team, self.scratch_bytes):
             PyErr_CheckSignals()
+        for thread in range(self.team.threads):
+            self.scored += call.workers[thread].scored
 
     def results(self, int64_t places):
         """The rows and their scores, best first, in this many columns."""

@@ -5,6 +5,9 @@
 #define TILE_VECTORS 8
 #define SUM_TILE_VECTORS 13
 #define MASKED_TAILS 0
+#define CODE_TILE_VECTORS 2
+#define HAS_BYTE_DOT 0
+#define BYTE_DOT_TOP 127
 
 typedef __m256 vec;
 typedef __m256 mask;
@@ -171,6 +174,20 @@ EK_INLINE void vstore_four_codes(void *p, const vec *a, int bits) {
     if (bits == 4) { _mm_storeu_si128(p, pairs); return; }
     pairs = _mm_maddubs_epi16(pairs, _mm_set1_epi16(1 | 16 << 8));
     _mm_storel_epi64(p, _mm_packus_epi16(pairs, pairs));
+}
+
+typedef int32_t ints __attribute__((vector_size(32)));
+
+EK_INLINE ints iload(const void *p) { return (ints)_mm256_loadu_si256(p); }
+EK_INLINE ints isplat(const void *p) { return (ints)_mm256_set1_epi32(u32_at(p)); }
+EK_INLINE ints ilow_halves(ints a) { return a & 0x0F0F0F0F; }
+EK_INLINE ints ihigh_halves(ints a) { return ilow_halves(a >> 4); }
+EK_INLINE vec vfrom_ints(ints a) { return _mm256_cvtepi32_ps((__m256i)a); }
+
+EK_INLINE ints idot_eight(ints totals, ints a, ints b, ints c, ints d, int byte_dot) {
+    __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b),
+                                     _mm256_maddubs_epi16((__m256i)c, (__m256i)d));
+    return totals + (ints)_mm256_madd_epi16(fours, _mm256_set1_epi16(1));
 }
 
 typedef uint64_t words __attribute__((vector_size(32)));

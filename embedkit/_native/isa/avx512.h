@@ -5,6 +5,9 @@
 #define TILE_VECTORS 16
 #define SUM_TILE_VECTORS 16
 #define MASKED_TAILS 1
+#define CODE_TILE_VECTORS 4
+#define HAS_BYTE_DOT 1
+#define BYTE_DOT_TOP 255
 
 typedef __m512 vec;
 typedef __mmask16 mask;
@@ -176,6 +179,27 @@ EK_INLINE void store_prefix(void *p, chunk whole, prefix wanted, int size) {
     if (size == 64) _mm512_mask_storeu_epi8(p, wanted.bytes, whole.bytes);
     else if (size == 32) _mm256_mask_storeu_epi8(p, wanted.bytes, _mm512_castsi512_si256(whole.bytes));
     else _mm_mask_storeu_epi8(p, wanted.bytes, _mm512_castsi512_si128(whole.bytes));
+}
+
+typedef int32_t ints __attribute__((vector_size(64)));
+
+EK_INLINE ints iload(const void *p) { return (ints)_mm512_loadu_si512(p); }
+EK_INLINE ints isplat(const void *p) { return (ints)_mm512_set1_epi32(u32_at(p)); }
+EK_INLINE ints ilow_halves(ints a) { return a & 0x0F0F0F0F; }
+EK_INLINE ints ihigh_halves(ints a) { return ilow_halves(a >> 4); }
+EK_INLINE vec vfrom_ints(ints a) { return _mm512_cvtepi32_ps((__m512i)a); }
+
+/* VNNI is written in assembly, so that one build of the body serves CPUs with and without it. It is volatile so that
+ * the compiler never moves it out of the branch that checked for it. */
+EK_INLINE ints idot_eight(ints totals, ints a, ints b, ints c, ints d, int byte_dot) {
+    if (byte_dot) {
+        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(a), "v"(b));
+        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(c), "v"(d));
+        return totals;
+    }
+    __m512i fours = _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b),
+                                     _mm512_maddubs_epi16((__m512i)c, (__m512i)d));
+    return totals + (ints)_mm512_madd_epi16(fours, _mm512_set1_epi16(1));
 }
 
 typedef uint64_t words __attribute__((vector_size(64)));

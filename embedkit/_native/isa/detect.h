@@ -14,7 +14,10 @@ static int cpu_has_avx512(void) {
     return cpu_has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+static int cpu_has_vnni(void) { return cpu_has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #else
+static int cpu_has_vnni(void) { return 0; }
 static int cpu_has_avx2(void) { return 0; }
 static int cpu_has_avx512(void) { return 0; }
 #endif
@@ -23,4 +26,14 @@ static int cpu_has_avx512(void) { return 0; }
 static int cpu_has_neon(void) { return 1; }
 #else
 static int cpu_has_neon(void) { return 0; }
+#endif
+
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+static int cpu_has_sdot(void) { return 1; }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static int cpu_has_sdot(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#else
+static int cpu_has_sdot(void) { return 0; }
 #endif

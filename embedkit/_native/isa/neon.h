@@ -5,6 +5,9 @@
 #define TILE_VECTORS 8
 #define SUM_TILE_VECTORS 13
 #define MASKED_TAILS 0
+#define CODE_TILE_VECTORS 2
+#define HAS_BYTE_DOT 1
+#define BYTE_DOT_TOP 127
 
 typedef struct { float32x4_t low, high; } vec;
 typedef struct { uint32x4_t low, high; } mask;
@@ -130,6 +133,37 @@ EK_INLINE uint64_t join_codes(float32x4_t a, int bits) {
 EK_INLINE void vstore_codes(void *p, vec a, int bits) {
     uint64_t codes = join_codes(a.low, bits) | join_codes(a.high, bits) << 4 * bits;
     memcpy(p, &codes, bits);
+}
+
+typedef struct { int32x4_t low, high; } ints;
+
+EK_INLINE ints iload(const void *p) {
+    return (ints){vreinterpretq_s32_u8(vld1q_u8(p)), vreinterpretq_s32_u8(vld1q_u8((const uint8_t *)p + 16))};
+}
+
+EK_INLINE ints isplat(const void *p) { return (ints){vdupq_n_s32(u32_at(p)), vdupq_n_s32(u32_at(p))}; }
+EK_INLINE ints ilow_halves(ints a) { return (ints){a.low & 0x0F0F0F0F, a.high & 0x0F0F0F0F}; }
+EK_INLINE int32x4_t high_halves(int32x4_t a) { return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(a), 4)); }
+EK_INLINE ints ihigh_halves(ints a) { return (ints){high_halves(a.low), high_halves(a.high)}; }
+EK_INLINE vec vfrom_ints(ints a) { return (vec){vcvtq_f32_s32(a.low), vcvtq_f32_s32(a.high)}; }
+
+/* sdot is written in assembly, so that one build of the body serves CPUs with and without it. It is volatile so that
+ * the compiler never moves it out of the branch that checked for it. */
+EK_INLINE int32x4_t dot_eight(int32x4_t totals, int8x16_t a, int8x16_t b, int8x16_t c, int8x16_t d, int byte_dot) {
+    if (byte_dot) {
+        __asm__ volatile(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(totals) : "w"(a), "w"(b));
+        __asm__ volatile(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(totals) : "w"(c), "w"(d));
+        return totals;
+    }
+    int16x8_t low = vmlal_s8(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vget_low_s8(c), vget_low_s8(d));
+    int16x8_t high = vmlal_high_s8(vmull_high_s8(a, b), c, d);
+    return vpadalq_s16(totals, vpaddq_s16(low, high));
+}
+
+EK_INLINE ints idot_eight(ints totals, ints a, ints b, ints c, ints d, int byte_dot) {
+#define DOT_HALF(half) \
+    dot_eight(totals.half, (int8x16_t)a.half, (int8x16_t)b.half, (int8x16_t)c.half, (int8x16_t)d.half, byte_dot)
+    return (ints){DOT_HALF(low), DOT_HALF(high)};
 }
 
 #include "defaults.h"

@@ -11,6 +11,9 @@
 #define TILE_VECTORS 4
 #define SUM_TILE_VECTORS 4
 #define MASKED_TAILS (LANES > 8)
+#define CODE_TILE_VECTORS 1
+#define HAS_BYTE_DOT 0
+#define BYTE_DOT_TOP 127
 
 typedef float f32x4 __attribute__((vector_size(16)));
 typedef int32_t i32x4 __attribute__((vector_size(16)));
@@ -171,6 +174,28 @@ EK_INLINE void store_codes(void *p, int quad, f32x4 a, int bits) {
 
 EK_INLINE void vstore_codes(void *p, vec a, int bits) { EACH_QUAD store_codes(p, q, vmax(a, vsplat(0)).quads[q], bits); }
 EK_INLINE void vstore_i8(void *p, vec a) { EACH_QUAD store_codes(p, q, a.quads[q], 8); }
+
+typedef int16_t i16x8 __attribute__((vector_size(16)));
+typedef uint16_t u16x8 __attribute__((vector_size(16)));
+typedef struct { i32x4 quads[LANES / 4]; } ints;
+
+EK_INLINE ints iload(const void *p) QUADWISE(ints, (i32x4)load_floats(p, q))
+EK_INLINE ints isplat(const void *p) QUADWISE(ints, (i32x4)((u32x4){0} + u32_at(p)))
+EK_INLINE ints ilow_halves(ints a) QUADWISE(ints, a.quads[q] & 0x0F0F0F0F)
+EK_INLINE ints ihigh_halves(ints a) QUADWISE(ints, a.quads[q] >> 4 & 0x0F0F0F0F)
+EK_INLINE vec vfrom_ints(ints a) QUADWISE(vec, AS(f32x4, a.quads[q]))
+
+/* In each 16-bit lane, the sum of its two products of an unsigned and a signed byte, modulo 2**16. */
+EK_INLINE u16x8 byte_products(i32x4 a, i32x4 b) {
+    u16x8 even = (u16x8)((i16x8)((u16x8)b << 8) >> 8), odd = (u16x8)((i16x8)b >> 8);
+    return ((u16x8)a & 0xFF) * even + ((u16x8)a >> 8) * odd;
+}
+
+EK_INLINE i32x4 add_halves(u16x8 a) { return ((i32x4)((u32x4)a << 16) >> 16) + ((i32x4)a >> 16); }
+
+EK_INLINE ints idot_eight(ints totals, ints a, ints b, ints c, ints d, int byte_dot)
+    QUADWISE(ints, totals.quads[q] +
+                       add_halves(byte_products(a.quads[q], b.quads[q]) + byte_products(c.quads[q], d.quads[q])))
 
 #include "defaults.h"
 #include "prefixes.h"

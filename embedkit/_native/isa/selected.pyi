@@ -1,3 +1,4 @@
 active: str
 available: tuple[str, ...]
 lanes: int
+byte_dot: str | None

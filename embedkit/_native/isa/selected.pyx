@@ -11,6 +11,8 @@ cdef extern from "isa/detect.h":
     bint cpu_has_avx512()
     bint cpu_has_avx2()
     bint cpu_has_neon()
+    bint cpu_has_vnni()
+    bint cpu_has_sdot()
 
 
 def _choose(usable):
@@ -18,6 +20,18 @@ def _choose(usable):
     if wanted not in usable:
         raise ImportError(f"EMBEDKIT_ISA is {wanted!r}, but this CPU and build can run only: {', '.join(usable)}")
     return wanted
+
+
+def _choose_byte_dot(isa):
+    """The instruction that sums products of bytes for a search, which only some CPUs with these kernels have."""
+    setting = os.environ.get("EMBEDKIT_BYTE_DOT", "").strip()
+    if setting not in ("", "0", "1"):
+        raise ImportError(f"EMBEDKIT_BYTE_DOT must be 0 or 1, not {setting!r:.80}")
+    if setting == "0":
+        return None
+    if isa == "avx512" and cpu_has_vnni():
+        return "vnni"
+    return "sdot" if isa == "neon" and cpu_has_sdot() else None
 
 
 cdef const Kernels* _kernels_of(str name) except NULL:
@@ -31,3 +45,4 @@ active = _choose(available)
 kernels = _kernels_of(active)
 narrow_kernels = _kernels_of("avx2") if active == "avx512" else kernels
 lanes = kernels.lanes
+byte_dot = _choose_byte_dot(active)

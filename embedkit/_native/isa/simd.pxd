@@ -13,6 +13,9 @@ cdef extern from * nogil:
         TILE_VECTORS  # how many totals fit in registers in any loop
         SUM_TILE_VECTORS  # the same in a sum of floats, which needs few other registers; at most WIDEST_TILE
         MASKED_TAILS  # whether partial loads and stores are quick enough to end every row with
+        CODE_TILE_VECTORS  # how many vectors of rows meet four queries at once in a screening tile
+        HAS_BYTE_DOT  # whether some CPUs with this instruction set can sum four products of bytes in one instruction
+        BYTE_DOT_TOP  # the largest unsigned byte that such an instruction takes
 
     ctypedef struct vec:
         pass
@@ -95,6 +98,20 @@ cdef extern from * nogil:
     vec vload_half_pair(const void* p)
     vec vfirst(vec pair)
     vec vsecond(vec pair)
+
+    # LANES 32-bit lanes, each of which is one integer or four bytes.
+    ctypedef struct ints:
+        pass
+
+    ints iload(const void* p)
+    ints isplat(const void* p)  # four bytes, in every lane
+    ints ilow_halves(ints a)  # of each byte
+    ints ihigh_halves(ints a)
+    vec vfrom_ints(ints a)
+    # Adds to each lane its eight products of bytes: unsigned a with signed b, and unsigned c with signed d. `byte_dot`
+    # is a constant, true only on a CPU that has the instruction. Without it, the unsigned bytes must be below 128, and
+    # any four of the products must sum to less than 2**15 in magnitude.
+    ints idot_eight(ints totals, ints a, ints b, ints c, ints d, bint byte_dot)
 
     # One or more 64-bit lanes, with C's operators.
     ctypedef uint64_t words

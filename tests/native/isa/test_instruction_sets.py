@@ -3,6 +3,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from reference import ROOT
@@ -47,3 +48,24 @@ def test_a_set_that_cannot_run_is_refused(python):
 def test_an_older_cpu_gets_kernels_that_it_can_run(python, cpu, name):
     old = python(RESULTS, prefix=["qemu-x86_64", "-cpu", cpu], EMBEDKIT_ISA="", OPENBLAS_CORETYPE="Nehalem")
     assert old.split() == [name, python(RESULTS).split()[1]]
+
+
+SCREENED = """
+    import numpy as np, embedkit as ek
+    from embedkit._native.isa import selected as isa
+    values = np.random.default_rng(0).integers(-99, 99, (2000, 64)).astype(np.float32)
+    print(isa.byte_dot, ek.top_k(values, values[:50], 3)[0].sum(), ek.Index(values).top_k(values[0], 3)[0].sum())
+"""
+
+
+@pytest.mark.slow
+def test_the_byte_dot_instruction_can_be_switched_off(python):
+    assert python(SCREENED, EMBEDKIT_BYTE_DOT="0").split() == ["None", *python(SCREENED).split()[1:]]
+    assert "EMBEDKIT_BYTE_DOT must be 0 or 1" in python("import embedkit", fails=True, EMBEDKIT_BYTE_DOT="no")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(isa.active != "avx512" or platform.system() != "Linux", reason="reads Linux's list of x86 flags")
+def test_vnni_is_detected(python):
+    listed = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    assert python(SCREENED, EMBEDKIT_BYTE_DOT="").split()[0] == ("vnni" if listed else "None")

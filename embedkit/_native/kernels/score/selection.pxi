@@ -8,6 +8,7 @@
 
 cdef extern from * nogil:
     int lowest_set_bit "__builtin_ctzll"(uint64_t bits)
+    int set_bits "__builtin_popcountll"(uint64_t bits)
 
 
 cdef inline void sift_down(uint64_t* heap, int64_t size, int64_t place, uint64_t rank) noexcept nogil:
@@ -44,7 +45,7 @@ cdef inline float worst_kept(const TopK* task, int64_t query) noexcept nogil:
 
 cdef inline int64_t row_number(const TopK* task, int64_t place) noexcept nogil:
     """The number by which the caller knows the row at this place in `task.table`."""
-    return task.first_row + place
+    return task.first_row + place if task.index.row_numbers == NULL else task.index.row_numbers[place]
 
 
 cdef inline uint64_t lowest_bits(int64_t count) noexcept nogil:

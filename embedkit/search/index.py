@@ -1,0 +1,95 @@
+"""`Index`: a table's rows, prepared so that one query need not read most of them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks.coerce import Array
+from .._native.drivers import indexing
+from .._native.runtime.arrays import aligned_empty
+from .._native.runtime.threads import check_threads
+from ..ops.arguments import TableArgument
+from ..tables import formats
+from ..tables.table import Table, storage_of
+from .filters import Exclusions
+from .request import find_best, searchable, stretches
+
+
+def _lengths(source: TableArgument, threads: int | None) -> Array:
+    lengths = np.empty(len(source.data), np.float32)
+    for first_row, block in stretches(source):
+        indexing.row_lengths(block, lengths[first_row:], threads)
+    return lengths
+
+
+def _reordered(source: TableArgument, layout: formats.Layout, places: Array) -> Array:
+    """A copy with row `i` at `places[i]`, made in pieces so that Ctrl-C is seen."""
+    copy = aligned_empty(source.data.shape, layout.dtype)
+    for rows in formats.row_ranges(len(copy), layout.row_bytes(source.dim)):
+        copy[places[rows]] = source.readable(rows).array if source.block is None else source.data[rows]
+    return copy
+
+
+class Index:
+    """An exact search of one table, made quicker for a few queries at a time. Threads may share it.
+
+    It holds its own copy of the rows, and so answers for them as they were when it was built. Beside each row it keeps
+    four bits for each column, from which it proves that most rows cannot be among the best.
+
+    Args:
+        table: A `Table` in any format, or a float array, with at most 2**32 rows.
+        threads: The most threads to use in building it.
+
+    Example:
+        >>> index = ek.Index(np.array([[1.0, 0.0], [0.0, 2.0], [3.0, 3.0]]))
+        >>> rows, scores = index.top_k([1.0, 1.0], 2)
+        >>> rows.tolist(), scores.tolist()
+        ([2, 1], [6.0, 2.0])
+    """
+
+    __slots__ = ("_codes", "_sorted", "_source")
+
+    def __init__(self, table: Table | ArrayLike, *, threads: int | None = None) -> None:
+        check_threads(threads)
+        source = searchable(table)
+        layout = formats.layout_of(table.format) if isinstance(table, Table) else source.layout
+        coded = source.dim <= indexing.MOST_CODED_DIM
+        if coded:
+            places, row_numbers = indexing.order_by_length(_lengths(source, threads))
+        else:
+            places = row_numbers = np.arange(len(source.data))
+        name = table.name if isinstance(table, Table) else "index"
+        self._sorted = Table(name, _reordered(source, layout, places), layout.name)
+        self._source = TableArgument(self._sorted)
+        self._source.label = source.label
+        self._codes = indexing.RowCodes(storage_of(self._sorted).block, row_numbers, threads) if coded else None
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes that the index holds, its copy of the rows included."""
+        return self._sorted.nbytes + (0 if self._codes is None else self._codes.nbytes)
+
+    def top_k(
+        self,
+        queries: ArrayLike,
+        k: int,
+        *,
+        metric: str = "dot",
+        exclude: Exclusions | None = None,
+        allow: ArrayLike | None = None,
+        threads: int | None = None,
+    ) -> tuple[Array, Array]:
+        """The very rows and scores that `embedkit.top_k` gives for the table, from the same arguments."""
+        return find_best(self._source, self._codes, queries, k, metric, exclude, allow, threads)
+
+    def __repr__(self) -> str:
+        rows = self._sorted
+        return f"Index(rows={rows.rows}, dim={rows.dim}, format={rows.format!r}, nbytes={self.nbytes})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle holds only the table, so that later releases are free to code it in other ways.
+        if self._codes is None:
+            return type(self), (self._sorted,)
+        rows = _reordered(self._source, formats.layout_of(self._sorted.format), self._codes.row_numbers)
+        return type(self), (Table(self._sorted.name, rows, self._sorted.format),)
