@@ -6,18 +6,28 @@ import os
 import re
 from collections.abc import Iterable
 from decimal import Decimal
-from pathlib import Path
 
 from .._checks import require
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
-# Control characters, and those that break a line or reverse its direction.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Control characters, those that break a line or reverse its direction, and a file name's bytes that are not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def open_without_waiting(path: str | os.PathLike[str]) -> io.BufferedReader:
+    """A file or a pipe to read. A pipe that nothing writes to is refused, where `open` would wait for ever."""
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    os.set_blocking(file.fileno(), True)
+    if not file.seekable() and not file.peek(1):
+        file.close()
+        raise ValueError("it is a pipe that nothing writes to")
+    return file
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A text file in UTF-8, or with a byte-order mark as Windows editors and shells save it."""
-    raw = Path(path).read_bytes()
+    with open_without_waiting(path) as file:
+        raw = file.read()
     return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
 
 
@@ -26,7 +36,7 @@ def parse_bytes(size: int | float | str, what: str) -> int:
         return require.whole_number(int(size) if isinstance(size, float) and 0 <= size < 2**63 else size, what)
     match = _SIZE.fullmatch(size.strip())
     if not match:
-        raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {size!r}")
+        raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {size!r:.80}")
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)

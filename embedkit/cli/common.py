@@ -30,7 +30,7 @@ def assignments(pairs: list[str], flag: str) -> dict[str, str]:
     for pair in pairs:
         name, _, value = pair.rpartition("=")
         if not name or not value or result.setdefault(name, value) != value:
-            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {pair!r}")
+            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {pair!r:.80}")
     return result
 
 

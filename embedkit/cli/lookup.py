@@ -1,130 +1,96 @@
 """`embedkit lookup`."""
 
-import os
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 
-from .._checks import require
-from .._checks.coerce import Array
-from .._checks.errors import Context, blaming, context_of
+import numpy as np
+
 from .._system.files import replacing
 from .._system.text import printable, show_table
+from ..batch.arrow import pyarrow
 from ..engine import Engine
-from ..pipeline import Call, Pipeline, record
+from ..engine.feature import Feature
 from ..processors import Remap
+from ..processors.builtin import kind_taken_by
+from ..readers.samples import Samples
 from ..storage.model import load
-from .cells import Cells
-from .common import Report, assignments, progress, refuse_overwriting
-from .csv_file import CsvOptions
-from .samples import Chunk, Samples, is_hidden
-from .writers import group_rows, is_earlier_output, npy_writer, parquet_writer
-
-BATCH_VALUES = 1 << 22  # bounds the default batch's output, however wide the model
+from . import inputs
+from .common import Report
+from .writers import npy_writer, parquet_writer, protect_other_data
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model")
-    parser.add_argument("input", help="a Parquet, CSV or TSV file with a column for each key, or a folder of them")
-    parser.add_argument(
-        "output", help="a .parquet file with a column FEATURE_embedding for each feature, or a .npy matrix"
-    )
-    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy this column to the output")
-    parser.add_argument("--weights", action="append", default=[], metavar="KEY=COLUMN", help="weights for a key's ids")
-    parser.add_argument("--force", action="store_true", help="replace a .parquet file that is not an earlier output")
-    parser.add_argument("--batch-size", type=int, metavar="ROWS", help="default: 8192, or fewer for a wide model")
-    parser.add_argument("--bad-ids", choices=["raise", "skip"], default="raise")
-    parser.add_argument("--backend", default="cpu")
-    parser.add_argument("--threads", type=int)
-    text = parser.add_argument_group("CSV and partition columns")
-    text.add_argument(
-        "--list", action="append", default=[], metavar="COLUMN=FORM", help="cells are lists: json, or their separator"
-    )
-    text.add_argument(
-        "--type", action="append", default=[], metavar="COLUMN=KIND", help="id, text or number; default: the model's"
-    )
-    text.add_argument("--empty-rows", choices=["skip", "keep"], help="for rows whose cells are all empty")
-    text.add_argument("--encoding", help="default: UTF-8, or what a byte-order mark says")
-    text.add_argument("--no-quotes", action="store_true", help="quotes are part of the text")
+    inputs.add_arguments(parser, "a .parquet file with a column FEATURE_embedding for each feature, or a .npy matrix")
 
 
-def _check_output_name(arguments: Namespace) -> None:
-    if not arguments.output.lower().endswith((".parquet", ".npy")):
-        raise ValueError(f"{arguments.output} must end in .parquet or .npy")
-    if arguments.keep and arguments.output.lower().endswith(".npy"):
-        raise ValueError("--keep needs a .parquet output; a .npy file holds only the vectors")
-    refuse_overwriting(arguments.output, arguments.input, arguments.model)
-    output, folder = Path(os.path.realpath(arguments.output)), os.path.realpath(arguments.input)
-    if output.is_relative_to(folder) and not any(map(is_hidden, output.relative_to(folder).parts)):
-        raise ValueError(f"{arguments.output} is inside the input folder, where it would pass for a part")
+def kinds_of_keys(features: Sequence[Feature]) -> dict[str, str]:
+    """The kind of value in each key, where the model settles it."""
+    taken, crossed = defaultdict[str, set[str | None]](set), set[str]()
+    for feature in features:
+        for key in feature.keys:
+            taken[key].add(kind_taken_by(feature.processors))
+        crossed.update(feature.keys if len(feature.keys) > 1 else ())
+    kinds = {}
+    for key, found in taken.items():
+        # A column that feeds both Bucketize and Cross is read as integers, because Cross cannot take floats.
+        if "id" in found or ("number" in found and key in crossed):
+            kinds[key] = "id"
+        elif known := found & {"text", "number"}:
+            kinds[key] = "text" if "text" in known else "number"
+    return kinds
 
 
-def _protect_data(arguments: Namespace, engine: Engine, samples: Samples) -> None:
-    """With two parts and no output, `lookup model parts/*.parquet` names the second part as the output."""
-    output = arguments.output
-    refuse_overwriting(output, *(file.path for file in samples.files))
-    if arguments.force or output.lower().endswith(".npy") or not os.path.isfile(output) or not os.path.getsize(output):
-        return
-    if not is_earlier_output(output, engine, samples.kept_schema, samples.files[0].names):
-        raise ValueError(
-            f"{output} exists and is not an earlier output; pass --force to replace it, "
-            "or to read several parts, pass their folder"
-        )
+def is_vocabulary(processor: object) -> bool:
+    return isinstance(processor, Remap)
 
 
-def _report(engine: Engine, rows: int, output: str, notes: list[str]) -> Report:
+def _holds_vectors(field: Any) -> bool:
+    return bool(field.name.endswith("_embedding") and pyarrow().types.is_fixed_size_list(field.type))
+
+
+def _report(engine: Engine, rows: int, output: str, samples: Samples) -> Report:
     data = {"output": output, "rows": rows, "width": engine.width, "skipped_ids": engine.skipped_ids}
     skipped = f", leaving out {engine.skipped_ids:,} bad ids" if engine.skipped_ids else ""
     text = f"Wrote {rows:,} rows of {engine.width} values to {printable(output)}{skipped}"
     stats = {name: its | {"unknown_share": its["unknown"] / max(its["ids"], 1)} for name, its in engine.stats().items()}
-    remapped = [f.name for f in engine.features if any(isinstance(processor, Remap) for processor in f.processors)]
-    if remapped:
-        shares = [
-            [n, f"{stats[n]['ids']:,}", f"{stats[n]['unknown']:,}", f"{stats[n]['unknown_share']:.2%}"]
-            for n in remapped
-        ]
+    shares = [
+        [name, f"{stats[name]['ids']:,}", f"{stats[name]['unknown']:,}", f"{stats[name]['unknown_share']:.2%}"]
+        for name in (feature.name for feature in engine.features if any(map(is_vocabulary, feature.processors)))
+    ]
+    if shares:
         text += "\n\n" + show_table(["feature", "ids", "unknown", "share"], shares)
-    text += "".join(f"\n\nNote: {note}" for note in notes)
-    return Report(data | {"features": stats, "notes": notes}, text)
+    return Report(data | {"features": stats, "notes": samples.notes}, text + inputs.show_notes(samples))
 
 
 def lookup(arguments: Namespace) -> Report:
     """Look up every row of a Parquet or CSV file, or of a folder of them."""
-    _check_output_name(arguments)
+    output, to_npy = arguments.output, arguments.output.lower().endswith(".npy")
+    if not to_npy and not output.lower().endswith(".parquet"):
+        raise ValueError(f"{output} must end in .parquet or .npy")
+    if to_npy and arguments.keep:
+        raise ValueError("--keep needs a .parquet output; a .npy file holds only the vectors")
     engine = load(arguments.model, bad_ids=arguments.bad_ids, backend=arguments.backend, threads=arguments.threads)
-    size = arguments.batch_size
-    size = (
-        min(8192, BATCH_VALUES // engine.width + 1) if size is None else require.whole_number(size, "--batch-size", 1)
-    )
-    keys, weights = [key for f in engine.features for key in f.keys], assignments(arguments.weights, "--weights")
-    types, lists = assignments(arguments.type, "--type"), assignments(arguments.list, "--list")
-    cells = Cells(engine.features, weights.values(), types, lists)
-    samples = Samples(
-        arguments.input,
-        [*keys, *weights.values()],
-        arguments.keep,
-        cells,
-        CsvOptions(arguments.encoding, not arguments.no_quotes, arguments.empty_rows),
-    )
-    _protect_data(arguments, engine, samples)
+    size, weights = inputs.batch_size(arguments, engine.width), inputs.weight_columns(arguments)
+    keys = [key for feature in engine.features for key in feature.keys]
+    samples = inputs.open_samples(arguments, keys, kinds_of_keys(engine.features))
+    kept, vectors = samples.kept_schema, engine.to_arrow(np.empty((0, engine.width), np.float32)).schema
+    if not to_npy and not arguments.force:
+        protect_other_data(output, samples.names, kept.names + vectors.names, _holds_vectors)
 
-    def look_up(chunk: Chunk) -> Array:
-        with blaming(chunk.place):
-            return engine.lookup(engine.read(chunk.columns, weights))
-
-    rows, to_npy = samples.rows, arguments.output.lower().endswith(".npy")
-    kept, group_size = list(samples.kept_schema), max(min(size, rows), group_rows(engine, rows))
-    with (
-        replacing(arguments.output) as file,
-        npy_writer(file, engine, rows) if to_npy else parquet_writer(file, engine, kept, group_size) as write,
-        progress(rows, " rows") as advance,
-    ):
-        try:
-            for chunk, pooled in Pipeline(samples.chunks(size), Call(look_up, record)):
-                write(chunk.kept, pooled)
-                advance(len(pooled))
-        except (ValueError, TypeError, IndexError) as error:
-            places, cause = context_of(error)
-            # A step of the pipeline means nothing to the user.
-            own = tuple(place for place in places if not place.endswith("look_up(record)"))
-            raise ValueError(str(Context(own, cause))) from error
-    return _report(engine, rows, arguments.output, list(cells.notes.values()))
+    rows = 0
+    results = inputs.results(samples, size, lambda columns: engine.lookup(engine.read(columns, weights)))
+    with replacing(output) as file, closing(results):
+        if to_npy:
+            with npy_writer(file, engine.width) as write_rows:
+                for _, pooled in results:
+                    write_rows(pooled)
+                    rows += len(pooled)
+        else:
+            with parquet_writer(file, kept, vectors, size) as write_columns:
+                for columns, pooled in results:
+                    write_columns(columns, engine.to_arrow(pooled))
+                    rows += len(pooled)
+    return _report(engine, rows, output, samples)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn
 
 from .. import __version__
+from .._checks.brevity import shortened
 from .._system.text import printable
 from . import convert, describe, lookup, plan, terminal
 from .common import Report
@@ -49,7 +50,7 @@ def _one_line(error: BaseException) -> str:
 
 @contextmanager
 def _kills_as_interrupts() -> Iterator[None]:
-    """As an exception, a kill or a closed terminal still removes the partial output."""
+    """Turn a kill or a closed terminal into an exception, so that the partial output is still removed."""
 
     def interrupt(number: int, frame: object) -> NoReturn:
         # A closed terminal sends SIGHUP twice, and the second must not cut the cleaning up short.
@@ -68,8 +69,8 @@ def _kills_as_interrupts() -> Iterator[None]:
 
 
 def _complain(message: str) -> None:
-    with suppress(OSError):  # there is nowhere left to say so
-        terminal.write(sys.stderr, printable(message))
+    with suppress(OSError):  # standard error itself has failed, so there is nowhere to report that
+        terminal.write(sys.stderr, shortened(printable(message)))
 
 
 def _show(text: str) -> int:

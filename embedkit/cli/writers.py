@@ -1,7 +1,8 @@
-"""The output files of `embedkit lookup`. Each writer yields `write(kept columns, pooled vectors)`."""
+"""Output files that are written a batch at a time, without knowing how many rows will come."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -9,90 +10,100 @@ import numpy as np
 
 from .._checks.coerce import Array
 from ..batch.arrow import pyarrow, require_columns
-from ..engine import Engine
 
-Write = Callable[[Any, Array], object]
 FOOTER_BYTES = 1024  # that pyarrow holds until the file is closed, for each column of each row group
-USUAL_GROUP_ROWS = 512  # the fewest in a row group, unless they would take more than
+USUAL_GROUP_ROWS = 512  # the fewest in a row group, unless they would take more than USUAL_GROUP_BYTES
 USUAL_GROUP_BYTES = 1 << 27
 
 
 @contextmanager
-def npy_writer(file: BinaryIO, engine: Engine, rows: int) -> Iterator[Write]:
-    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, engine.width)}
-    np.lib.format.write_array_header_1_0(file, header)
-    yield lambda source, pooled: file.write(pooled.data)
+def npy_writer(file: BinaryIO, width: int) -> Iterator[Callable[[Array], object]]:
+    """Yields `write(rows)` for a float32 matrix. NumPy pads a header so that the row count can be filled in later."""
+
+    def write_header(rows: int) -> None:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+
+    write_header(0)
+    start = file.tell()
+    yield lambda rows: file.write(rows.data)
+    count = (file.tell() - start) // (4 * width)
+    file.seek(0)
+    write_header(count)
 
 
-def group_rows(engine: Engine, rows: int) -> int:
-    """The fewest rows that a row group should have, in an output of `rows` rows.
+def group_rows(row_bytes: int, columns: int, rows_written: int) -> int:
+    """The fewest rows that the next row group should have.
 
     A row group is held in memory until it is written, and its entry in the footer is held for good. So a wide
-    model's small batches are gathered, and in a long file the groups grow until the two costs are equal.
+    model's small batches are gathered, and in a long file the groups grow until the two costs are about equal.
     """
-    row_bytes = 4 * engine.width
-    balanced = math.isqrt(rows * len(engine.features) * FOOTER_BYTES // row_bytes)
+    balanced = math.isqrt(2 * rows_written * columns * FOOTER_BYTES // row_bytes)
     return max(1, min(USUAL_GROUP_ROWS, USUAL_GROUP_BYTES // row_bytes), balanced)
 
 
 class _RowGroups:
-    """Gathers batches into row groups of `size` rows."""
+    """Gathers batches into row groups. A group has at least `batch_size` rows, unless its rows are large."""
 
-    def __init__(self, writer: Any, engine: Engine, kept: list[Any], size: int) -> None:
-        self.writer, self.kept, self.size = writer, kept, size
-        # An array for each feature, which Arrow can wrap without another copy.
-        self.blocks = [(span, np.empty((size, span.stop - span.start), np.float32)) for span in engine.columns.values()]
-        self.kept_chunks: list[list[Any]] = [[] for _ in kept]
-        self.filled = 0
+    def __init__(self, writer: Any, batch_size: int) -> None:
+        self._writer, self._batch_size = writer, batch_size
+        self._held: list[Any] = []
+        self._rows = self._bytes = self._written = 0
 
-    def add(self, source: Any, pooled: Array) -> None:
-        start = 0
-        while count := min(len(pooled) - start, self.size - self.filled):
-            for span, block in self.blocks:
-                block[self.filled : self.filled + count] = pooled[start : start + count, span]
-            for field, chunks in zip(self.kept, self.kept_chunks, strict=True):
-                chunks.extend(source.column(field.name).slice(start, count).chunks)
-            start, self.filled = start + count, self.filled + count
-            if self.filled == self.size:
-                self.flush()
+    def add(self, kept: Any, results: Any) -> None:
+        table = pyarrow().table([*kept.columns, *results.columns], schema=self._writer.schema)
+        self._held.append(table)
+        self._rows, self._bytes = self._rows + len(table), self._bytes + table.nbytes
+        row_bytes = max(1, self._bytes // self._rows)
+        usual = min(self._batch_size, USUAL_GROUP_BYTES // row_bytes)
+        size = max(usual, group_rows(row_bytes, table.num_columns, self._written))
+        while self._rows >= size:
+            self._write(size)
+        self._bytes = self._rows * row_bytes
+
+    def _write(self, count: int) -> None:
+        table = pyarrow().concat_tables(self._held)
+        self._writer.write_table(table.slice(0, count), row_group_size=count)
+        self._rows, self._written = self._rows - count, self._written + count
+        self._held = [table.slice(count)] if self._rows else []
 
     def flush(self) -> None:
-        if not self.filled:
-            return
-        pa = pyarrow()
-        columns = [pa.chunked_array(chunks) for chunks in self.kept_chunks]
-        for _, block in self.blocks:
-            columns.append(pa.FixedSizeListArray.from_arrays(block[: self.filled].ravel(), block.shape[1]))
-        self.writer.write_table(pa.table(columns, schema=self.writer.schema))
-        self.kept_chunks, self.filled = [[] for _ in self.kept], 0
-
-
-def _output_schema(engine: Engine, kept: Iterable[Any]) -> Any:
-    return pyarrow().schema([*kept, *engine.to_arrow(np.empty((0, engine.width), np.float32)).schema])
-
-
-def is_earlier_output(path: str, engine: Engine, kept: Iterable[Any], input_names: list[str]) -> bool:
-    """Whether a file ends in a column of vectors, as every output does, and is not just another part of the input."""
-    pa = pyarrow()
-    try:
-        schema = pyarrow(".parquet").read_schema(path)
-    except (pa.ArrowException, OSError):
-        return False
-    if not schema.names or schema.names == input_names:
-        return False
-    last = schema.field(len(schema) - 1)
-    has_vectors = last.name.endswith("_embedding") and pa.types.is_fixed_size_list(last.type)
-    return bool(has_vectors and (last.name not in input_names or schema.names == _output_schema(engine, kept).names))
+        if self._rows:
+            self._write(self._rows)
 
 
 @contextmanager
-def parquet_writer(file: BinaryIO, engine: Engine, kept: list[Any], group_size: int) -> Iterator[Write]:
-    """`kept` has the fields of the input's columns that are copied."""
-    schema = _output_schema(engine, kept)
+def parquet_writer(file: BinaryIO, kept: Any, results: Any, batch_size: int) -> Iterator[Callable[[Any, Any], object]]:
+    """Yields `write(kept columns, result columns)`, for Arrow tables with the schemas `kept` and `results`."""
+    schema = pyarrow().schema([*kept, *results])
     require_columns(schema.names, schema.names)
-    # Dictionaries and statistics cost time on vectors, and gain nothing.
-    names = [field.name for field in kept]
-    with pyarrow(".parquet").ParquetWriter(file, schema, use_dictionary=names, write_statistics=names) as writer:
-        groups = _RowGroups(writer, engine, kept, group_size)
+    # Dictionaries and statistics cost time on vectors and scores, and gain nothing.
+    with pyarrow(".parquet").ParquetWriter(
+        file, schema, use_dictionary=kept.names, write_statistics=kept.names
+    ) as writer:
+        groups = _RowGroups(writer, batch_size)
         yield groups.add
         groups.flush()
+
+
+def protect_other_data(
+    path: str, input_names: list[str], output_names: list[str], is_result: Callable[[Any], bool]
+) -> None:
+    """Refuse to replace a file unless it is empty or an earlier output, whose last field passes `is_result`.
+
+    With two parts and no output, `embedkit lookup model parts/*.parquet` names the second part as the output.
+    """
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    pa = pyarrow()
+    try:
+        with pa.OSFile(os.fsencode(path)) as file:
+            fields = list(pyarrow(".parquet").read_schema(file))
+    except (pa.ArrowException, OSError):
+        fields = []
+    names = [field.name for field in fields]
+    ends_in_result = bool(fields) and is_result(fields[-1])
+    if not ends_in_result or names == input_names or (names[-1] in input_names and names != output_names):
+        raise ValueError(
+            f"{path} exists and is not an earlier output; pass --force to replace it, "
+            "or to read several parts, pass their folder"
+        )

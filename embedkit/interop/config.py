@@ -8,21 +8,16 @@ from .._checks import require
 from .._checks.errors import blaming
 from .._system.files import StrPath
 from .._system.text import read_text
-from ..storage.file_kinds import LFS_POINTER, is_lfs_pointer, is_safetensors, is_zip, start_of
+from ..readers.text_file import refuse_other_kinds
+from ..storage.file_kinds import start_of
 
 Config = Mapping[str, Any] | StrPath
 
 
 def read_document(path: StrPath) -> str:
-    """The text of a file, unless it has none, or only stands in for the real file."""
+    """The text of a file. One that is empty, binary or a git-lfs pointer is refused."""
     if os.path.isfile(path):  # the start of a pipe cannot be read twice
-        start = start_of(path)
-        if is_lfs_pointer(start):
-            raise ValueError(f"it is {LFS_POINTER}")
-        if is_zip(start):
-            raise ValueError("it is a zip archive, such as a checkpoint or a spreadsheet, not text")
-        if is_safetensors(start):
-            raise ValueError("it is a safetensors file, not text")
+        refuse_other_kinds(start_of(path))
     try:
         text = read_text(path)
     except UnicodeDecodeError as error:

@@ -1,6 +1,5 @@
 """Builds the processors that a config states, with options that may lie in files or in the checkpoint."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,7 @@ from ..plugins.registry import make_processor
 from ..processors.builtin import largest_id_after
 from ..tables.table import Table
 from .state_dict import StateDict
-from .value_files import read_values
-
-_FILE_FIELDS: dict[str, Any] = {"file": str | os.PathLike, "column": str, "integers": bool, "first_row": int}
+from .value_files import ENTRIES, read_values
 
 
 def _is_source(value: object) -> bool:
@@ -33,30 +30,21 @@ class StatedProcessors:
         self._rows_assumed: dict[int, str] = {}  # by id(), the vocabularies whose files say nothing of rows
 
     def _located(self, source: Mapping[str, Any]) -> dict[str, Any]:
-        """In one spelling, so that equal sources compare equal."""
+        """The source in one spelling, without entries that are false, so that equal sources compare equal."""
         if "tensor" in source:
             return {"tensor": self._state.find(require.section(source, {"tensor": str}, "a tensor")["tensor"])}
-        require.section(source, _FILE_FIELDS, "a file")
+        require.section(source, ENTRIES, "a file")
         path = self._folder / source["file"]
         # The file itself may be a link to one without a suffix, and the suffix says how to read it.
-        return {
-            "file": path.parent.resolve() / path.name,
-            "column": source.get("column"),
-            "integers": source.get("integers", False),
-            "first_row": source.get("first_row"),
-        }
+        entries = {**source, "file": path.parent.resolve() / path.name}
+        return {entry: entries[entry] for entry in ENTRIES if entries.get(entry, False) is not False}
 
     def _loaded(self, option: str, source: Mapping[str, Any]) -> dict[str, Any]:
         """The option's values, and `rows` too if the source gives them."""
         if "tensor" in source:
             return {option: np.array(self._state.entries[source["tensor"]].read())}
-        self.files.append(str(source["file"]))
-        items, rows = read_values(source["file"], source["column"], source["integers"])
-        if source["first_row"] is not None:
-            if rows is not None:
-                raise ValueError("it gives each id's row, so leave first_row out")
-            first = require.whole_number(source["first_row"], "first_row", high=2**62)
-            return {option: items, "rows": np.arange(first, first + len(items))}
+        items, rows, files = read_values(source)
+        self.files += files
         return {option: items} if rows is None else {option: items, "rows": rows}
 
     def _with_sources(self, name: str, options: dict[str, Any], sources: dict[str, dict[str, Any]]) -> Processor:

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import embedkit as ek
-from embedkit.cli import csv_file
 from embedkit.processors import Bucketize, Cross, Hash, Modulo, Remap, Truncate
+from embedkit.readers import text_file
 
 ROWS = ek.Table("t", np.arange(1, 11, dtype=np.float32)[:, None])  # row i holds i + 1, so 0 means no id
 CODES = ["7", "007", "NA", "é, x", "a|b"]
@@ -126,7 +126,7 @@ def test_a_crossed_column_takes_its_type_from_another_feature_or_a_flag(vectors,
 
 
 def test_many_blocks_equal_the_library(command, monkeypatch, rng):
-    monkeypatch.setattr(csv_file, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(text_file, "BLOCK", 1000)
     save(ek.Feature("item", ROWS), ek.Feature("code", ROWS, processors=[Hash(10)]))
     codes = rng.choice([*CODES, 'say "hi"', "two\nlines", " x "], 3000).tolist()
     frame = pd.DataFrame({"item": rng.integers(10, size=3000), "code": codes})
@@ -145,7 +145,6 @@ def test_many_blocks_equal_the_library(command, monkeypatch, rng):
         ("item;code;prize\n", "", "no column 'price' among ['item', 'code', 'prize']"),
         ("item,code,price,item\n", "", "2 columns 'item'"),
         ("Item,code,price,ITEM\n", "", "could be any of ['Item', 'ITEM']"),
-        ("item, code, price\n1, 7, 2\n", "", "spaces around ' code'"),
         (CLEAN.encode("cp1252"), "", "pass its --encoding"),
         (CLEAN, "--encoding klingon", "unknown encoding"),
         (CLEAN + ",,\n", "", "line 6 has only empty cells; pass --empty-rows"),
@@ -156,12 +155,12 @@ def test_many_blocks_equal_the_library(command, monkeypatch, rng):
         ("Title\n" + CLEAN + "\n1|2,7,1\n", "--batch-size 3", "in.csv: line 8, column 'item': '1|2' is not an integer"),
         *(
             (CLEAN + f"{cell},7,1\n", "", f"line 6, column 'item': '{cell}' is not an integer id")
-            for cell in ("1.5", "1.000", "1.23E+15", "0x1", "NULL", "9007199254740992.0", "[1]")
+            for cell in ("1.5", "1.000", "1.23E+15", "0x1", "none", "9007199254740992.0", "[1]")
         ),
         (CLEAN + f"{2**64},7,1\n", "", f"line 6, column 'item': {2**64} does not fit in 64 bits"),
         (CLEAN + f"{2**63},7,1\n-1,7,1\n", "", "beside negative ids"),
         (CLEAN + '1,7,"1,5"\n', "", "line 6, column 'price': '1,5' is not a plain number"),
-        (CLEAN + "1,['7'],1\n", "", "looks like a list; pass --list code=json"),
+        (CLEAN + "1,['7'],1\n", "", "looks like a list; pass --list code=python"),
         ("item,code,price\n1,['7'],1\n", "--list code=json", "line 2, column 'code': \"['7']\" is not a JSON list"),
         (CLEAN + "1|x,7,1\n", "--list item=|", "line 6, column 'item': 'x' is not"),
         (CLEAN + "1||2,7,1\n", "--list item=|", "sample 4: the list holds a null"),

@@ -23,7 +23,11 @@ def test_small_batches_are_gathered_into_row_groups(tmp_path, monkeypatch, rows,
 
 
 def test_a_wide_model_has_few_row_groups_however_long_the_file():
-    table = ek.Table("t", np.ones((1, 64), np.float32))
-    engine = ek.Engine([ek.Feature(f"f{i}", table) for i in range(1000)])
-    assert group_rows(engine, 1000) == group_rows(engine, 12_000) == 512
-    assert group_rows(engine, 1_000_000) == 2000
+    def groups(rows):
+        sizes = []
+        while sum(sizes) < rows:
+            sizes.append(group_rows(row_bytes=1000 * 64 * 4, columns=1000, rows_written=sum(sizes)))
+        return sizes
+
+    assert set(groups(12_000)) == {512}
+    assert len(groups(1_000_000)) < 700 and max(groups(1_000_000)) < 3000

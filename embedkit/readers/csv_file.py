@@ -1,0 +1,158 @@
+"""One text file, read once, as blocks of checked rows that know their lines."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from .._checks.coerce import Array
+from .header import Header, find_header, read_head
+from .options import Options
+from .rows import LONGEST_ROW, TOO_LONG, Dialect, Rows, split
+from .text_file import TextFile, suffixes
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+NO_ID = "has no id, and would shift the rows after it; remove it or give it a name"
+
+
+class Block(NamedTuple):
+    rows: Rows
+    firsts: Array  # the first cell of each row that counts. The cells of column c are `firsts + c`
+    lines: Array  # the line on which each of those rows starts
+
+
+class CsvFile:
+    """A table with the `wanted` columns, or with `wanted=None`, a file whose lines are taken whole.
+
+    In a `positional` file a row's place is its meaning, so an empty row is refused unless only empty rows follow it.
+    """
+
+    def __init__(self, path: str, wanted: Collection[str] | None, options: Options, positional: bool = False) -> None:
+        self.path, self._options, self._positional = path, options, positional
+        self._first_empty_line: int | None = None
+        self._text = TextFile(path, options)
+        blocks = iter(self._text)
+        head = read_head(blocks)
+        if wanted is None:
+            self._header = Header([""], Dialect("", quotes=False), 0, 0, 0)
+        else:
+            self._header = find_header(head, suffixes(path)[0], wanted, options)
+        self._unread: Iterator[bytes] | None = chain([head], blocks)
+        self.names: Sequence[str] = self._header.names
+        self.separator = self._header.dialect.separator
+
+    def close(self) -> None:
+        """Let go of the file until `blocks` is called, so that a folder's parts are not all open at once."""
+        self._unread = None
+        self._text.close()
+
+    def position(self) -> int:
+        return self._text.position()
+
+    def _body(self) -> Iterator[bytes]:
+        """The text after the header, ending in a line break."""
+        if self._unread is None:
+            self._text = TextFile(self.path, self._options)
+            self._unread = iter(self._text)
+        skip, last = self._header.end, b"\n"
+        for block in self._unread:
+            block, skip = block[skip:], max(0, skip - len(block))
+            last = block[-1:] or last
+            yield block
+        if last != b"\n":
+            yield b"\n"
+
+    def blocks(self) -> Iterator[Block]:
+        text, line = b"", self._header.end_line + 1
+        for more in self._body():
+            text += more
+            # A CR at the very end waits for the next block, which may start with its LF.
+            whole_lines = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+            rows = split(text[:whole_lines], self._header.dialect)
+            if len((block := self._checked(rows, text, line)).lines):
+                yield block
+            text, line = text[rows.starts[-1] :], line + int(rows.lines[-1])
+            if rows.stray_quote is not None:
+                raise self._stray_quote(line, text[: rows.stray_quote - rows.starts[-1]])
+            if len(text) > LONGEST_ROW + 1:
+                is_open = whole_lines > rows.starts[-1]
+                raise self._stray_quote(line, text, TOO_LONG) if is_open else ValueError(f"line {line} {TOO_LONG}")
+        if text:
+            raise self._stray_quote(line, text, "runs to the end of the file")
+        self.close()
+
+    def _backslash_advice(self, text: bytes) -> str | None:
+        if b'\\"' not in text or self._options.backslash_quotes or self._options.backslash_escapes:
+            return None
+        return f'if \\" stands for a quote, as Spark writes it, {self._options.advice("backslash_quotes", True)}'
+
+    def _stray_quote(self, line: int, text: bytes, effect: str = "") -> ValueError:
+        advice = f"if quotes are part of the text, {self._options.advice('no_quotes', True)}"
+        fault = f"has a stray quote, or a cell that {effect}" if effect else "has a stray quote"
+        return ValueError(f"line {line} {fault}; {self._backslash_advice(text) or advice}")
+
+    def _checked(self, rows: Rows, text: bytes, first_line: int) -> Block:
+        """The rows that count. Whole arrays are compared, and only the few odd rows are looked at in Python."""
+        lines, width = rows.lines[:-1].astype(np.int64) + first_line, len(self.names)
+        counts, bounds = np.diff(rows.firsts), rows.offsets[rows.firsts]
+        if len(too_long := np.flatnonzero(np.diff(rows.starts) > LONGEST_ROW + len("\r\n"))):
+            raise ValueError(f"line {lines[too_long[0]]} {TOO_LONG}")
+        self._refuse_repeated_header(rows, lines)
+        is_empty = np.diff(bounds) == 0
+        is_blank = is_empty & (counts == 1) & (width > 1)
+        suspects = (counts != width) & ~is_blank
+        if self._positional and len(rows.data):
+            suspects |= ~is_empty & (rows.data.take(bounds[:-1], mode="clip") <= ord(" "))
+        for row in np.flatnonzero(suspects).tolist():
+            cells = rows.cells_of(row)
+            if (len(cells) == 1 or self._positional) and not "".join(cells).strip():
+                is_blank[row] = True
+            elif len(cells) != width:
+                raise self._wrong_width(int(lines[row]), len(cells), text[rows.starts[row] : rows.starts[row + 1]])
+        counted = self._counted(is_blank, is_empty & ~is_blank, lines)
+        return Block(rows, rows.firsts[:-1][counted], lines[counted])
+
+    def _counted(self, is_blank: Array, is_empty: Array, lines: Array) -> Array:
+        """Which rows count. A blank line is no row of a table, while a row of empty cells may be one."""
+        is_filled: Array = ~(is_blank | is_empty)
+        if self._options.empty_rows is not None:
+            return is_filled if self._options.empty_rows == "skip" else ~is_blank
+        if self._positional:
+            if self._first_empty_line is None and not is_filled.all():
+                self._first_empty_line = int(lines[~is_filled][0])
+            if self._first_empty_line is not None and (lines[is_filled] > self._first_empty_line).any():
+                raise ValueError(f"line {self._first_empty_line} {NO_ID}")
+        elif is_empty.any():
+            raise ValueError(
+                f"line {lines[is_empty][0]} has only empty cells; "
+                f"{self._options.advice('empty_rows', 'skip')}, or if it is a sample, "
+                f"{self._options.advice('empty_rows', 'keep')}"
+            )
+        return is_filled
+
+    def _refuse_repeated_header(self, rows: Rows, lines: Array) -> None:
+        if len(self.names) == 1 and (self._positional or not self._header.line):
+            return  # a list of words may well hold the word "word"
+        for mark in ("", "\ufeff"):  # joined files each bring their byte-order mark
+            names = [mark + self.names[0], *self.names[1:]]
+            for row in rows.spelling("".join(names).encode(errors="replace")).tolist():
+                if rows.cells_of(row) != names:
+                    continue
+                if not self._header.line:
+                    raise ValueError(f"line {lines[row]} is a header, so the columns' names must not be given")
+                raise ValueError(f"line {lines[row]} repeats the header; put joined files in a folder, and name that")
+
+    def _wrong_width(self, line: int, count: int, text: bytes) -> ValueError:
+        header, options = self._header, self._options
+        expected = f"the header on line {header.line} has" if header.line else "the names number"
+        advice = self._backslash_advice(text)
+        if advice is None and f"\\{self.separator}".encode() in text and not options.backslash_escapes:
+            advice = f"if a backslash escapes a separator, {options.advice('backslash_escapes', True)}"
+        if advice is None and len(self.names) == 1:
+            advice = f"if {self.separator!r} is part of the cell, {options.advice('separator', 'tab')}"
+            if self.separator == "," and text.strip().translate(None, b"-.,").isdigit():
+                advice += f", or for decimal commas, {options.advice('decimal_comma', True)}"
+        shown = text.decode().rstrip("\r\n")
+        fault = f"line {line} has {count} cells, but {expected} {len(self.names)}: {shown!r:.60}"
+        return ValueError(f"{fault}; {advice}" if advice else fault)

@@ -1,0 +1,171 @@
+"""The input of a command: a file or a folder of parts, as one stream of batches."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks.coerce import Array
+from .._checks.errors import RowError
+from .._checks.names import listing
+from ..batch.arrow import pyarrow
+from .cells import Cells
+from .csv_file import CsvFile
+from .files import open_table, reading
+from .folders import find_parts
+from .names import Names, without_case
+from .options import Options
+
+
+class Chunk(NamedTuple):
+    path: str
+    start: int  # the number of its first row in that file
+    lines: Array | None  # on which its rows start, in a text file
+    columns: Any  # a table of what the model reads
+    kept: Any  # a table of the columns that are copied
+    bytes_done: int  # of the input's `nbytes`, with this chunk
+
+
+class _Batch(NamedTuple):
+    columns: dict[str, Any]
+    rows: int
+    lines: Array | None
+    bytes_done: int
+
+
+class _Part:
+    """One file, and the wanted columns that come from its folders' names instead."""
+
+    def __init__(self, path: str, partition: Mapping[str, str | None], wanted: Sequence[str], options: Options) -> None:
+        pa = pyarrow()
+        self.path, self.nbytes = path, os.path.getsize(path)
+        folders, values = Names(list(partition), options), list(partition.values())
+        own, named = [n for n in wanted if n not in folders], [n for n in wanted if n in folders]
+        self.file = open_table(path, own, options, optional=named)
+        if isinstance(self.file, CsvFile):
+            header = Names(self.file.names, options)
+            # A column of the file is a closer match than a partition whose name is only alike.
+            own += [name for name in named if name not in partition and name in header]
+            self._places = {name: header.place_of(name) for name in own}
+            self.sources = {name: self.file.names[place] for name, place in self._places.items()}
+            self.separator: str | None = self.file.separator
+            fields, text_columns = [pa.field(name, pa.string()) for name in own], own
+        else:
+            self.sources, self.separator = self.file.sources, None
+            fields, text_columns = list(self.file.schema), []
+        self.partition = {name: values[folders.place_of(name)] for name in named if name not in self.sources}
+        for name, value in self.partition.items():
+            if value is not None and value.encode(errors="replace").decode() != value:
+                raise ValueError(f"its folder's name, column {name!r}: {value!r:.60} is not UTF-8 text")
+        self.text_columns = {*text_columns, *self.partition}
+        self.schema = pa.schema([*fields, *((name, pa.string()) for name in self.partition)])
+
+    def _own_batches(self, size: int) -> Iterator[_Batch]:
+        if isinstance(self.file, CsvFile):
+            for rows, firsts, lines in self.file.blocks():
+                for start in range(0, len(lines), size):
+                    cells = firsts[start : start + size]
+                    columns = {name: rows.as_arrow(cells + place) for name, place in self._places.items()}
+                    yield _Batch(columns, len(cells), lines[start : start + size], self.file.position())
+            return
+        done = 0
+        for table in self.file.batches(size):
+            done += len(table)
+            columns = {name: table[source] for name, source in self.sources.items()}
+            yield _Batch(columns, len(table), None, self.nbytes * done // self.file.rows)
+
+    def batches(self, size: int) -> Iterator[_Batch]:
+        pa = pyarrow()
+        for batch in self._own_batches(size):
+            for name, value in self.partition.items():
+                batch.columns[name] = pa.array([value], pa.string()).take(np.zeros(batch.rows, np.int32))
+            yield batch
+
+
+class Samples:
+    """The columns that a model reads, and those that are kept. `renamed` gives the input's names for some of them.
+
+    Every part's header is checked at the start, so that a long run does not fail at its last file.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        read: Sequence[str],
+        keep: Sequence[str],
+        renamed: Mapping[str, str],
+        cells: Cells,
+        options: Options,
+    ) -> None:
+        self._source = {name: renamed.get(name, name) for name in [*read, *keep]}
+        if unused := renamed.keys() - self._source.keys():
+            raise ValueError(f"--column is for {listing(self._source)}, not {min(unused)!r}")
+        self._read, self._cells, self._parts = list(dict.fromkeys(read)), cells, list[_Part]()
+        found, wanted = find_parts(path), list(dict.fromkeys(self._source.values()))
+        for file, partition in found.parts:
+            with reading(file):
+                self._parts.append(part := _Part(file, partition, wanted, options))
+                self._refuse_shared_column(part, [name for name in self._read if name not in renamed])
+            if len(found.parts) > 1 and isinstance(part.file, CsvFile):
+                part.file.close()
+        text_columns = set[str]().union(*(part.text_columns for part in self._parts))
+        cells.check([name for name in self._read if self._source[name] in text_columns])
+        self._repeats = found.repeats
+        self.paths = [part.path for part in self._parts]
+        self.names = list(self._parts[0].file.names)  # of all the first part's columns
+        self.nbytes = sum(part.nbytes for part in self._parts)
+        self.kept_schema = pyarrow().schema([self._common_field(name) for name in dict.fromkeys(keep)])
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the rows that were read so far."""
+        links = f"passed over {listing(self._repeats)}, since what is behind such a link is read under another name"
+        return [links, *self._cells.notes] if self._repeats else self._cells.notes
+
+    @staticmethod
+    def _refuse_shared_column(part: _Part, keys: Sequence[str]) -> None:
+        """Keys such as "item_id" and "itemid" are different keys, so one column cannot be taken for both."""
+        first_key: dict[str, str] = {}
+        for key in filter(part.sources.__contains__, keys):
+            if without_case(other := first_key.setdefault(part.sources[key], key)) != without_case(key):
+                raise ValueError(
+                    f"column {part.sources[key]!r} could be {other!r} or {key!r}; pass --column KEY=NAME for each"
+                )
+
+    def _common_field(self, name: str) -> Any:
+        """Parts may differ, as when one has only nulls in a column, or narrower integers."""
+        pa, source = pyarrow(), self._source[name]
+        common = pa.schema([self._parts[0].schema.field(source)])
+        for part in self._parts[1:]:
+            with reading(f"{part.path}: --keep {name} differs from the parts before it"):
+                common = pa.unify_schemas(
+                    [common, pa.schema([part.schema.field(source)])], promote_options="permissive"
+                )
+        return common.field(0).with_name(name)
+
+    def _values(self, part: _Part, name: str, batch: _Batch) -> Any:
+        source = self._source[name]
+        if source not in part.text_columns:
+            return batch.columns[source]
+        in_folder_name = source in part.partition
+        try:
+            return self._cells.convert(name, batch.columns[source], None if in_folder_name else part.separator)
+        except RowError as error:
+            place = "its folder's name" if in_folder_name or batch.lines is None else f"line {batch.lines[error.row]}"
+            raise ValueError(f"{place}, column {name!r}: {error.cause}") from None
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """Chunks of at most `size` rows, and fewer where rows are large. A text file can be read only once."""
+        pa, bytes_before = pyarrow(), 0
+        for part in self._parts:
+            start = 0
+            with reading(part.path):
+                for batch in part.batches(size):
+                    read = pa.table({name: self._values(part, name, batch) for name in self._read})
+                    kept = pa.table(
+                        {f.name: batch.columns[self._source[f.name]].cast(f.type) for f in self.kept_schema}
+                    )
+                    yield Chunk(part.path, start, batch.lines, read, kept, bytes_before + batch.bytes_done)
+                    start += batch.rows
+            bytes_before += part.nbytes
