@@ -1,6 +1,7 @@
 """Builds the Cython extensions. Metadata is in pyproject.toml."""
 
 import os
+import re
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -19,15 +20,16 @@ QUICK = bool({"-O0", "-O1", "-Og"} & set(os.environ.get("CFLAGS", "").split()))
 if not QUICK:
     FLAGS.append("-O3")
 # GCC runs out of registers if it merges the loops into one function, or gives every row a pointer of its own.
-LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
+GCC_LOOP_FLAGS = ["-fno-inline-functions-called-once", "-fno-ivopts"]
 # Nor does it unroll a loop over 16 vectors unless it is allowed to.
-LOOP_FLAGS.append("--param=max-completely-peeled-insns=2000")
-# Vectors are passed only to inlined functions, so notes on their calling convention do not apply.
-LOOP_FLAGS.append("-Wno-psabi")
+GCC_LOOP_FLAGS.append("--param=max-completely-peeled-insns=2000")
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 ISA_FLAGS = {"avx512": AVX512_FLAGS, "avx2": AVX2_FLAGS, "neon": [], "portable": []}
 VECTOR_UNITS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+GCC_PROBE = "#ifdef __clang__\n#error harmless: this is Clang, so the flags for GCC are left out\n#endif\nint probe;\n"
+# For compiling and for linking. Apple's clang refuses -fopenmp, but its front end has OpenMP and can use LLVM's libomp.
+OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
 
 
@@ -46,47 +48,76 @@ def isa_source(isa):
     return NATIVE / f"isa/{isa}.pyx"
 
 
-def isa_extension(isa):
-    macros = [("EMBEDKIT_SIMD_HEADER", f'"isa/{isa}.h"')]
-    if not QUICK:
-        macros += [("CYTHON_INLINE", "inline __attribute__((always_inline))"), ("EMBEDKIT_SPECIALIZED", None)]
-    return extension(isa_source(isa), [*ISA_FLAGS[isa], *LOOP_FLAGS], macros)
+def architectures():
+    """Those that the compiler builds for. On macOS, one module can hold code for several."""
+    platform = sysconfig.get_platform()
+    if platform.startswith("macosx") and (asked := re.findall(r"-arch\s+(\S+)", os.environ.get("ARCHFLAGS", ""))):
+        return list(dict.fromkeys(asked))
+    machine = platform.rsplit("-", 1)[-1]
+    return ["x86_64", "arm64"] if machine == "universal2" else [machine]
+
+
+def isa_flags(isa, architecture):
+    """A universal module needs code for each architecture. Where `isa` is foreign, that code is never imported."""
+    built = isa if isa in VECTOR_UNITS.get(architecture, []) else "portable"
+    return [f'-DEMBEDKIT_SIMD_HEADER="isa/{built}.h"', *ISA_FLAGS[built]]
+
+
+def isa_extension(isa, targets):
+    if len(targets) == 1:
+        flags = isa_flags(isa, targets[0])
+    else:
+        flags = [word for target in targets for flag in isa_flags(isa, target) for word in (f"-Xarch_{target}", flag)]
+    macros = [("CYTHON_INLINE", "inline __attribute__((always_inline))"), ("EMBEDKIT_SPECIALIZED", None)]
+    # Vectors are passed only to inlined functions, so notes on their calling convention do not apply.
+    return extension(isa_source(isa), [*flags, "-Wno-psabi"], [] if QUICK else macros)
 
 
 class BuildKernels(build_ext):
-    """Compiles in parallel, and adds OpenMP where the compiler has it."""
+    """Compiles in parallel, and adds OpenMP and GCC's loop flags where the compiler has them."""
 
     def finalize_options(self):
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
 
-    def has_openmp(self):
+    def can_build(self, code, compile_flags, link_flags=()):
+        # macOS would leave symbols for later, and so accept a libomp that lacks one of the architectures.
+        strictly = ["-Wl,-undefined,error"] if sysconfig.get_platform().startswith("macosx") else []
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text(OPENMP_PROBE)
+            source.write_text(code)
             try:
-                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
+                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=[*link_flags, *strictly])
             except (CompileError, LinkError):
-                self.warn("this compiler has no OpenMP; embedkit will run on one thread")
                 return False
         return True
 
+    def add_openmp(self, module):
+        for compile_flags, link_flags in OPENMP_FLAGS:
+            if self.can_build(OPENMP_PROBE, compile_flags, link_flags):
+                module.extra_compile_args += compile_flags
+                module.extra_link_args += link_flags
+                return
+        self.warn("this compiler has no OpenMP; embedkit will run on one thread")
+
     def build_extensions(self):
-        if self.has_openmp():
-            threads = next(module for module in self.extensions if module.name.endswith(".threads"))
-            threads.extra_compile_args.append("-fopenmp")
-            threads.extra_link_args.append("-fopenmp")
+        self.add_openmp(next(module for module in self.extensions if module.name.endswith(".threads")))
+        if self.can_build(GCC_PROBE, []):
+            for module in self.extensions:
+                if module.name.rpartition(".isa.")[2] in ISA_FLAGS:
+                    module.extra_compile_args += GCC_LOOP_FLAGS
         super().build_extensions()
 
 
-machine = sysconfig.get_platform().rsplit("-", 1)[-1]
-isas = [*VECTOR_UNITS.get(machine, []), "portable"]  # the slowest to compile comes first
+targets = architectures()
+# The slowest to compile comes first.
+isas = [*dict.fromkeys(isa for target in targets for isa in VECTOR_UNITS.get(target, [])), "portable"]
 others = sorted(set(Path("embedkit").rglob("*.pyx")) - set(map(isa_source, ISA_FLAGS)))
 setup(
     cmdclass={"build_ext": BuildKernels},
     ext_modules=cythonize(
-        [*map(isa_extension, isas), *map(extension, others)],
+        [*(isa_extension(isa, targets) for isa in isas), *map(extension, others)],
         build_dir="build/cython",
         compiler_directives={
             "language_level": 3,
