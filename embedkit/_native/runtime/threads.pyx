@@ -10,6 +10,7 @@ from libc.stdlib cimport free, malloc
 
 from .abi cimport CACHE_LINE, NO_KERNEL
 
+from ..._checks.brevity import shown
 from .quota import cpu_quota
 
 
@@ -18,6 +19,7 @@ cdef extern from "runtime/openmp.h" nogil:
     const int EK_PAUSE_SOFT
     ctypedef int (*PauseFunction)(int kind) noexcept nogil
     PauseFunction find_pause_function()
+    bint start_runtime_that_restarts()
     int omp_get_max_threads()
     int omp_get_num_procs()
     void omp_set_num_threads(int count)
@@ -42,8 +44,10 @@ cdef int quota = min(cpu_quota() or MOST_THREADS, MOST_THREADS)
 openmp = EK_OPENMP
 
 
-# A child inherits the forking thread's OpenMP pool without the threads in it, and would wait for them for ever.
-# So the pool is ended before each fork. Where the runtime cannot do that, the child stays on one thread.
+# With GNU's OpenMP, a child inherits the forking thread's pool without the threads in it, and would wait for them for
+# ever. So the pool is ended before each fork. Where the runtime cannot do that, the child stays on one thread.
+# LLVM's OpenMP makes a new pool in the child by itself, but forgets the thread limit, so that is carried over.
+cdef bint runtime_restarts = start_runtime_that_restarts()
 cdef PauseFunction pause = find_pause_function()
 cdef bint pool_is_lost = False
 cdef int64_t forks_behind_us = 0
@@ -52,19 +56,27 @@ cdef int64_t forks_behind_us = 0
 cdef extern from *:
     """
     static _Thread_local int pool_was_ended;  /* two threads may fork at once, each with a pool of its own */
+    static _Thread_local int limit_at_fork;
     """
     bint pool_was_ended
+    int limit_at_fork
 
 
 cdef void before_fork() noexcept nogil:
-    global pool_was_ended
-    # Ending a lost pool would wait for its threads too.
-    pool_was_ended = not pool_is_lost and pause != NULL and pause(EK_PAUSE_SOFT) == 0
+    global pool_was_ended, limit_at_fork
+    if runtime_restarts:
+        limit_at_fork = omp_get_max_threads()
+    else:
+        # Ending a lost pool would wait for its threads too.
+        pool_was_ended = not pool_is_lost and pause != NULL and pause(EK_PAUSE_SOFT) == 0
 
 
 cdef void in_forked_child() noexcept nogil:
     global pool_is_lost, forks_behind_us
-    pool_is_lost = not pool_was_ended
+    if runtime_restarts:
+        omp_set_num_threads(limit_at_fork)
+    else:
+        pool_is_lost = not pool_was_ended
     forks_behind_us += 1
 
 
@@ -103,9 +115,9 @@ cpdef int check_threads(threads) except -1:
     if threads is None:
         return 0
     if isinstance(threads, bool) or not hasattr(threads, "__index__"):
-        raise TypeError(f"threads must be a positive integer or None, not {threads!r}")
+        raise TypeError(f"threads must be a positive integer or None, not {shown(threads)}")
     if threads < 1:
-        raise ValueError(f"threads must be a positive integer or None, not {threads!r}")
+        raise ValueError(f"threads must be a positive integer or None, not {shown(threads)}")
     return min(operator.index(threads), MOST_THREADS)
 
 

@@ -143,6 +143,20 @@ def test_children_and_grandchildren_of_any_fork_repeat_a_threaded_lookup(python,
     assert python(code, OMP_NUM_THREADS="2") == "True True 2"
 
 
+@needs_threads
+@pytest.mark.parametrize("limit", [1, 2])
+def test_every_child_keeps_the_thread_limit(python, limit):
+    code = f"""{SET_UP}
+    import threadpoolctl
+    threadpoolctl.threadpool_limits({limit}, "openmp")
+    for _ in range(3):  # LLVM's runtime reports a failure when it is paused twice in a row
+        if os.fork() == 0:
+            os._exit(default_threads())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(code, OMP_NUM_THREADS="2").split() == [str(limit)] * 3
+
+
 LONG_CALLS = {  # each would take many seconds, from arrays that repeat a few values
     "prepack": "ek.prepack(np.broadcast_to(row, (2_000_000, 256)), 'int2', optimize=True, threads=threads)",
     "lookup": "ek.embedding_bag(np.ones((1, 2**14), 'f4'), np.zeros((4000, 4000), 'i4'), None, threads=threads)",
