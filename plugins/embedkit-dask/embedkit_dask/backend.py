@@ -31,7 +31,7 @@ class DaskBackend:
 
     def __init__(self, client: Any, plan: Plan | None = None, *, timeout: float = 60.0) -> None:
         if not 0 < timeout < float("inf"):
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r:.120}")
         self._client, self._plan, self._timeout = client, plan, timeout
         self._shards: _ClusterShards | None = None
 

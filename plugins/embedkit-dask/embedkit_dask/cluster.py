@@ -155,7 +155,7 @@ class Connection:
             if shortage := (
                 yield submit(worker.begin, parcel.sizes, self.needs[role] + unplanned + parcel.transit_bytes)
             ):
-                raise _NoRoom(f"the shards of worker {role!r} do not fit: {shortage}")
+                raise _NoRoom(f"the shards of worker {role!r:.120} do not fit: {shortage}")
             for number, pieces in enumerate(parcel.shipments()):
                 if not (yield submit(worker.receive, pickle.dumps(pieces))):
                     break
@@ -207,9 +207,9 @@ class Connection:
 
     def _explain(self, roles: Mapping[str, object], refused: Mapping[tuple[str, str], str]) -> str:
         causes = [
-            f"worker {role!r} at {self.addresses[role]} did not answer"
+            f"worker {role!r:.120} at {self.addresses[role]} did not answer"
             if role in self.addresses
-            else f"no live Dask worker can take the {self.needs[role]} bytes of worker {role!r}"
+            else f"no live Dask worker can take the {self.needs[role]} bytes of worker {role!r:.120}"
             for role in roles
         ]
         causes += {role: cause for (role, _), cause in refused.items() if role in roles}.values()

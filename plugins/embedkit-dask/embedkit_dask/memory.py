@@ -30,7 +30,7 @@ def shortage(worker: Any, needed: int) -> str | None:
     if used + needed <= ceiling:
         return None
     return (
-        f"Dask worker {str(worker.name)!r} has room for {format_bytes(max(0, ceiling - used))}, not "
+        f"Dask worker {str(worker.name)!r:.120} has room for {format_bytes(max(0, ceiling - used))}, not "
         f"{format_bytes(needed)}: it uses {format_bytes(used)}, and Dask stops it at {ceiling / limit:.0%} of its "
         f"{format_bytes(limit)} limit"
     )
