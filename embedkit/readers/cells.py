@@ -1,5 +1,6 @@
 """Turns columns of text, from a CSV file or a partition's name, into the values that a model takes."""
 
+import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -20,6 +21,8 @@ _DIGITS = r"^[+-]?0*[0-9]{1,20}$"
 _PLAIN_ID = rf"{_DIGITS}|^[+-]?[0-9]{{1,{scalars.FLOAT_DIGITS}}}\.0$"
 _PLAIN_NUMBER = f"^{scalars.NUMBER}$"
 _PLAIN_WITH_COMMA = r"^[+-]?[0-9]+(,[0-9]+)?$"
+_TWO_NUMBERS = re.compile(r"[+-]?[0-9.]+[^\w.]+[0-9]")
+_LOOK_ALIKES = "[\u00a0\u200b\ufeff\u0300-\u036f]"  # spaces that do not show as such, and accents on their own
 
 
 def _first(mask: Any) -> int | None:
@@ -148,7 +151,7 @@ class Cells:
                 values = self._values(name, _with_nulls(items, nulls), separator, self._options.decimal_comma)
             elif self._kinds[name] == "text":  # a printed list has its own nulls, so "NULL" and "" in it are text
                 values = _with_nulls(items, [text for text in nulls if text])
-                self._note_spaces(name, values)
+                self._note_spelling(name, values)
             else:  # numbers in a printed list have decimal points, whatever the file around it has
                 values = self._values(name, _with_nulls(items, nulls), None, decimal_comma=False)
         except RowError as error:
@@ -193,11 +196,14 @@ class Cells:
             advice = f"if it marks a missing value, pass --null {shlex.quote(text)}"
             self._note(name, f"null {text}", f"{text}, which was looked up as text; {advice}")
 
-    def _note_spaces(self, name: str, texts: Any) -> None:
-        """Real ids may end in a space, so it stays. But more often it is a slip that makes an id unknown."""
+    def _note_spelling(self, name: str, texts: Any) -> None:
+        """Ids are compared exactly, so what the eye misses stays. But often it is a slip that makes an id unknown."""
         compute = pyarrow(".compute")
-        if name in self._types or (name, "spaces") in self._notes:
+        if name in self._types:
             return
+        if text := _example(texts, _matching(texts, _LOOK_ALIKES)):
+            finding = f"text with an unusual space or a separate accent, such as {text!a:.60}"
+            self._note(name, "look-alikes", f"{finding}, which differs from the usual spelling")
         if text := _example(texts, compute.not_equal(texts, compute.utf8_trim_whitespace(texts))):
             self._note(
                 name, "spaces", f"text with spaces around it, such as {text!r:.60}, which was looked up with them"
@@ -213,7 +219,7 @@ class Cells:
         pa, compute, kind = pyarrow(), pyarrow(".compute"), self._kinds[name]
         if kind == "text":
             self._note_nulls(name, texts)
-            self._note_spaces(name, texts)
+            self._note_spelling(name, texts)
             return texts
 
         def respell(text: str) -> str | None:
@@ -239,9 +245,9 @@ class Cells:
     def _unreadable_advice(self, name: str, text: str) -> str:
         if name not in self._forms and text.startswith(("[", "{", "(", "c(")):
             return f"; if the cell is a list, {self._list_advice(name, text)}"
-        if not any(map(str.isdigit, text)):
+        if text.startswith("#") or not any(map(str.isdigit, text)):  # such as a spreadsheet's #DIV/0!
             return f"; if it marks a missing value, pass --null {shlex.quote(text[:60])}"
         is_one_number = self._kinds[name] == "number" and text.count(",") == 1 and text.count(".") < 2
-        if name in self._forms or is_one_number:
+        if name in self._forms or is_one_number or not _TWO_NUMBERS.match(text):
             return ""
         return f"; for lists, pass {_assignment('--list', name, 'SEPARATOR')}"

@@ -122,7 +122,8 @@ class CsvFile:
             if self._first_empty_line is None and not is_filled.all():
                 self._first_empty_line = int(lines[~is_filled][0])
             if self._first_empty_line is not None and (lines[is_filled] > self._first_empty_line).any():
-                raise ValueError(f"line {self._first_empty_line} {NO_ID}")
+                advice = self._options.advice("empty_rows", "skip")
+                raise ValueError(f"line {self._first_empty_line} {NO_ID}, or if it takes no row, {advice}")
         elif is_empty.any():
             raise ValueError(
                 f"line {lines[is_empty][0]} has only empty cells; "

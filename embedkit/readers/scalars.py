@@ -6,7 +6,7 @@ from decimal import Decimal
 from .options import Options
 
 # How PostgreSQL and Hive, R, SQL clients, spreadsheets, Python and pandas write a missing value.
-NULL_WORDS = ("\\N", "NA", "NULL", "null", "N/A", "#N/A", "None", "<NA>")
+NULL_WORDS = ("\\N", "NA", "NULL", "null", "N/A", "n/a", "#N/A", "None", "<NA>")
 SUSPECT_NULLS = NULL_WORDS[:3]  # in a column of text these may be real, so they are only pointed out
 NUMBER = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
 THOUSANDS_OR_DECIMALS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"  # such as 1.299

@@ -149,10 +149,17 @@ def test_under_nohup_a_hangup_is_ignored(run, monkeypatch, hangup):
     assert ek.load("n").width == 12
 
 
-def test_a_terminal_gets_a_progress_bar(run):
+def test_samples_from_standard_input(run):
+    line = "lookup m /dev/stdin o.npy --separator tab"
+    subprocess.run([sys.executable, "-m", "embedkit", *line.split()], input=b"a\n4\n0\n", check=True)
+    np.testing.assert_array_equal(np.load("o.npy")[:, :4], T[[4, 0]])
+
+
+@pytest.mark.parametrize("line", ["convert m n", "lookup m in.parquet o.npy"])
+def test_a_terminal_gets_a_progress_bar(run, line):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    subprocess.run([sys.executable, "-m", "embedkit", "convert", "m", "n"], stderr=terminal, check=True)
+    subprocess.run([sys.executable, "-m", "embedkit", *line.split()], stderr=terminal, check=True)
     assert b"%|" in os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)

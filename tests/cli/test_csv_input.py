@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import embedkit as ek
+from embedkit._checks.brevity import LONGEST_MESSAGE
 from embedkit.processors import Bucketize, Cross, Hash, Modulo, Remap, Truncate
 from embedkit.readers import text_file
 
@@ -103,6 +104,15 @@ def test_spaces_around_text_stay_and_are_pointed_out(command):
     note = "Note: column 'code' has text with spaces around it, such as ' 007'"
     assert note in command("lookup m in.csv o.npy --list code=,") and np.load("o.npy").tolist() == [[2, 1, 0]]
     assert "Note" not in command("lookup m in.csv o.npy --list", "code=, ") and np.load("o.npy").tolist() == [[2, 3, 0]]
+
+
+def test_notes_and_errors_stay_short(command, refused):
+    keys = [f"{number:k>3000}" for number in range(30)]
+    save(*(ek.Feature(key, ROWS, processors=[Hash(4)]) for key in keys))
+    Path("in.csv").write_text(",".join(keys) + "\n" + ",".join(["[" + "a" * 5000 + "]"] * 30))
+    assert len("".join(command("lookup m in.csv o.npy --json")["notes"])) < 3000
+    for flags in ["--list", "\1" * 10**5], ["--" + "x" * 10**5], ["--type", f"{keys[0]}=id"], ["--keep", "x" * 10**5]:
+        assert len(refused("lookup m in.csv o.parquet", *flags)) <= LONGEST_MESSAGE + 1
 
 
 def test_json_lists(vectors):

@@ -327,6 +327,18 @@ def test_nulls_among_text(lookup):
     assert vocabulary("in.csv", column="item_id", null="\\N")(["\\N", "tea"]) == [0, 2]
 
 
+@pytest.mark.parametrize("text", ["Ame\u0301lie", "Toy\u00a0Story"])
+def test_text_that_only_looks_like_a_known_id_is_pointed_out(lookup, text):
+    rows, notes = lookup(in_a_cell(text), Remap(["Am\u00e9lie", "Toy Story"]))
+    assert rows == [0] and ascii(text) in notes[0]
+
+
+def test_a_blank_line_in_a_vocabulary_takes_no_row_if_that_is_said():
+    with pytest.raises(ValueError, match=r'line 2 has no id.*set empty_rows = "skip"'):
+        vocabulary(save("tea\n \njam\n", "v.txt"))
+    assert vocabulary("v.txt", empty_rows="skip")(TEA_JAM) == [1, 2]
+
+
 def test_decimal_commas(lookup):
     save("item_id;w\n1;4,5\n1;1.299\n1;-1.000,25\n1;1e2\n")
     source = {"file": Path("in.csv"), "column": "w", "numbers": True}
