@@ -201,6 +201,8 @@ class Cells:
         compute = pyarrow(".compute")
         if name in self._types:
             return
+        if text := _example(texts, _matching(texts, f"^{scalars.SHORTENED_ID}$")):
+            self._note(name, "exponent", f"{text:.60}, which was looked up as text, but may be a shortened number")
         if text := _example(texts, _matching(texts, _LOOK_ALIKES)):
             finding = f"text with an unusual space or a separate accent, such as {text!a:.60}"
             self._note(name, "look-alikes", f"{finding}, which differs from the usual spelling")

@@ -16,11 +16,11 @@ LOOKS_LIKE_A_LIST = "(?s)^(" + "|".join([
     r"\[[^\[\]]*,[^\[\]]*\]",
     rf"\[\s*{_NUMERAL}(\s+{_NUMERAL})+\s*\]",
     r"""\{\}|\{[^{}:]*,[^{}:]*\}|\{[^{}"':][^{}]*,[^{}]*\}|\{"[^"]*"(,.*)?\}|\{'[^']*'(,.*)?\}""",
-    rf"""\(\)|c?\(["'].*["'],(\s*["'].*["'])?\)|c?\({_NUMERAL},(\s*{_NUMERAL},?)*\)""",
+    rf"""\(\)|c?\(["'].*["'],(\s*["'].*["'])?\)|c?\({_NUMERAL}(,|(,\s*{_NUMERAL})+)\)""",
 ]) + ")$"  # fmt: skip
 MAY_BE_A_LIST_OF_ONE = r"^(\[[^\[\]]+\]|\{[^{}:]+\})$"
 
-_POSTGRES_ITEM = re.compile(r'\s*(?:"(?P<quoted>(?:[^"\\]|\\.)*+)"\s*|(?P<bare>[^"{},\\]++))(?:,(?!\Z)|\Z)', re.DOTALL)
+_POSTGRES_ITEM = re.compile(r'\s*+(?:"(?P<quoted>(?:[^"\\]|\\.)*+)"\s*|(?P<bare>[^"{},\\]++))(?:,(?!\Z)|\Z)', re.DOTALL)
 _POSTGRES_BOUNDS = re.compile(r"\A\[-?[0-9]+:-?[0-9]+\]=")
 _PYTHON_ITEM = re.compile(
     r"""\s*+(?P<call>np\.\w+\()?"""

@@ -8,8 +8,9 @@ from .options import Options
 # How PostgreSQL and Hive, R, SQL clients, spreadsheets, Python and pandas write a missing value.
 NULL_WORDS = ("\\N", "NA", "NULL", "null", "N/A", "n/a", "#N/A", "None", "<NA>")
 SUSPECT_NULLS = NULL_WORDS[:3]  # in a column of text these may be real, so they are only pointed out
-NUMBER = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
+NUMBER = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
 THOUSANDS_OR_DECIMALS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"  # such as 1.299
+SHORTENED_ID = r"[1-9](\.[0-9]+)?[eE]\+[0-9]{2}"  # such as 1e+05, which as text is not the id 100000
 FLOAT_DIGITS = 15  # an id with more may have been rounded on its way through a float64
 ROUNDED_DIGITS = 6  # that printf's %g, and a spreadsheet's cell of the usual width, keep of a longer number
 
@@ -41,7 +42,7 @@ def _with_decimal_point(text: str, decimal_comma: bool) -> str:
 def _refusal(text: str, wanted: str, options: Options, decimal_comma: bool) -> ValueError:
     fault, as_point = f"{text!r:.60} is not {wanted}", text.translate(_TO_DECIMAL_POINT)
     causes = ["if it has thousands separators, save the file without them"] if _WITH_GROUPS.fullmatch(text) else []
-    if not decimal_comma and _WITH_DECIMAL_COMMA.fullmatch(text) and _NUMBER.fullmatch(as_point):
+    if not decimal_comma and as_point != text and _WITH_DECIMAL_COMMA.fullmatch(text) and _NUMBER.fullmatch(as_point):
         causes.append(f"if it means {as_point:.60}, {options.advice('decimal_comma', True)}")
     return Unreadable("; ".join([fault, *causes]))
 

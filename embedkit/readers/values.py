@@ -20,6 +20,7 @@ from .parquet_file import ParquetFile
 
 _LIST = re.compile(lists.LOOKS_LIKE_A_LIST)
 _LONGEST_LIST_CHECKED = 1000  # characters; on longer text Python's `re` could take quadratic time
+_SHORTENED_ID = re.compile(scalars.SHORTENED_ID)
 _THOUSANDS_OR_DECIMALS = re.compile(scalars.THOUSANDS_OR_DECIMALS)
 
 
@@ -60,6 +61,8 @@ def _doubt(text: str, kind: str | None, separator: str, options: Options) -> str
         return f"was read as an id; if it marks a missing one, {options.advice('null', text)}, or else set text = true"
     if kind is None and len(text) < _LONGEST_LIST_CHECKED and _LIST.match(text):
         return "looks like a list, but was read as one id; give each id a line, or if it is one, set text = true"
+    if kind is None and _SHORTENED_ID.fullmatch(text):
+        return "was read as text; if it is a number, set integers = true, or else set text = true"
     if kind == "number" and separator == ";" and not options.decimal_comma and _THOUSANDS_OR_DECIMALS.fullmatch(text):
         return f"was read with a decimal point; if it means {text.replace('.', '')}, set decimal_comma = true"
     return None

@@ -333,6 +333,21 @@ def test_text_that_only_looks_like_a_known_id_is_pointed_out(lookup, text):
     assert rows == [0] and ascii(text) in notes[0]
 
 
+def test_a_shortened_id_among_text_is_pointed_out(lookup):
+    assert "1e+05, which was looked up as text" in lookup(in_a_cell("1e+05"), Remap(["100000"]))[1][0]
+    with pytest.warns(UserWarning, match="line 2.*set integers = true"):
+        vocabulary("in.csv", column="item_id")
+
+
+def test_cells_on_which_a_pattern_could_backtrack_for_hours(lookup):
+    with pytest.raises(ValueError, match="not a plain number"):
+        lookup(in_a_cell("9" * 500_000 + "x"), Bucketize([1]))
+    with pytest.raises(ValueError, match="not a PostgreSQL array"):
+        lookup(in_a_cell("{a," + " " * 500_000 + "{}"), Hash(4), "--list", "item_id=postgres")
+    text = "(1," + "1" * 99 + "x"
+    assert vocabulary(in_a_cell(text), column="item_id")([text]) == [1]
+
+
 def test_a_blank_line_in_a_vocabulary_takes_no_row_if_that_is_said():
     with pytest.raises(ValueError, match=r'line 2 has no id.*set empty_rows = "skip"'):
         vocabulary(save("tea\n \njam\n", "v.txt"))
