@@ -214,7 +214,7 @@ cdef class BestRows:
         call.own_heaps = self.team.threads > 1 and count < least_for_a_thread * self.team.threads
         cdef int64_t sharers = 1 if call.own_heaps else self.team.threads
         group = max(1, min(group, PRODUCTS_IN_A_STEP // (SCORED_ROWS * dim)))
-        call.groups = divided_up(count, group * sharers) * sharers
+        call.groups = min(count, divided_up(count, group * sharers) * sharers)
         if path == SCAN:
             self.scratch_bytes = score_scratch_bytes(call.task.queries, True)
         else:

@@ -21,8 +21,8 @@ cdef inline void sift_down(uint64_t* heap, int64_t size, int64_t place, uint64_t
     cdef uint64_t lesser
     while rightmost < size:
         child = 2 * place + 1
-        lesser = min(heap[child], heap[child + 1])
         child += heap[child + 1] < heap[child]
+        lesser = heap[child]
         heap[place] = min(rank, lesser)
         place, rank, rightmost = child, max(rank, lesser), 2 * rightmost + 2
     # The last level may be incomplete. A place without children stands in for its own child.
@@ -72,16 +72,14 @@ cdef inline bint is_excluded(const TopK* task, int64_t query, int64_t row) noexc
 
 cdef inline void offer_row(const TopK* task, int64_t query, float score, int64_t place) noexcept nogil:
     cdef uint64_t* heap = heap_of(task, query)
-    cdef int64_t free_place, row = row_number(task, place)
+    cdef int64_t heap_place = 0, row = row_number(task, place)
     cdef uint64_t rank = rank_of(score, row)
     if rank <= heap[0] or score != score or is_excluded(task, query, row):
         return
-    if holds_row(heap[0]):
-        sift_down(heap, task.k, 0, rank)
-    else:
-        free_place = task.k - 1 - <int64_t>heap[0]
+    if not holds_row(heap[0]):
+        heap_place = task.k - 1 - <int64_t>heap[0]
         heap[0] += 1
-        sift_down(heap, task.k, free_place, rank)
+    sift_down(heap, task.k, heap_place, rank)
 
 
 cdef inline void keep_best(

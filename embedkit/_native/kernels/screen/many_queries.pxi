@@ -69,6 +69,19 @@ cdef void start_screener(
     screener.query_count = slot
 
 
+cdef void interleave_codes(uint32_t* interleaved, const uint32_t* words, int64_t row_words) noexcept nogil:
+    """Transpose a block's codes as words of four. A padded row has a multiple of four such words."""
+    cdef const uint32_t* source
+    cdef int64_t four, row, i
+    for four in range(row_words // 4):
+        source = words + 4 * four
+        for row in range(SCORED_ROWS):
+            for i in range(4):
+                interleaved[i * SCORED_ROWS + row] = source[i]
+            source += row_words
+        interleaved += 4 * SCORED_ROWS
+
+
 cdef void encode_block(Screener* screener) noexcept nogil:
     cdef const TopK* task = screener.searcher.task
     cdef RowMeasures* measures = &screener.measures
@@ -76,10 +89,8 @@ cdef void encode_block(Screener* screener) noexcept nogil:
         values=screener.searcher.unpacked, count=screener.searcher.block.count, dim=task.table.dim,
         padded_dim=task.queries.padded_dim,
     )
-    cdef const uint32_t* words
-    cdef uint32_t* interleaved = <uint32_t*>screener.interleaved
     cdef vec length, factor
-    cdef int64_t i, vector, row, word_stride = block.padded_dim // 4
+    cdef int64_t i, vector
     measure_rows(measures, block)
     for vector in range(vectors_in(block.count)):
         i = vector * LANES
@@ -92,12 +103,7 @@ cdef void encode_block(Screener* screener) noexcept nogil:
         vstore_f32(screener.scales + i, vmul(vload_f32(measures.scales + i), factor))
         vstore_f32(screener.radii + i, vmul(radius_of(vload_f32(measures.errors + i), length, screener.coding), factor))
         vstore_f32(screener.offsets + i, distance_offset(length, screener.coding))
-    for i in range(2 * eights_in(block.dim)):
-        words = <const uint32_t*>screener.row_codes + i
-        for row in range(SCORED_ROWS):
-            interleaved[row] = words[0]
-            words += word_stride
-        interleaved += SCORED_ROWS
+    interleave_codes(<uint32_t*>screener.interleaved, <const uint32_t*>screener.row_codes, block.padded_dim // 4)
 
 
 cdef inline void screen_tile(
@@ -113,7 +119,9 @@ cdef inline void screen_tile(
     cdef const char* end = query_codes + dim
     cdef char* beaten = <char*>(screener.beaten + slot) + row // 8
     cdef ints first_codes, next_codes
-    cdef vec bound
+    cdef vec scales[CODE_TILE_VECTORS]
+    cdef vec radii[CODE_TILE_VECTORS]
+    cdef vec bound, reach, floor
     cdef uint32_t bits
     cdef int query, i
     for query in range(CODE_TILE_QUERIES):
@@ -133,13 +141,16 @@ cdef inline void screen_tile(
         codes, query_codes = codes + 2 * INTERLEAVED_BYTES, query_codes + 8
         if query_codes >= end:
             break
+    # These are loaded once by hand, since the compiler must assume that storing the bits can change them.
+    for i in range(CODE_TILE_VECTORS):
+        scales[i], radii[i] = vload_f32(screener.scales + row + i * LANES), vload_f32(screener.radii + row + i * LANES)
     for query in range(CODE_TILE_QUERIES):
+        reach, floor = vsplat_f32(&queries[query].reach), vsplat_f32(&queries[query].floor)
         for i in range(CODE_TILE_VECTORS):
-            bound = vmul(vload_f32(screener.radii + row + i * LANES), vsplat_f32(&queries[query].reach))
-            bound = vfma(vfrom_ints(totals[query][i]), vload_f32(screener.scales + row + i * LANES), bound)
+            bound = vfma(vfrom_ints(totals[query][i]), scales[i], vmul(radii[i], reach))
             if distances:
                 bound = vfma(vload_f32(screener.offsets + row + i * LANES), vsplat_f32(&queries[query].gain), bound)
-            bits = vbits(vless(bound, vsplat_f32(&queries[query].floor)))
+            bits = vbits(vless(bound, floor))
             memcpy(beaten + 8 * query + i * (LANES // 8), &bits, LANES // 8)
 
 
