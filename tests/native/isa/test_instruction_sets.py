@@ -21,7 +21,9 @@ RESULTS = """
             digest.update(ek.prepack(values, format, optimize=optimize))
     print(isa.active, digest.hexdigest())
 """
-KERNEL_TESTS = [ROOT / "tests/native/kernels", ROOT / "tests/engine/test_engine.py"]
+KERNEL_TESTS = [
+    ROOT / "tests" / path for path in ("native/kernels", "engine/test_engine.py", "search/test_hard_searches.py")
+]
 others = pytest.mark.parametrize("name", [name for name in isa.available if name != isa.active])
 
 

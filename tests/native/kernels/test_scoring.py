@@ -7,12 +7,11 @@ import tracemalloc
 import numpy as np
 import pytest
 import reference
+from hard_searches import METRICS, same_bits
 from reference import BITS, FLOATS, FORMATS
 from test_memory_safety import fenced
 
 import embedkit as ek
-
-METRICS = ["dot", "cosine", "l2"]
 
 
 def exact_scores(table, queries, metric="dot"):
@@ -44,10 +43,6 @@ def assert_best(table, queries, k, metric="dot", exclude=None, allow=None, threa
         eligible[rows] = False
         assert ((exact - slack)[eligible] <= scores.min(initial=np.inf)).all()
     return found
-
-
-def same_bits(first, second):
-    return all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize("format", FORMATS)
