@@ -10,8 +10,8 @@ from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.arrays import check_offsets
-from . import arrow, builders
-from .jagged import Jagged
+from . import arrow, builders, picking
+from .jagged import Jagged, kind_codes
 from .kinds import AsNumbers, Kind
 from .reading import read_frame, read_lists
 
@@ -78,7 +78,7 @@ class Batch(Jagged):
             if not isinstance(value, Mapping):
                 raise TypeError(f"{what} must map each key to a list of bags, not be a {type(value).__name__}")
         number_keys = _number_keys(numbers)
-        return read_lists(cls, bags, weights or {}, number_keys)._having(number_keys)
+        return _require_keys(read_lists(cls, bags, weights or {}, number_keys), number_keys)
 
     @classmethod
     def from_arrow(
@@ -102,13 +102,7 @@ class Batch(Jagged):
             ValueError: A column is missing, or a list holds a null.
         """
         names, number_keys = None if keys is None else require.keys(keys), _number_keys(numbers)
-        return read_frame(cls, table, names, dict(weights or {}), number_keys)._having(number_keys)
-
-    def _having(self, number_keys: Iterable[str]) -> Self:
-        for key in number_keys:
-            if key not in self:
-                raise ValueError(f"numbers names {key!r}, which is not among the keys {listing(self.keys, near=key)}")
-        return self
+        return _require_keys(read_frame(cls, table, names, dict(weights or {}), number_keys), number_keys)
 
     @classmethod
     def from_torchrec(cls, keyed_jagged_tensor: Any) -> Self:
@@ -123,16 +117,16 @@ class Batch(Jagged):
     @property
     def kinds(self) -> dict[str, str]:
         """What each key holds: "id", "text" or "number". In `ids`, text is its hash and a number is its bits."""
-        kinds = self._kinds or bytes(len(self.keys))
+        kinds = kind_codes(self) or bytes(len(self.keys))
         return {key: Kind(kind).public_name for key, kind in zip(self.keys, kinds, strict=True)}
 
     @property
     def numbers(self) -> Array:
         """Each value as a float64, in the order of `ids`. Integer ids are converted, and text is an error."""
-        if self._kinds is None:
+        if (kinds := kind_codes(self)) is None:
             return self.ids.astype(np.float64)
         parts = []
-        for key, kind in zip(self.keys, self._kinds, strict=True):
+        for key, kind in zip(self.keys, kinds, strict=True):
             values = self[key].ids
             if kind == Kind.TEXT and len(values):
                 raise TypeError(f"{key!r} holds text, which has no numbers")
@@ -160,13 +154,11 @@ class Batch(Jagged):
             self.ids if ids is _UNCHANGED else ids,
             self.offsets if offsets is _UNCHANGED else offsets,
             self.weights if weights is _UNCHANGED else weights,
-            self._kinds if ids is _UNCHANGED else None,
+            kind_codes(self) if ids is _UNCHANGED else None,
         )
 
     def _remade(self, ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None, kinds: bytes | None) -> Self:
-        # What was prepared stays so, or a lookup would pass its rows through the processors again.
-        preparation = self._preparation and self._preparation.after_change()
-        return _restored(type(self), (self.keys, ids, offsets, weights), kinds, preparation)
+        return _restored(type(self), (self.keys, ids, offsets, weights), kinds)
 
     def keep(self, mask: ArrayLike) -> Self:
         """A batch with only the ids, and their weights, where the boolean `mask` is true."""
@@ -177,7 +169,48 @@ class Batch(Jagged):
             )
         kept = np.flatnonzero(mask)
         offsets = np.searchsorted(kept, check_offsets(self.offsets, len(ids)))
-        return self._remade(ids[kept], offsets, None if weights is None else weights[kept], self._kinds)
+        return self._remade(ids[kept], offsets, None if weights is None else weights[kept], kind_codes(self))
+
+    def take(self, samples: ArrayLike | slice) -> Self:
+        """A batch with copies of these samples, in this order. A prepared batch stays prepared.
+
+        Args:
+            samples: Indices, which may repeat, or a slice.
+
+        Raises:
+            IndexError: An index is outside the batch.
+
+        Example:
+            >>> ek.Batch.from_lists({"seen": [[1, 2], [3], []]}).take([1, 0, 1]).ids.tolist()
+            [3, 1, 2, 3]
+        """
+        return picking.take(self, samples)
+
+    @staticmethod
+    def concat(batches: Iterable["Batch"]) -> "Batch":
+        """One batch with the samples of all these, in order. Prepared batches stay prepared.
+
+        Args:
+            batches: With the same keys. Beside a weighted batch, an unweighted one gets weights of 1.
+
+        Raises:
+            TypeError: A key holds another kind of value in one of them.
+            ValueError: There are none, their keys differ, or they were not all prepared alike.
+
+        Example:
+            >>> ek.Batch.concat([ek.Batch.from_lists({"seen": bags}) for bags in ([[1, 2]], [[3]])]).lengths.tolist()
+            [2, 1]
+        """
+        if isinstance(batches, Batch):
+            raise TypeError("concat takes a list of batches, not one batch")
+        parts = list(require.ordered(batches, "batches"))
+        for index, part in enumerate(parts):
+            if not isinstance(part, Batch):
+                raise TypeError(f"batches[{index}] is a {type(part).__name__}, not a Batch")
+        # A subclass that carries more than bags joins them itself, wherever in the list it comes.
+        join = next((part.__concat_batches__ for part in parts if hasattr(part, "__concat_batches__")), picking.concat)
+        joined: Batch = join(parts)
+        return joined
 
     def __contains__(self, key: object) -> bool:
         return self._place_of(key) is not None
@@ -191,13 +224,19 @@ class Batch(Jagged):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = self.keys, self.ids, self.offsets, self.weights
-        # Another process's processors no longer learn what this one's do, so their inputs do not travel.
-        return _restored, (type(self), arrays, self._kinds, self._preparation and self._preparation.after_change())
+        return _restored, (type(self), arrays, kind_codes(self))
 
 
-def _restored(cls: type[_Batch], arrays: tuple[Any, ...], kinds: bytes | None, preparation: object) -> _Batch:
+def _restored(cls: type[_Batch], arrays: tuple[Any, ...], kinds: bytes | None, preparation: Any = None) -> _Batch:
+    """Only an earlier release's pickle of a prepared batch passes `preparation`."""
     batch = builders.with_kinds(cls(*arrays), kinds)
-    batch._preparation = preparation
+    return batch if preparation is None else preparation.mark(batch)
+
+
+def _require_keys(batch: _Batch, number_keys: Iterable[str]) -> _Batch:
+    for key in number_keys:
+        if key not in batch:
+            raise ValueError(f"numbers names {key!r}, which is not among the keys {listing(batch.keys, near=key)}")
     return batch
 
 

@@ -18,7 +18,7 @@ MOST_IDS = 2**31 - 1
 
 
 cdef class IdMap:
-    """Over `slots`, an int64 array with an id and a row in each of its rows, whatever they hold."""
+    """A hash table stored in `slots`, an int64 array of (id, row) pairs. Damaged slots cannot make it leave them."""
 
     def __cinit__(self, cnp.ndarray slots not None):
         shape = (<object>slots).shape

@@ -40,8 +40,7 @@ cdef class Jagged(KeyedBags):
     cdef Jagged flattened
     cdef dict repeated_keys  # copies of such keys, with a bag for each sample
     cdef dict key_places  # made when a key is first asked for by name
-    cdef ndarray tally  # what the kernel that made it left out, for the engine to take: (TALLIES, keys), or None
-    cdef public object _preparation  # set on the result of Engine.prepare
+    cdef ndarray tally  # counts of the ids that a kernel left out of this batch, of shape (TALLIES, keys); or None
 
     cdef void hold(self, tuple keys, ndarray ids, ndarray offsets, ndarray weights) noexcept
     cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights, bytes kinds)
@@ -58,5 +57,6 @@ cdef class Jagged(KeyedBags):
 
 
 cdef Jagged blank(cls)
+cdef plain_type(Jagged batch)
 cdef Jagged view(tuple sources, Selection selection, int64_t size)
 cdef tuple as_keys(keys)

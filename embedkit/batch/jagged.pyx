@@ -52,13 +52,37 @@ cdef Jagged blank(cls):
     return Jagged.__new__(cls)
 
 
+cdef plain_type(Jagged batch):
+    """The class for results made from `batch`. A view's own class may promise something that they do not keep."""
+    while batch.selection is not None:
+        batch = <Jagged>batch.sources[0]
+    return type(batch)
+
+
 cdef Jagged view(tuple sources, Selection selection, int64_t size):
-    cdef Jagged batch = blank(type(sources[0]))
+    cdef Jagged batch = blank(plain_type(<Jagged>sources[0]))
     batch.keys = selection.keys
     batch.size = size
     batch.sources = sources
     batch.selection = selection
     return batch
+
+
+cdef enum:
+    SIGNED_ARRAY = 1
+    UNSIGNED_ARRAY = 2
+
+
+cdef int id_types(Jagged batch) noexcept:
+    """A bit for each type of array among a batch's sources. Keys with kinds of their own count as both."""
+    cdef int found = 0
+    if batch.selection is not None:
+        for source in batch.sources:
+            found |= id_types(<Jagged>source)
+        return found
+    if batch.key_kinds is not None:
+        return SIGNED_ARRAY | UNSIGNED_ARRAY
+    return UNSIGNED_ARRAY if batch.whole.kind == UNSIGNED_IDS else SIGNED_ARRAY
 
 
 cdef read_only(ndarray array):
@@ -132,7 +156,7 @@ cdef class Jagged(KeyedBags):
 
     cdef Jagged derive(self, ndarray ids, ndarray offsets, ndarray weights, bytes kinds):
         """The same keys over arrays that a kernel made, which need no check."""
-        cdef Jagged batch = blank(type(self))
+        cdef Jagged batch = blank(plain_type(self))
         batch.hold(self.keys, ids, offsets, weights)
         batch.key_kinds = kinds
         return batch
@@ -201,12 +225,10 @@ cdef class Jagged(KeyedBags):
         return self.weight_array is not None
 
     cdef bint has_kinds(self) noexcept:
-        """False if every key holds ids, of its array's type. A view is judged by its sources."""
-        if self.selection is not None:
-            for source in self.sources:
-                if (<Jagged>source).has_kinds():
-                    return True
-        return self.key_kinds is not None
+        """False if every key holds ids, and one integer type holds them all. A view is judged by its sources."""
+        if self.selection is None:
+            return self.key_kinds is not None
+        return id_types(self) == SIGNED_ARRAY | UNSIGNED_ARRAY
 
     cdef bint fits(self, const Cut* cuts, bint cut_per_key) except -1:
         """Whether `copy` would cut nothing."""
@@ -281,6 +303,10 @@ cdef class Jagged(KeyedBags):
         """Each key's `Kind`, or None if the type of `ids` says it all."""
         return self.flat().key_kinds if self.has_kinds() else None
 
+    def __rewrap__(self, result):
+        """A view of a special class may turn a kernel's plain result into its own class again."""
+        return result
+
     cpdef _place_of(self, key):
         """The index of `key` among the keys, or None."""
         if self.key_places is None:
@@ -292,3 +318,39 @@ cdef class Jagged(KeyedBags):
         if place is None:
             raise KeyError(f"the batch has no key {key!r:.200}; it has {listing(self.keys, near=key)}")
         return self.alone(place)
+
+
+def kind_codes(Jagged batch not None):
+    """Each key's `Kind` as a byte, or None if the type of `ids` says it all."""
+    return batch.flat().key_kinds if batch.has_kinds() else None
+
+
+def view_as(cls, Jagged batch not None):
+    """A view of all of a batch, as an instance of the subclass `cls`."""
+    cdef Jagged same = blank(cls)
+    cdef Py_ssize_t key
+    same.keys, same.size = batch.keys, batch.size
+    if batch.selection is not None:
+        same.sources, same.selection = batch.sources, batch.selection
+        return same
+    same.sources, same.flattened, same.selection = (batch,), batch, Selection.__new__(Selection, batch.keys, None)
+    for key in range(len(batch.keys)):
+        same.selection.origins[key].key = key
+    return same
+
+
+def with_keys_from(Jagged batch not None, list others not None):
+    """A view of `batch` in which each of `others`, a batch of one key, replaces the key of that name."""
+    cdef Jagged whole = view_as(plain_type(batch), batch), other
+    cdef Selection selection = Selection.__new__(Selection, batch.keys, None)
+    cdef Py_ssize_t index
+    memcpy(selection.origins, whole.selection.origins, len(batch.keys) * sizeof(Origin))
+    for index in range(len(others)):
+        other = others[index]
+        selection.origins[<Py_ssize_t>batch._place_of(other.keys[0])] = Origin(source=len(whole.sources) + index, key=0)
+    return view(whole.sources + tuple(others), selection, batch.size)
+
+
+def renamed(Jagged batch not None, tuple keys not None, list places not None):
+    """A view whose key `keys[i]` is the batch's key number `places[i]`."""
+    return view((batch,), Selection(keys, [(0, range(len(batch.keys))[place]) for place in places]), batch.size)

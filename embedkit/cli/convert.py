@@ -14,8 +14,9 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._system.text import parse_bytes, show_bytes, show_table
-from ..engine.engine import formats_by_table
+from ..engine.engine import formats_by_table, model_of
 from ..engine.feature import tables_of
+from ..engine.model import Notes
 from ..interop.checkpoint import import_checkpoint
 from ..storage.model import load
 from ..storage.writer import write_model
@@ -69,7 +70,7 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
-    metadata: dict[str, str] = {}
+    notes = Notes()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
         imported = import_checkpoint(arguments.source, arguments.config, scratch, copy=False)
@@ -77,7 +78,7 @@ def convert(arguments: Namespace) -> Report:
         features = tuple(imported.features)
     else:
         engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
-        features, metadata = engine.features, engine.metadata
+        features, notes = engine.features, model_of(engine).notes
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)
@@ -88,7 +89,7 @@ def convert(arguments: Namespace) -> Report:
                 errors[source.name].add(source, converted)
             advance(source.nbytes)
 
-        write_model(arguments.output, features, wanted, optimize=arguments.optimize, observe=observe, metadata=metadata)
+        write_model(arguments.output, features, wanted, optimize=arguments.optimize, observe=observe, notes=notes)
     entries: list[dict[str, Any]] = [
         {
             "name": name,

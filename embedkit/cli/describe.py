@@ -83,9 +83,7 @@ def inspect(arguments: Namespace) -> Report:
         )
         for index in entry["processors"]:
             users[index].append(entry["name"])
-    vocabularies = [
-        {"features": users[i], "bytes": p["bytes"]} for i, p in enumerate(processors) if p["name"] == "remap"
-    ]
+    vocabularies = [{"features": users[i], "bytes": processors[i]["bytes"]} for i in model.vocabularies]
     table_rows = [[t["name"], t["rows"], t["dim"], t["format"], show_bytes(t["bytes"])] for t in tables]
     feature_rows = [
         [f["name"], "{}:{}".format(*f["columns"]), f["table"], _keys(f["key"]),
@@ -101,9 +99,11 @@ def inspect(arguments: Namespace) -> Report:
     if vocabularies:
         rows = [[", ".join(v["features"]), show_bytes(v["bytes"])] for v in vocabularies]
         parts.append(show_table(["vocabulary of", "size"], rows))
-    if model.metadata:
-        parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.metadata.items()]))
+    if model.notes.metadata:
+        parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.notes.metadata.items()]))
     total = sum(entry["bytes"] for entry in [*tables, *processors])
     parts.append(f"Tables and processors take {show_bytes(total)}.")
     data = {"format_version": model.version, "verified": arguments.verify, "tables": tables, "features": features}
-    return Report(data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.metadata}, "\n\n".join(parts))
+    return Report(
+        data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.notes.metadata}, "\n\n".join(parts)
+    )

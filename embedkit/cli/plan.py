@@ -31,7 +31,7 @@ def _new_plan(arguments: Namespace) -> tuple[sharding.Plan, int]:
         raise ValueError("planning for a model needs --workers and --memory")
     with blaming(arguments.file):
         model = ModelFile(Container(arguments.file))
-        vocabularies = sum(model.bytes_of(entry) for entry in model.manifest["processors"] if entry["name"] == "remap")
+        vocabularies = sum(model.bytes_of(model.manifest["processors"][index]) for index in model.vocabularies)
     specs, memory = model.specs, parse_bytes(arguments.memory, "--memory")
     if vocabularies > memory:
         raise ValueError(

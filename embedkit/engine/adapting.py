@@ -9,6 +9,7 @@ from ..tables.formats import COMPACT, INT8
 from .chains import after_chains
 from .feature import Feature, changed, tables_of
 from .sequences import as_pooled_features
+from .slots import Spreader
 
 USUAL_FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")  # of a backend that lists none
 
@@ -28,11 +29,16 @@ def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[
     return [changed(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]
 
 
+def as_backend_features(backend: Backend, features: Sequence[Feature]) -> tuple[list[Feature], Spreader | None]:
+    """The features as this backend gets them, and the function that gives a prepared batch their keys, if needed."""
+    return as_pooled_features(in_known_formats(after_chains(features), backend))
+
+
 def compile_for(
     backend: Backend, features: Sequence[Feature], bad_ids: str, threads: int | None
 ) -> tuple[Callable[[Batch, Any], int], tuple[type, ...]]:
     """The backend's function for prepared batches of these features, and the other types of `out` that it takes."""
-    pooled, spread = as_pooled_features(in_known_formats(after_chains(features), backend))
+    pooled, spread = as_backend_features(backend, features)
     lookup = backend.compile(tuple(pooled), bad_ids=bad_ids, threads=threads)
     out_types = tuple(getattr(lookup, "out_types", ()))
     return lookup if spread is None else lambda batch, out: lookup(spread(batch), out), out_types

@@ -1,23 +1,31 @@
 """Groups an engine's features by processor chain, and words the errors of a chain."""
 
 from collections.abc import Collection, Sequence
-from copy import deepcopy
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from .._checks.errors import blaming, warn
 from .._checks.names import a_few, listing
 from ..batch import Batch
-from ..plugins.protocols import KernelPart, Mergeable, Processor, label
-from ..processors.builtin import largest_id_after
-from ..processors.kernels import SequenceKernel, UnpadKernel
+from ..batch.kinds import Kind
+from ..plugins import members
+from ..plugins.members import member
+from ..plugins.protocols import Processor, label
+from ..processors.kernels import ProcessorKernel, SequenceKernel, UnpadKernel
 from .feature import Feature, changed
-from .request import Chain, Stage
+from .request import Chain, Stage, hides_unsigned_ids
 
 
-def _blame(name: str, combining_for: str | None, given: Batch, error: Exception | None, result: object) -> None:
-    keys, rest = a_few([combining_for] if combining_for else given.keys)
-    place = f"processor {name} on feature{'s' if len(keys) > 1 else ''} {', '.join(map(repr, keys))}{rest}"
+def place_of(processor: object, feature_names: Collection[str]) -> str:
+    """Words for an error's place, such as "processor Hash on feature 'city'"."""
+    names, rest = a_few(feature_names)
+    return f"processor {label(processor)} on feature{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}{rest}"
+
+
+def _blame(processor: object, combining_for: str | None, given: Batch, error: Exception | None, result: object) -> None:
+    place = place_of(processor, [combining_for] if combining_for else given.keys)
     if error is not None:
         with blaming(place):
             raise error
@@ -35,84 +43,109 @@ def _blame_nobody(given: Batch, error: Exception | None, result: object) -> None
 
 def run_checked(processor: Processor, batch: Batch, combined_key: str | None = None) -> Batch:
     """Run one processor as an engine would."""
-    return Stage(processor, partial(_blame, label(processor), combined_key), combined_key=combined_key).run(batch)
+    return Stage(processor, partial(_blame, processor, combined_key), combined_key=combined_key).run(batch)
 
 
-def can_learn(processor: Processor) -> bool:
-    return hasattr(processor, "parameters") and hasattr(processor, "backward")
-
-
-def with_own_learners(features: Sequence[Feature]) -> list[Feature]:
-    """With a copy of each processor that can learn, so that training one engine does not change another."""
-    copies: dict[int, Any] = {}
-    return [
-        changed(feature, processors=tuple(deepcopy(p, copies) if can_learn(p) else p for p in feature.processors))
-        for feature in features
-    ]
-
-
-def _has_chain(feature: Feature) -> bool:
+def has_chain(feature: Feature) -> bool:
     return bool(feature.processors) or feature.pooling is None
-
-
-def _kernel_part(processor: Processor) -> KernelPart | None:
-    return processor.__kernel_part__() if isinstance(processor, Mergeable) else None
-
-
-def _merged(peers: Sequence[Processor]) -> Processor:
-    """One processor that applies the k-th of `peers` to key k. They have one kernel, or are one object."""
-    parts = [part for peer in peers if (part := _kernel_part(peer))]
-    return parts[0].kernel([part.options for part in parts]) if parts else peers[0]
 
 
 def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
     """The features as a backend gets them: a chain has already removed its feature's padding."""
-    return tuple(changed(feature, padding_id=None) if _has_chain(feature) else feature for feature in features)
+    return tuple(changed(feature, padding_id=None) if has_chain(feature) else feature for feature in features)
 
 
-def warn_of_missing_rows(features: Sequence[Feature]) -> None:
-    """Warn of chains that can give an id outside their table, which might otherwise first show in production."""
-    faulty = [
-        (feature, largest)
-        for feature in features
-        if (largest := largest_id_after(feature.processors)) is not None and largest >= feature.table.rows
-    ]
+def check_chains(features: Sequence[Feature]) -> None:
+    """Check what the processors say of themselves, and warn of chains that can give an id outside their table."""
+    checked = set()
+    for feature in features:
+        for processor in feature.processors:
+            if id(processor) not in checked:
+                checked.add(id(processor))
+                with blaming(place_of(processor, [feature.name])):
+                    members.check_members(processor)
+    faulty = [(f, needed) for f in features if (needed := members.rows_needed(f.processors) or 0) > f.table.rows]
     if faulty:
-        (feature, largest), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
-        steps, rest = a_few([repr(processor) for processor in feature.processors])
+        (feature, needed), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
+        steps, rest = a_few([f"{processor!r:.200}" for processor in feature.processors])
         warn(
-            f"feature {feature.name!r}: {' and '.join(steps)}{rest} can give row {largest}, "
+            f"feature {feature.name!r}: {' and '.join(steps)}{rest} can give row {needed - 1}, "
             f"but table {feature.table.name!r} has {feature.table.rows} rows, numbered from 0"
             + (f"; the features {listing(others)} also reach past their tables" if others else "")
         )
 
 
+def merged(peers: Sequence[Any]) -> Processor:
+    """What their class's `merged` makes of these processors, checked."""
+    try:
+        processor: Processor = type(peers[0]).merged(list(peers))
+    except Exception as error:
+        raise ValueError(f"merged, which must be a classmethod that takes a list, raised {error!r:.200}") from error
+    if not callable(processor) or isinstance(processor, type):
+        raise TypeError(f"merged must return a processor, not {processor!r:.80}")
+    return processor
+
+
+def _unknown_counts(processor: Processor, peers: Sequence[Processor], combined_key: str | None, batch: Batch) -> Any:
+    """For each feature, how many of its ids the processor's `known_mask` does not know."""
+    with blaming(place_of(peers[0], [combined_key] if combined_key else batch.keys)):
+        if combined_key is not None:
+            return np.count_nonzero(~members.known_mask(processor, batch))
+        if not members.is_vocabulary(processor) or hides_unsigned_ids(batch):
+            masks = (members.known_mask(peer, batch[key]) for peer, key in zip(peers, batch.keys, strict=True))
+            return [np.count_nonzero(~mask) for mask in masks]
+        unknown = np.flatnonzero(~members.known_mask(processor, batch))
+        return np.diff(np.searchsorted(unknown, batch.offsets[:: batch.size])) if batch.size else 0
+
+
+def _kind_mask(processor: Processor, key: str) -> int:
+    kinds = members.stated_kinds(processor, key) or members.KINDS
+    return sum(1 << kind for kind in Kind if kind.public_name in kinds)
+
+
+def _stage(features: Sequence[Feature], place: int) -> Stage:
+    """The stage for the features' processors at this place, which are one object or of one class that merges."""
+    peers, first = [feature.processors[place] for feature in features], features[0]
+    combined_key = first.name if place == 0 and isinstance(first.key, tuple) else None
+    processor = peers[0]
+    if members.merges(processor) and combined_key is None:
+        with blaming(place_of(processor, [feature.name for feature in features])):
+            processor = merged(peers)
+    options: dict[str, Any] = {"compiled": isinstance(processor, ProcessorKernel)}
+    if not options["compiled"]:  # a kernel checks the kinds and counts unknown ids in its own pass
+        takers = [(peers[0], key) for key in first.keys] if combined_key else [(peer, "") for peer in peers]
+        if any(member(peer, "takes_kinds") for peer in peers):
+            options["kind_masks"] = bytes(_kind_mask(*taker) for taker in takers)
+        if member(peers[0], "known_mask"):
+            options["count_unknown"] = partial(_unknown_counts, processor, peers, combined_key)
+    blame, learns_at = partial(_blame, peers[0], combined_key), place if members.can_learn(peers[0]) else None
+    return Stage(processor, blame, peers=peers, combined_key=combined_key, learns_at=learns_at, **options)
+
+
+def sequence_stage(features: Sequence[Feature], skip_bad_ids: bool) -> Stage:
+    return Stage(SequenceKernel([(feature, skip_bad_ids) for feature in features]), _blame_nobody, compiled=True)
+
+
 def _stages(features: Sequence[Feature], skip_bad_ids: bool) -> list[Stage]:
-    stages, first = [], features[0]
-    paddings = [feature.padding_id for feature in features]
+    stages, paddings = [], [feature.padding_id for feature in features]
     if any(padding is not None for padding in paddings):
-        # First, or a processor would count padding as positions, or map it to a real row.
-        stages.append(Stage(UnpadKernel(paddings), _blame_nobody, native=True))
-    for place, peers in enumerate(zip(*(feature.processors for feature in features), strict=True)):
-        combined_key = first.name if place == 0 and isinstance(first.key, tuple) else None
-        blame, native = partial(_blame, label(peers[0]), combined_key), _kernel_part(peers[0]) is not None
-        learns_at = place if can_learn(peers[0]) else None
-        stages.append(Stage(_merged(peers), blame, combined_key=combined_key, learns_at=learns_at, native=native))
-    if first.pooling is None:
-        stages.append(Stage(SequenceKernel([(f, skip_bad_ids) for f in features]), _blame_nobody, native=True))
+        # Padding goes first, or a processor would count it as positions, or map it to a real row.
+        stages.append(Stage(UnpadKernel(paddings), _blame_nobody, compiled=True))
+    stages += [_stage(features, place) for place in range(len(features[0].processors))]
+    if features[0].pooling is None:
+        stages.append(sequence_stage(features, skip_bad_ids))
     return stages
 
 
 def plan_chains(features: Sequence[Feature], shared: Collection[int], skip_bad_ids: bool) -> list[Chain]:
     """A chain for each group of features that is processed in one pass. Those in `shared` have only one sample.
 
-    Features share a pass when they share their processors. Built-ins need only be of the same
-    class, because their kernels take options for each key.
+    Features share a pass when, at each place, they have the same processor, or processors of one class that merges.
     """
     groups: dict[object, list[int]] = {}
     for index, feature in enumerate(features):
-        if _has_chain(feature):
-            chain = tuple(part.kernel if (part := _kernel_part(one)) else id(one) for one in feature.processors)
+        if has_chain(feature):
+            chain = tuple(type(one) if members.merges(one) else id(one) for one in feature.processors)
             alike = index if isinstance(feature.key, tuple) else (chain, feature.pooling is None, index in shared)
             groups.setdefault(alike, []).append(index)
-    return [Chain(members, _stages([features[i] for i in members], skip_bad_ids)) for members in groups.values()]
+    return [Chain(indexes, _stages([features[i] for i in indexes], skip_bad_ids)) for indexes in groups.values()]

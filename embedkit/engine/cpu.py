@@ -1,19 +1,22 @@
 """The CPU backend, and what other backends share with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from .._checks import faults, require
+from .._checks.coerce import Array
 from .._checks.names import a_few
 from .._native.drivers.descriptors import PooledFeature
 from .._native.drivers.lookup import GroupedLookup
 from .._native.runtime.arrays import check_out
 from .._native.runtime.threads import check_threads
 from ..batch import Batch
-from ..plugins.protocols import label
+from ..plugins.protocols import Optimizer, Training, label
 from ..tables.formats import FORMATS
-from ..tables.table import storage_of
+from ..tables.table import checked_rows, storage_of
 from .feature import Feature, tables_of
 from .layout import OutputLayout
 
@@ -37,18 +40,21 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
             faults.check_ids(bags.ids, bags.offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
 
 
-class TrustingCpuBackend:
-    """For an engine, which has checked `out` already. A Python frame would show in a small request's time."""
+def _check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
+    require.choice(bad_ids, ("raise", "skip"), "bad_ids")
+    check_threads(threads)
+    tables_of(features)
+    for feature in features:
+        if feature.pooling is None:
+            raise ValueError(f"feature {feature.name!r} is a sequence, which only an Engine can look up")
 
-    formats = FORMATS
 
-    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
-        columns = output_columns(features)
-        descriptors = [
-            PooledFeature(storage_of(f.table).block, str(f.pooling), f.padding_id, columns[f.name].start)
-            for f in features
-        ]
-        return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
+def _grouped_lookup(features: Sequence[Feature], bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+    columns = output_columns(features)
+    descriptors = [
+        PooledFeature(storage_of(f.table).block, str(f.pooling), f.padding_id, columns[f.name].start) for f in features
+    ]
+    return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 
 
 def is_cpu_backend(backend: object) -> bool:
@@ -82,19 +88,53 @@ class CpuBackend:
         Raises:
             ValueError: A feature is a sequence. An engine hands its backend those as pooled features.
         """
-        require.choice(bad_ids, ("raise", "skip"), "bad_ids")
-        check_threads(threads)
-        tables_of(features)
-        for feature in features:
-            if feature.pooling is None:
-                raise ValueError(f"feature {feature.name!r} is a sequence, which only an Engine can look up")
-        lookup, width = (
-            TrustingCpuBackend().compile(features, bad_ids=bad_ids, threads=threads),
-            OutputLayout.of(features).width,
-        )
+        _check_arguments(features, bad_ids, threads)
+        lookup, width = _grouped_lookup(features, bad_ids, threads), OutputLayout.of(features).width
 
         def checked(batch: Batch, out: Any) -> int:
             check_out(out, (batch.size, width), None)
             return lookup(batch, out)
 
         return checked
+
+    def compile_training(
+        self,
+        features: Sequence[Feature],
+        optimizers: Mapping[str, Optimizer],
+        *,
+        bad_ids: str,
+        threads: int | None,
+        fixed_rows: Mapping[str, ArrayLike] = {},
+        state: Mapping[str, Mapping[str, Array]] = {},
+    ) -> Training:
+        """The object that trains these features' tables in place. A `Trainer` calls this.
+
+        Args:
+            features: As for `compile`. So are `bad_ids` and `threads`.
+            optimizers: By table. The other tables stay fixed.
+            fixed_rows: By table, the rows that never change.
+            state: By table, the optimizer's state to go on with, which is changed in place. Others start afresh.
+
+        Returns:
+            An object with `state`, `collect(examples)`, `norm()` and `stage(step, seed)`.
+
+        Raises:
+            ValueError: A table to train is quantized, is read-only, or shares memory with another.
+        """
+        from .cpu_training import CpuTraining  # a server that only looks up should not wait for this
+
+        _check_arguments(features, bad_ids, threads)
+        tables = tables_of(features)
+        rows = {name: checked_rows(tables[name], its, "fixed_rows") for name, its in fixed_rows.items()}
+        return CpuTraining(
+            features, optimizers, check_batch, bad_ids=bad_ids, threads=threads, fixed_rows=rows, state=state
+        )
+
+
+class TrustingCpuBackend(CpuBackend):
+    """What an engine gets for "cpu". The engine checks `out`, and a second check would slow small requests."""
+
+    compile_training = CpuBackend.compile_training
+
+    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
+        return _grouped_lookup(features, bad_ids, threads)

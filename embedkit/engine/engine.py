@@ -1,6 +1,6 @@
 """The engine: every feature of a model, looked up in one call."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,20 +9,12 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.names import listing
-from .._native.runtime.threads import check_threads
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..plugins.protocols import Backend
-from ..plugins.registry import registry
-from ..tables.table import Table, storage_of
-from .adapting import compile_for
-from .chains import warn_of_missing_rows, with_own_learners
-from .feature import Feature, changed, tables_of
-from .layout import OutputLayout
-from .matching import Matcher
-from .preparation import LearnerInput, Preparation, Recipe
-from .reading import Reader
-from .request import Preparer, Runner, same_bags
+from ..tables.table import Table
+from .feature import Feature, changed
+from .model import Model, Notes, Options
 from .updating import with_update
 
 
@@ -48,26 +40,15 @@ class Engine:
         bad_ids: str = "raise",
         threads: int | None = None,
     ) -> None:
-        self._features = features = tuple(require.ordered(features, "features"))
-        self._tables = tables_of(features)
-        require.choice(bad_ids, ("raise", "skip"), "bad_ids")
-        check_threads(threads)
-        self._options: dict[str, Any] = {"backend": backend, "bad_ids": bad_ids, "threads": threads}
-        self._metadata: dict[str, str] = {}
-        self._layout = OutputLayout.of(features)
-        chosen = registry.factory("backend", backend)() if isinstance(backend, str) else backend
-        if isinstance(chosen, type) or not hasattr(chosen, "compile"):
-            raise TypeError(f"backend must be a name, or an instance with a compile method, not {chosen!r}")
-        warn_of_missing_rows(features)
-        skip = bad_ids == "skip"
-        self._recipe, self._reader = Recipe(features, skip), Reader(features, skip)
-        self._preparer = Preparer(features, Matcher(features, skip), self._reader, self._recipe.unwrap)
-        self._runner = Runner(
-            *compile_for(chosen, features, bad_ids, threads),
-            tuple(self._layout.columns.values()),
-            tuple(table.data for table in self._tables.values()),
-            tuple(loan for table in self._tables.values() if (loan := storage_of(table).loan)),
-        )
+        self._model = Model(tuple(require.ordered(features, "features")), Options(backend, bad_ids, threads))
+        self._view = self._model.view(tuple(self._model.places))
+        self._whole: Engine | None = None  # the engine that this one was selected from
+
+    @classmethod
+    def _of(cls, model: Model, names: tuple[str, ...] | None = None, whole: "Engine | None" = None) -> "Engine":
+        engine = Engine.__new__(Engine)  # not `cls`, since a subclass may need its own __init__
+        vars(engine).update(_model=model, _view=model.view(names or tuple(model.places)), _whole=whole)
+        return engine
 
     def lookup(self, batch: Batch | Frame, *, out: Array | None = None, shared: Batch | Frame | None = None) -> Array:
         """Each sample's vectors, side by side in the order of `features`.
@@ -93,7 +74,7 @@ class Engine:
             >>> engine.lookup({"item": [0, 2]}, shared={"seen": [[1, 2]]}).tolist()
             [[5.0, 1.0], [5.0, 3.0]]
         """
-        return self._runner.run(self._preparer, batch, shared, out)
+        return self._view.runner.run(batch, shared, out)
 
     def prepare(self, batch: Batch | Frame, *, shared: Batch | Frame | None = None) -> Batch:
         """Run the processors, and no more. It reads no table, so it may run ahead on another thread.
@@ -103,8 +84,8 @@ class Engine:
             shared: As for `lookup`.
 
         Returns:
-            A batch of rows with a key for each feature. `lookup` and `Trainer.step` take it as it is,
-            and an engine with other processors refuses it.
+            A batch of rows with a key for each feature, and with its own copy of the ids. `lookup` and `Trainer.step`
+            take it as it is, and an engine with other processors refuses it.
 
         Example:
             >>> titles = ek.processors.Remap(["Heat", "Alien"])
@@ -112,14 +93,34 @@ class Engine:
             >>> engine.prepare({"seen": [["Alien", "Up"]]})["seen"].ids.tolist()
             [1]
         """
-        trace: list[Any] = []
-        request = self._preparer.prepare(batch, shared, trace)
-        if isinstance(batch, Batch) and batch._preparation is not None:
-            return batch
-        self._preparer.count(request)
-        prepared = same_bags(request.batch)
-        prepared._preparation = Preparation(self._recipe, [LearnerInput(*entry) for entry in trace])
-        return prepared
+        return self._view.prepare(batch, shared)
+
+    def select(self, *names: str) -> "Engine":
+        """A view with only these features, in this order. It reads only their keys.
+
+        It is the same model: it sees this engine's training at once, and adds to this engine's `stats`. A trainer of
+        this engine takes the batches that it prepares.
+
+        Raises:
+            ValueError: A name is not among the features, or is repeated.
+
+        Example:
+            >>> table = ek.Table("t", [[1.0], [2.0]])
+            >>> engine = ek.Engine([ek.Feature("user", table), ek.Feature("item", table)])
+            >>> engine.select("item").lookup({"item": [1]}).tolist()
+            [[2.0]]
+        """
+        if not names:
+            raise ValueError("select needs the name of at least one feature")
+        for name in names:
+            self._require_feature(name)
+        if len(set(names)) < len(names):
+            raise ValueError(f"select was given a feature twice, in {listing(names)}")
+        return self._of(self._model, names, self._whole or self)
+
+    def _require_feature(self, name: object) -> None:
+        if not isinstance(name, str) or name not in self._view.layout.columns:
+            raise ValueError(f"there is no feature {name!r:.80}; there are {listing(self._view.names, near=name)}")
 
     def read(self, columns: Frame, weights: Mapping[str, str] | None = None) -> Batch:
         """The batch that `lookup` would make of raw columns, with weights if you name their columns.
@@ -133,8 +134,8 @@ class Engine:
         """
         if isinstance(columns, Batch):
             raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
-        batch, _, skipped_nulls = self._reader(columns, None, weights)
-        self._preparer.skipped += skipped_nulls
+        batch, _, skipped_nulls = self._view.reader(columns, None, weights)
+        self._model.counts.skipped += skipped_nulls
         return batch
 
     def stats(self) -> dict[str, dict[str, int]]:
@@ -142,64 +143,66 @@ class Engine:
 
         Returns:
             `{feature: {"ids": n, "unknown": n}}`: the ids in its key, or its first key, apart from
-            padding; and those that a `Remap` did not know. A shared sample counts once.
+            padding; and those that a vocabulary, such as a `Remap`, did not know. A shared sample counts once.
         """
-        counts = zip(self._features, self._preparer.ids.tolist(), self._preparer.unknown.tolist(), strict=True)
-        return {feature.name: {"ids": ids, "unknown": unknown} for feature, ids, unknown in counts}
+        ids, unknown, places = self._model.counts.ids.tolist(), self._model.counts.unknown.tolist(), self._model.places
+        return {name: {"ids": ids[places[name]], "unknown": unknown[places[name]]} for name in self._view.names}
 
     def to_arrow(self, pooled: ArrayLike) -> Any:
         """A lookup's result as a `pyarrow.RecordBatch`, with a float32 column `FEATURE_embedding` for each feature."""
-        return self._layout.to_arrow(coerce.array(pooled, "pooled"))
+        return self._view.layout.to_arrow(coerce.array(pooled, "pooled"))
 
     @property
     def features(self) -> tuple[Feature, ...]:
         """The features, in output order."""
-        return self._features
+        return self._view.features
 
     @property
     def tables(self) -> dict[str, Table]:
         """The tables by name."""
-        return dict(self._tables)
+        return dict(self._view.tables)
 
     @property
     def width(self) -> int:
         """The number of output columns."""
-        return self._layout.width
+        return self._view.layout.width
 
     @property
     def columns(self) -> dict[str, slice]:
         """Each feature's output columns, by name."""
-        return dict(self._layout.columns)
+        return dict(self._view.layout.columns)
 
     @property
     def skipped_ids(self) -> int:
         """How many bad ids all calls so far have left out."""
-        return self._runner.skipped + self._preparer.skipped
+        return self._model.counts.skipped
 
     @property
     def metadata(self) -> dict[str, str]:
         """What `save` was given for the file that this engine came from."""
-        return dict(self._metadata)
+        return dict(self._model.notes.metadata)
 
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
         """An engine whose tables are copies in other formats.
 
         Args:
-            format: One for every table, or `{table name: format}`; the other tables are then shared.
+            format: One for every table, or `{table name: format}`; the other tables are then shared, until
+                either engine trains them.
             optimize: As in `prepack`.
 
         Returns:
             An engine with the same options and metadata, and its own copy of the processors that can learn.
         """
-        wanted = formats_by_table(format, self._tables)
-        tables = self._tables | {name: self._tables[name].astype(to, optimize=optimize) for name, to in wanted.items()}
-        features = [changed(feature, table=tables[feature.table.name]) for feature in self._features]
-        return self._successor(features, self._options["backend"])
+        with self._model.lock:
+            tables = self.tables
+            for name, wanted in formats_by_table(format, tables).items():
+                tables[name] = tables[name].astype(wanted, optimize=optimize)
+            return self._of(self._model.derive([changed(f, table=tables[f.table.name]) for f in self.features]))
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":
         """A new engine in which some rows of one table are replaced or added. This one does not change.
 
-        It copies that table, and its `Remap` if that grows. The other tables are shared.
+        It copies that table, and its vocabulary if that grows. The others are shared until either engine trains them.
 
         Args:
             feature: The name of a feature.
@@ -221,51 +224,37 @@ class Engine:
             >>> engine.updated("seen", ["Up"], [[2.0]]).lookup({"seen": ["Heat", "Up"]}).tolist()
             [[1.0], [2.0]]
         """
-        features, table = with_update(self._features, feature, ids, vectors)
-        backend = self._options["backend"]
-        if table.rows != self._tables[table.name].rows and hasattr(backend, "grown"):
-            backend = backend.grown(table.spec)
-        return self._successor(features, backend)
-
-    def _successor(self, features: Sequence[Feature], backend: str | Backend) -> "Engine":
-        options: dict[str, Any] = self._options | {"backend": backend}
-        engine = Engine(with_own_learners(features), **options)
-        engine._metadata = self._metadata
-        if Recipe(features, options["bad_ids"] == "skip").equals(self._recipe):  # its learners are only copies
-            engine._recipe.token = self._recipe.token
-        return engine
+        self._require_feature(feature)
+        return self._of(with_update(self._model, self._view.names, feature, ids, vectors).model)
 
     def __repr__(self) -> str:
-        features = "".join(f"\n    {feature!r}," for feature in self._features)
-        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        features = "".join(f"\n    {feature!r}," for feature in self.features)
+        options = ", ".join(f"{name}={value!r}" for name, value in self._model.options._asdict().items())
         return f"Engine([{features}\n], {options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"token": self._recipe.token, "metadata": self._metadata}
-        return partial(Engine, **self._options), (self._features,), state
+        if self._whole is not None:
+            return Engine.select, (self._whole, *self._view.names)
+        model = self._model
+        model.changes_when_pickled = model.changes
+        state = {"token": model.recipe.token, "shares": dict(model.shares), **model.notes._asdict()}
+        return partial(Engine, **model.options._asdict()), (model.features,), state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._metadata = state["metadata"]
-        self._recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
+        model = self._model
+        model.notes = Notes(state["metadata"], state.get("vocabulary_kin", {}))
+        model.recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
+        for table, share in state.get("shares", {}).items():
+            model.join(table, share)
 
 
-def options_of(engine: Engine) -> Mapping[str, Any]:
-    """The keyword arguments that it was built with."""
-    return engine._options
+def model_of(engine: Engine) -> Model:
+    """The owner of an engine's state. This and `engine_of` are the only ways between the two for other layers."""
+    return engine._model  # noqa: SLF001
 
 
-def with_metadata(new_engine: Engine, metadata: Mapping[str, str]) -> Engine:
-    new_engine._metadata = dict(metadata)
-    return new_engine
-
-
-def prepare_for_step(engine: Engine, batch: object, shared: object) -> tuple[Batch, list[LearnerInput] | None]:
-    """What a lookup pooled, and what its learners were given. The lookup has already counted it."""
-    trace: list[Any] = []
-    bags = engine._preparer.prepare(batch, shared, trace).batch
-    if isinstance(batch, Batch) and batch._preparation is not None:
-        return bags, batch._preparation.learner_inputs
-    return bags, [LearnerInput(*entry) for entry in trace]
+def engine_of(model: Model) -> Engine:
+    return Engine._of(model)  # noqa: SLF001
 
 
 def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, object]) -> Mapping[str, str]:

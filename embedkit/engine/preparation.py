@@ -1,58 +1,106 @@
-"""The mark on a batch whose processors have run, and the check that they were an engine's own."""
+"""Prepared batches: bags whose processors have run, with a record of whose processors those were."""
 
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from .._checks.names import listing
-from ..batch import Batch
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..batch import Batch, picking
+from ..batch.jagged import view_as
 from .feature import Feature
-from .request import same_bags
+
+# By feature, the batch that each of its learning processors was given, in the order of its chain.
+LearnerInputs = Mapping[str, Sequence[Batch]]
 
 
 class Recipe:
-    """How an engine prepares batches. Engines have the same one if they have the very same processors.
+    """How a model prepares batches. Two models prepare a feature alike if it has the very same processors in both.
 
     A processor that is pickled becomes another object, so a token stands for the recipe in other processes.
     """
 
     def __init__(self, features: Sequence[Feature], skip_bad_ids: bool) -> None:
         self.token = os.urandom(16)
-        self._features = features  # which keeps the processors alive, and so their ids unique
-        self._names = tuple(feature.name for feature in features)
-        self._steps = [
-            (f.name, f.key, f.padding_id, tuple(map(id, f.processors)), f.length and (f.length, skip_bad_ids))
+        self._processors = [f.processors for f in features]  # kept alive, so that no other object gets their ids
+        self.steps = {
+            f.name: (f.key, f.padding_id, tuple(map(id, f.processors)), f.length and (f.length, skip_bad_ids))
             for f in features
-        ]
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, ((), False), {"token": self.token}
 
-    def equals(self, other: "Recipe") -> bool:
-        return other.token == self.token or other._steps == self._steps
-
-    def unwrap(self, prepared: Batch) -> Batch:
-        """The bags of a prepared batch, without the mark, if this recipe prepared it."""
-        if not self.equals(prepared._preparation.recipe):
-            raise ValueError("this batch was prepared by an engine with other features or processors; prepare it again")
-        if prepared.keys != self._names:
-            raise ValueError(
-                f"a prepared batch needs a key for each feature, but this one has {listing(prepared.keys)}"
-            )
-        return same_bags(prepared)
-
-
-class LearnerInput(NamedTuple):
-    """What a processor that can learn was given, for its backward pass."""
-
-    features: list[int]  # one for each key of the batch
-    place: int  # among their processors
-    batch: Batch
+    def agrees_with(self, other: "Recipe", names: Iterable[str]) -> bool:
+        if other.token == self.token:
+            return True
+        return all(name in self.steps and self.steps[name] == other.steps.get(name) for name in names)
 
 
 class Preparation(NamedTuple):
     recipe: Recipe
-    learner_inputs: list[LearnerInput] | None  # None once the batch has been changed or pickled
+    learner_inputs: LearnerInputs | None  # None once the bags have been changed, and so no longer follow from these
+    moment: object = None  # stands for the learned parameters from which the weights came; see `learning.py`
 
-    def after_change(self) -> "Preparation":
-        return self._replace(learner_inputs=None)
+    def mark(self, bags: Batch) -> "PreparedBatch":
+        prepared = view_as(PreparedBatch, bags)
+        prepared.plain, prepared.preparation, prepared.reweighted = bags, self, None
+        return prepared
+
+
+class PreparedBatch(Batch):
+    """The result of `Engine.prepare`. What is made from it stays prepared, or its rows would pass for raw ids."""
+
+    __slots__ = ("plain", "preparation", "reweighted")
+    plain: Batch  # the same bags
+    preparation: Preparation
+    reweighted: "PreparedBatch | None"  # the latest copy with newer learned weights
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError("only Engine.prepare makes a prepared batch; use Batch")
+
+    def __rewrap__(self, result: Batch) -> Any:
+        return Preparation(self.preparation.recipe, None).mark(result)
+
+    def replace(self, **arrays: Any) -> Any:
+        return self.__rewrap__(self.plain.replace(**arrays))
+
+    def keep(self, mask: ArrayLike) -> Any:
+        return self.__rewrap__(self.plain.keep(mask))
+
+    def take(self, samples: ArrayLike | slice) -> Self:
+        bags, preparation = picking.take(self.plain, samples), self.preparation
+        if preparation.learner_inputs:
+            inputs = {
+                # An input of another size is the one shared sample, which counts for any choice of samples.
+                name: [given.take(samples) if given.size == self.size else given for given in each]
+                for name, each in preparation.learner_inputs.items()
+            }
+            preparation = preparation._replace(learner_inputs=inputs)
+        return preparation.mark(bags)  # type: ignore[return-value]
+
+    def __concat_batches__(self, batches: Sequence[Batch]) -> "PreparedBatch":
+        recipe, parts = self.preparation.recipe, list[PreparedBatch]()
+        for index, batch in enumerate(batches):
+            if not isinstance(batch, PreparedBatch):
+                raise ValueError(f"batches[{index}] is not prepared, and others are; prepare them all, or none")
+            if batch.keys != self.keys or not recipe.agrees_with(batch.preparation.recipe, self.keys):
+                raise ValueError(f"batches[{index}] was prepared by an engine with other features or processors")
+            parts.append(batch)
+        bags = picking.concat([part.plain for part in parts])
+        return Preparation(recipe, _joined_inputs(parts)).mark(bags)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Preparation.mark, (self.preparation._replace(moment=None), self.plain)
+
+
+def _joined_inputs(parts: Sequence[PreparedBatch]) -> LearnerInputs | None:
+    columns: dict[str, list[Sequence[Batch]]] = {}
+    for part in parts:
+        if part.preparation.learner_inputs is None:
+            return None
+        for name, each in part.preparation.learner_inputs.items():
+            repeated = [given if given.size == part.size else given.take(np.zeros(part.size, int)) for given in each]
+            columns.setdefault(name, []).append(repeated)
+    return {name: [picking.concat(list(same)) for same in zip(*rows, strict=True)] for name, rows in columns.items()}

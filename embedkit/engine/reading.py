@@ -7,15 +7,17 @@ from typing import Any
 from ..batch import Batch, arrow
 from ..batch.kinds import AsNumbers
 from ..batch.reading import read_frame, read_lists
+from ..plugins.members import takes_numbers
 from .feature import Feature
 from .matching import reject_key_in_both, reject_missing_key
+from .preparation import PreparedBatch
 
 
 def _with_names(data: Any) -> tuple[Any, Collection[str]]:
     if isinstance(data, Mapping):
         return data, data
     if isinstance(data, Batch) and data.keys is not None:
-        if data._preparation is not None:
+        if isinstance(data, PreparedBatch):
             raise ValueError("a prepared batch already has all its features; pass shared to prepare instead")
         return data, set(data.keys)
     if not arrow.is_table(data):
@@ -31,12 +33,12 @@ class Reader:
         self._numbers = {
             key: AsNumbers.IF_FLOATS
             for feature in features
-            if any(getattr(processor, "takes_numbers", False) for processor in feature.processors)
             for key in feature.keys
+            if takes_numbers(feature.processors, key)
         }
 
     def _read(self, data: Any, keys: Sequence[str], weights: Mapping[str, str]) -> tuple[Batch, int]:
-        """The batch, and how many nulls its features went without."""
+        """The batch, and the number of nulls that were skipped, counted once for each feature that reads them."""
         if isinstance(data, Batch):
             return data, 0
         nulls: dict[str, int] | None = {} if self._skip_nulls else None

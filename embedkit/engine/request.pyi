@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._checks.coerce import Array
@@ -14,9 +14,12 @@ class Stage:
         processor: Processor,
         blame: Callable[[Batch, Exception | None, object], None],
         *,
+        compiled: bool = False,
+        peers: Sequence[Processor] | None = None,
         combined_key: str | None = None,
+        kind_masks: bytes | None = None,
         learns_at: int | None = None,
-        native: bool = False,
+        count_unknown: Callable[[Batch], Any] | None = None,
     ) -> None: ...
     def run(self, batch: Batch) -> Batch: ...
 
@@ -41,28 +44,33 @@ class Request:
     @property
     def batch(self) -> Batch: ...
 
-class Preparer:
+class Counts:
     skipped: int
-    def __init__(
-        self,
-        features: tuple[Feature, ...],
-        match_keys: Callable[[tuple[str, ...], tuple[str, ...] | None], Match],
-        read: Callable[[Any, Any], tuple[Batch, Batch | None, int]],
-        unwrap: Callable[[Batch], Batch],
-    ) -> None: ...
+    def __init__(self, features: int) -> None: ...
     @property
     def ids(self) -> Array: ...
     @property
     def unknown(self) -> Array: ...
+
+class Preparer:
+    def __init__(
+        self,
+        features: tuple[Feature, ...],
+        places: Sequence[int],
+        counts: Counts,
+        match_keys: Callable[[tuple[str, ...], tuple[str, ...] | None], Match],
+        read: Callable[[Any, Any], tuple[Batch, Batch | None, int]],
+        prepared_type: type[Batch],
+        unwrap: Callable[[Any], Batch],
+    ) -> None: ...
     def prepare(self, batch: object, shared: object, trace: list[Any] | None = None) -> Request: ...
     def count(self, request: Request) -> int: ...
 
-def split_shared(batch: Batch) -> tuple[Batch, Batch | None]: ...
-def same_bags(batch: Batch) -> Batch: ...
-
 class Runner:
+    successor: Runner | None
     def __init__(
         self,
+        preparer: Preparer,
         lookup: Callable[[Batch, Any], int],
         out_types: tuple[type, ...],
         columns: tuple[slice, ...],
@@ -70,5 +78,9 @@ class Runner:
         loans: tuple[Loan, ...],
     ) -> None: ...
     @property
-    def skipped(self) -> int: ...
-    def run(self, preparer: Preparer, request: object, shared_request: object, out: object) -> Array: ...
+    def preparer(self) -> Preparer: ...
+    def run(self, request: object, shared_request: object, out: object) -> Array: ...
+
+def has_bad_ids(batch: Batch, features: Sequence[Feature]) -> bool: ...
+def hides_unsigned_ids(batch: Batch) -> bool: ...
+def split_shared(batch: Batch) -> tuple[Batch, Batch | None]: ...

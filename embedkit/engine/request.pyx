@@ -4,17 +4,18 @@ A `Runner` checks `out` and calls the backend. Both are compiled because at batc
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from numpy cimport ndarray
 
 from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
 from .._native.runtime.arrays cimport FixedInputs, check_out, data_of
 from ..batch.filtering cimport padding_bits
-from ..batch.jagged cimport SKIPPED_IDS, UNKNOWN_IDS, Jagged, Origin, Selection, view
+from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
 import numpy as np
 
 from ..batch.kinds import reject_kind
+from ..plugins.protocols import label
 
 cnp.import_array()
 
@@ -49,29 +50,47 @@ cdef class Request:
     cdef int64_t skipped_nulls
 
 
-cdef struct Padding:
-    int64_t id
-    int64_t used
+cdef class Counts:
+    """What a model's features have been given. All the engines that select from one model add to the same counts."""
+
+    cdef readonly ndarray ids, unknown
+    cdef public int64_t skipped
+
+    def __init__(self, features):
+        self.ids, self.unknown = np.zeros(features, np.int64), np.zeros(features, np.int64)
+
+
+cdef struct Counted:  # what counting needs to know of one feature
+    int64_t place  # in the model's counts
+    int64_t padded
+    int64_t padding_id
 
 
 cdef class Preparer:
     """Turns a user's request into a batch with a key for each feature, in order, and with its processors run.
 
-    `match_keys(keys, shared keys)` gives a `Match`. `read(batch, shared)` turns raw columns into two batches and a
-    count of the nulls that it skipped. `unwrap(batch)` checks a prepared batch, and gives the batch inside it.
+    Args:
+        features: In output order.
+        places: Each feature's place in `counts`.
+        counts: Where requests are counted.
+        match_keys: `match_keys(keys, shared keys)` gives a `Match`.
+        read: `read(batch, shared)` turns raw columns into two batches and a count of the nulls that it skipped.
+        prepared_type: The class of batches whose processors have already run.
+        unwrap: `unwrap(batch)` checks such a batch, and gives the plain batch inside it.
     """
 
     cdef tuple features
-    cdef object match_keys, read, unwrap
+    cdef object match_keys, read, prepared_type, unwrap
     cdef Match match  # for the latest request, since a server sends the same keys every time
-    cdef ndarray paddings
-    cdef readonly ndarray ids, unknown
-    cdef public int64_t skipped
+    cdef ndarray counted
+    cdef Counts counts
 
-    def __init__(self, features, match_keys, read, unwrap):
-        self.features, self.match_keys, self.read, self.unwrap = features, match_keys, read, unwrap
-        self.paddings = np.array([(f.padding_id or 0, f.padding_id is not None) for f in features], np.int64)
-        self.ids, self.unknown = np.zeros(len(features), np.int64), np.zeros(len(features), np.int64)
+    def __init__(self, features, places, Counts counts not None, match_keys, read, prepared_type, unwrap):
+        self.features, self.counts, self.match_keys, self.read = features, counts, match_keys, read
+        self.prepared_type, self.unwrap = prepared_type, unwrap
+        self.counted = np.array(
+            [(place, f.padding_id is not None, f.padding_id or 0) for place, f in zip(places, features)], np.int64
+        )
 
     cdef Match match_for(self, tuple keys, tuple shared_keys):
         cdef Match match = self.match  # read once: another thread may replace it
@@ -114,7 +133,7 @@ cdef class Preparer:
         if shared is not None or not isinstance(batch, Jagged) or (<Jagged>batch).keys is None:
             batch, shared, request.skipped_nulls = self.read(batch, shared)
         request.batch = <Jagged?>batch
-        if request.batch._preparation is not None:
+        if request.batch.selection is not None and isinstance(batch, self.prepared_type):  # each is a view
             request.batch = self.unwrap(batch)
         else:
             request.match = self.match_for(request.batch.keys, None if shared is None else (<Jagged?>shared).keys)
@@ -125,55 +144,50 @@ cdef class Preparer:
             self.require_rows(request.batch)
         return request
 
-    cdef int64_t ids_reaching(self, Jagged source, Py_ssize_t key, Padding padding) except -1:
+    cdef int64_t ids_reaching(self, Jagged source, Py_ssize_t key, Counted feature) except -1:
         cdef Bags bags
         cdef int64_t i, count = 0
         source.bags(key, &bags)
-        if not padding.used or bags.kind == TEXT:
+        if not feature.padded or bags.kind == TEXT:
             return bags.end - bags.begin
-        padding.id = padding_bits(padding.id, bags.kind)
+        cdef int64_t padding = padding_bits(feature.padding_id, bags.kind)
         for i in range(bags.begin, bags.end):
-            count += id_at(&bags, i) != padding.id
+            count += id_at(&bags, i) != padding
         return count
 
     cpdef int count(self, Request request) except -1:
-        """Add a request to the totals. The GIL is held from each read to its write."""
+        """Add a request to the totals. No lock is needed, because nothing here lets go of the GIL."""
         if request.match is None:
             return 0
-        cdef int64_t* ids = <int64_t*>data_of(self.ids)
-        cdef const Padding* paddings = <const Padding*>data_of(self.paddings)
+        cdef int64_t* ids = <int64_t*>data_of(self.counts.ids)
+        cdef int64_t* unknown = <int64_t*>data_of(self.counts.unknown)
+        cdef const Counted* counted = <const Counted*>data_of(self.counted)
         cdef Jagged first = <Jagged>request.sources[0]
         cdef const void* offsets = first.whole.offsets if first.selection is None else NULL
         cdef const Origin* origins = request.match.inputs.origins
         cdef Origin origin
-        cdef int64_t start, size = first.size
+        cdef int64_t start, given, size = first.size
         cdef bint wide = first.whole.wide_offsets
         cdef Py_ssize_t i
         for i in range(len(self.features)):
             origin = origins[i]
-            if offsets == NULL or origin.source or paddings[i].used:
-                ids[i] += self.ids_reaching(<Jagged>request.sources[origin.source], origin.key, paddings[i])
+            if offsets == NULL or origin.source or counted[i].padded:
+                given = self.ids_reaching(<Jagged>request.sources[origin.source], origin.key, counted[i])
             else:  # the usual case, in two reads
                 start = origin.key * size
-                ids[i] += read_integer(offsets, start + size, wide) - read_integer(offsets, start, wide)
-        self.skipped += request.skipped_nulls
+                given = read_integer(offsets, start + size, wide) - read_integer(offsets, start, wide)
+            ids[counted[i].place] += given
+        self.counts.skipped += request.skipped_nulls
         if request.tallies is not None:
             for members, tally in request.tallies:
                 for i, member in enumerate(members):
-                    (<int64_t*>data_of(self.unknown))[<Py_ssize_t>member] += tally_at(tally, UNKNOWN_IDS, i)
-                    self.skipped += tally_at(tally, SKIPPED_IDS, i)
+                    unknown[counted[<Py_ssize_t>member].place] += tally_at(tally, UNKNOWN_IDS, i)
+                    self.counts.skipped += tally_at(tally, SKIPPED_IDS, i)
         return 0
 
 
 cdef inline int64_t tally_at(ndarray tally, int row, Py_ssize_t key) noexcept:
     return (<int64_t*>cnp.PyArray_GETPTR2(tally, row, key))[0]
-
-
-def same_bags(Jagged batch not None):
-    """A view of all of a batch, which is not marked as prepared."""
-    if batch.selection is not None:
-        return view(batch.sources, batch.selection, batch.size)
-    return batch.derive(batch.id_array, batch.offset_array, batch.weight_array, batch.key_kinds)
 
 
 cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
@@ -190,22 +204,30 @@ cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
 
 
 cdef class Runner:
-    """Looks up prepared batches with a backend's function, and counts the ids that it skips."""
+    """Looks up requests with a backend's function.
 
+    When a related engine is about to train a table that this one reads, the model moves to a copy of that table, and
+    gives the old runner a `successor`. A lookup that was under way may have read changing rows, so it runs again there.
+    """
+
+    cdef readonly Preparer preparer
+    cdef public Runner successor
     cdef FixedInputs tables
     cdef tuple loans, foreign_outs, columns
     cdef object width, lookup
-    cdef readonly int64_t skipped
 
-    def __init__(self, lookup, out_types, columns, tables, loans):
-        self.lookup, self.foreign_outs, self.tables, self.loans = lookup, out_types, FixedInputs(tables), loans
+    def __init__(self, Preparer preparer not None, lookup, out_types, columns, tables, loans):
+        self.preparer, self.lookup, self.foreign_outs = preparer, lookup, out_types
+        self.tables, self.loans = FixedInputs(tables), loans
         self.columns, self.width = columns, columns[len(columns) - 1].stop
 
     cdef list shared_features(self, Jagged batch):
         """The indexes of the features that have one bag for all the samples, or None."""
         cdef list shared = None
         cdef Py_ssize_t key
-        for key in range(len(batch.keys) if batch.size > 1 and batch.selection is not None else 0):
+        if batch.size <= 1 or batch.selection is None:
+            return None
+        for key in range(len(batch.keys)):
             if (<Jagged>batch.sources[batch.selection.origins[key].source]).size != batch.size:
                 shared = shared or []
                 shared.append(key)
@@ -220,8 +242,10 @@ cdef class Runner:
             out[:, self.columns[key]] = row[:, self.columns[key]]
         return skipped
 
-    cpdef run(self, Preparer preparer, request, shared_request, out):
-        cdef Request prepared = preparer.prepare(request, shared_request)
+    def run(self, request, shared_request, out):
+        return self.run_prepared(self.preparer.prepare(request, shared_request), out)
+
+    cdef run_prepared(self, Request prepared, out):
         cdef Jagged batch = prepared.batch
         cdef list shared = self.shared_features(batch)
         cdef int64_t skipped
@@ -235,8 +259,10 @@ cdef class Runner:
             self.tables.check_apart(check_out(out, (batch.size, self.width), None))
             batch.check_out_apart(out)
         skipped = (self.lookup(batch, out) or 0) if shared is None else self.run_with_shared(batch, shared, out)
-        preparer.count(prepared)
-        self.skipped += skipped  # the GIL is held from the read to the write
+        if self.successor is not None:
+            return self.successor.run_prepared(prepared, out)
+        self.preparer.count(prepared)
+        self.preparer.counts.skipped += skipped
         return out
 
 
@@ -248,3 +274,19 @@ def split_shared(Jagged batch not None):
     if batch.selection is None or batch.size == 1 or all([source.size == batch.size for source in batch.sources]):
         return batch, None
     return only_keys_of_size(batch, batch.size), only_keys_of_size(batch, 1)
+
+
+def has_bad_ids(Jagged batch not None, features):
+    """Whether any key holds an id that is neither a row of its feature's table nor that feature's padding."""
+    cdef Bags bags
+    cdef Py_ssize_t key
+    cdef int64_t i, id, padding
+    cdef uint64_t rows
+    cdef bint padded, bad = False
+    for key, feature in enumerate(features[:len(batch.keys)]):
+        batch.bags(key, &bags)
+        rows, padded, padding = feature.table.rows, feature.padding_id is not None, feature.padding_id or 0
+        for i in range(bags.begin, bags.end):
+            id = id_at(&bags, i)
+            bad |= <uint64_t>id >= rows and not (padded and id == padding)
+    return bad

@@ -7,7 +7,7 @@ from numpy cimport ndarray
 from .._native.runtime.abi cimport BAD_INPUT, Bags, bag_stop, id_at
 from .._native.runtime.arrays cimport new_vector, shortened
 from ..batch.filtering cimport Clean, clean_of
-from ..batch.jagged cimport Jagged, Selection, blank, view
+from ..batch.jagged cimport Jagged, Selection, blank, plain_type, view
 
 from .._checks import faults
 
@@ -62,7 +62,7 @@ cdef class Spreader:
         )
         if count < 0:
             faults.reject_long_sequence(feature.name, batch.alone(key).offsets, len(keys))
-        cdef Jagged slots = blank(type(batch))
+        cdef Jagged slots = blank(plain_type(batch))
         slots.hold(keys, shortened(ids, count), offsets, shortened(weights, count))
         return slots
 

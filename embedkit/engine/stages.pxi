@@ -1,30 +1,47 @@
 # Running processors, and holding them to their contract.
 
 cdef class Stage:
-    """One processor of a chain. `blame(batch, error, result)` raises for a call that went wrong.
+    """One step of a chain: a processor that runs on the bags of one feature, or of several at once.
 
-    A stage with a `combined_key` turns several keys into one, and gives it that name. `learns_at` is the place among
-    a feature's processors of one that can learn. A stage that is not `native` sees ids as one NumPy array.
+    Args:
+        processor: What is called.
+        blame: `blame(batch, error, result)` raises for a call that went wrong.
+        compiled: Whether it is a kernel, which reads each key where it lies and checks the kinds itself.
+        peers: If `processor` was merged from several, the one for each key.
+        combined_key: For a processor that turns several keys into one, the name of that one.
+        kind_masks: For each key, a byte with a bit for each `Kind` that the processor takes.
+        learns_at: For a processor that can learn, its place among its feature's processors.
+        count_unknown: `count_unknown(batch)` gives, for each key, how many ids the processor does not know.
     """
 
-    cdef object processor, blame, learns_at
+    cdef object processor, blame, peers, learns_at, count_unknown
+    cdef bytes kind_masks
     cdef Selection combined
-    cdef bint native
+    cdef bint compiled
 
-    def __init__(self, processor, blame, *, combined_key=None, learns_at=None, native=False):
-        self.processor, self.blame, self.learns_at, self.native = processor, blame, learns_at, native
+    def __init__(
+        self, processor, blame, *, compiled=False, peers=None, combined_key=None, kind_masks=None, learns_at=None,
+        count_unknown=None,
+    ):
+        self.processor, self.blame, self.compiled, self.peers = processor, blame, compiled, peers
+        self.kind_masks, self.learns_at, self.count_unknown = kind_masks, learns_at, count_unknown
         self.combined = None if combined_key is None else Selection((combined_key,), [(0, 0)])
 
-    cdef Jagged run_each_key(self, Jagged batch):
-        cdef Py_ssize_t key, count = len(batch.keys)
-        results = tuple([self.run(batch.alone(key)) for key in range(count)])
-        return view(results, Selection(batch.keys, [(key, 0) for key in range(count)]), batch.size)
+    cdef int require_kinds(self, Jagged batch) except -1:
+        cdef Bags bags
+        cdef Py_ssize_t key
+        for key in range(len(batch.keys)):
+            batch.bags(key, &bags)
+            if bags.begin != bags.end and not <int>self.kind_masks[key] >> bags.kind & 1:
+                try:
+                    reject_kind(batch.keys[key], bags.kind, label(self.peers[0]))
+                except TypeError as error:
+                    self.blame(batch, error, None)
+        return 0
 
-    cpdef Jagged run(self, Jagged batch):
-        if not self.native and self.combined is None and batch.has_kinds() and hides_unsigned_ids(batch):
-            return self.run_each_key(batch)
+    cdef Jagged call(self, processor, Jagged batch):
         try:
-            result = self.processor(batch)
+            result = processor(batch)
         except Exception as error:
             self.blame(batch, error, None)
             raise
@@ -35,10 +52,24 @@ cdef class Stage:
             self.blame(batch, None, result)
         return checked if self.combined is None else view((checked,), self.combined, checked.size)
 
+    cdef Jagged call_for_each_key(self, Jagged batch):
+        cdef Py_ssize_t key, count = len(batch.keys)
+        peers = self.peers or [self.processor] * count
+        results = tuple([self.call(peers[key], batch.alone(key)) for key in range(count)])
+        return view(results, Selection(batch.keys, [(key, 0) for key in range(count)]), batch.size)
 
-cdef bint hides_unsigned_ids(Jagged batch) except -1:
+    cpdef Jagged run(self, Jagged batch):
+        if not self.compiled:
+            if self.kind_masks is not None:
+                self.require_kinds(batch)
+            if self.combined is None and batch.has_kinds() and hides_unsigned_ids(batch):
+                return self.call_for_each_key(batch)
+        return self.call(self.processor, batch)
+
+
+cpdef bint hides_unsigned_ids(Jagged batch) except -1:
     """Whether some keys' ids would look negative in an array that they share with keys of other kinds."""
-    kinds = batch._kinds
+    kinds = batch.flat().key_kinds if batch.has_kinds() else None
     return kinds is not None and len(kinds) > 1 and UNSIGNED_IDS in kinds
 
 
@@ -58,10 +89,14 @@ cdef class Chain:
         for stage in self.stages:
             if trace is not None and stage.learns_at is not None:
                 trace.append((self.members, stage.learns_at, batch))
-            result = stage.run(batch)
-            if result is not batch and result.tally is not None:
+            result, tally = stage.run(batch), None
+            if result is not batch:
+                tally, result.tally = result.tally, None
+            if stage.count_unknown is not None:
+                tally = np.zeros((TALLIES, len(self.members)), np.int64)
+                tally[<int>UNKNOWN_IDS] = stage.count_unknown(batch)
+            if tally is not None:
                 request.tallies = request.tallies or []
-                request.tallies.append((self.members, result.tally))
-                result.tally = None
+                request.tallies.append((self.members, tally))
             batch = result
         return batch

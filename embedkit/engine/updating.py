@@ -1,36 +1,37 @@
-"""Replacing and adding rows, in copies of a table and its `Remap`."""
+"""Replacing and adding rows, in copies of a table and its vocabulary."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import coerce, faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from .._checks.names import listing
 from .._native.runtime.arrays import aligned_empty
 from ..batch import Batch, builders
+from ..batch.jagged import kind_codes
 from ..batch.kinds import Kind, reject_kind
+from ..plugins import members
+from ..plugins.members import member
 from ..plugins.protocols import Processor, label
-from ..processors.remap import Remap, including, remap_of
-from ..processors.vocabulary import RawIds, Texts, bits_of, count_of, item_of, raw_ids, reject_repeat
+from ..processors.known_ids import RawIds, Texts, bits_of, count_of, first_repeat, item_of, raw_ids, refuse_repeats
 from ..tables import formats
-from ..tables.table import Table
+from ..tables.table import Table, with_rows
 from .chains import run_checked
 from .feature import Feature, changed
+from .model import Model
 
 
-def _first_repeat(values: Array) -> int | None:
-    repeats = np.ones(len(values), bool)
-    repeats[np.unique(values, return_index=True)[1]] = False
-    return coerce.first_true(repeats)
+class Update(NamedTuple):
+    model: Model
+    table: str
+    rows: Array  # that were replaced or added
 
 
 def _one_in_each_bag(feature: Feature, ids: RawIds) -> Batch:
+    refuse_repeats(ids)
     bits, offsets = bits_of(ids), np.arange(count_of(ids) + 1)
-    if (repeat := _first_repeat(bits)) is not None:
-        reject_repeat(ids, repeat)
     if isinstance(ids, Texts):
         return builders.with_kinds(Batch([feature.name], bits, offsets), bytes([Kind.TEXT]))
     if (place := coerce.first_true(bits == feature.padding_id)) is not None:
@@ -38,46 +39,125 @@ def _one_in_each_bag(feature: Feature, ids: RawIds) -> Batch:
     return Batch([feature.name], ids, offsets)
 
 
+def _known(vocabulary: Processor, batch: Batch) -> Array:
+    if member(vocabulary, "known_mask") is None:
+        raise ValueError(f"{label(vocabulary)} has its own __call__, so it is not known which ids it lacks")
+    with blaming(f"processor {label(vocabulary)}"):
+        kinds = members.stated_kinds(vocabulary) or members.KINDS
+        if len(batch.ids) and member(vocabulary, "table_rows") != 0 and batch.kinds[batch.keys[0]] not in kinds:
+            reject_kind(batch.keys[0], (kind_codes(batch) or b"\0")[0], label(vocabulary))
+        return members.known_mask(vocabulary, batch)
+
+
 def _after(processors: Sequence[Processor], batch: Batch) -> Batch:
+    """Run the processors on bags of one id, each of which must stay one id."""
     for processor in processors:
         # An unknown id must not be taken for the one that stands in for it.
-        strict = remap_of(processor._vocabulary, "raise") if isinstance(processor, Remap) else processor
-        batch = run_checked(strict, batch)
+        if members.is_vocabulary(processor) and (place := coerce.first_true(~_known(processor, batch))) is not None:
+            shown = f"ids[{place}]" if "text" in batch.kinds.values() else f"id {batch.ids[place]}"
+            raise IndexError(f"{shown} is not in the map of {label(processor)}, which cannot take new ids here")
+        batch = run_checked(processor, batch)
         if (place := coerce.first_true(batch.lengths != 1)) is not None:
             raise ValueError(f"{label(processor)} gives ids[{place}] {batch.lengths[place]} rows, not one")
     return batch
 
 
-def _including(remap: Remap, batch: Batch, ids: RawIds, first_row: int) -> Remap:
-    """The `Remap` with all the ids of `batch`, which is what the processors before it made of `ids`."""
-    run_checked(remap_of(remap._vocabulary, "drop"), batch)  # refuses the wrong kind
-    if "text" not in batch.kinds.values():
-        return including(remap, batch.ids[np.sort(np.unique(batch.ids, return_index=True)[1])], first_row)
-    if not np.array_equal(batch.ids, bits_of(ids)):
-        raise ValueError("a processor changes the text before its Remap, which so cannot be given new strings")
-    return including(remap, ids, first_row)
+def _growing_place(feature: Feature) -> int | None:
+    """The place of the feature's last processor that can take in new ids."""
+    places = [place for place, processor in enumerate(feature.processors) if hasattr(processor, "with_ids")]
+    return places[-1] if places else None
 
 
-def _rows_of(feature: Feature, ids: RawIds) -> tuple[Array, int, dict[int, Processor]]:
-    """Each id's row, the rows that the table needs, and the successor of a `Remap` that grew, by its `id()`."""
-    chain, batch, size = feature.processors, _one_in_each_bag(feature, ids), feature.table.rows
-    remaps = [(place, one) for place, one in enumerate(chain) if isinstance(one, Remap)]
-    if own := [remap for _, remap in remaps if remap.__kernel_part__() is None]:
-        raise ValueError(f"{label(own[0])} has its own __call__, so it is not known which ids it lacks")
-    successors: dict[int, Processor] = {}
-    if remaps:
-        place, remap = remaps[-1]
-        batch, chain = _after(chain[:place], batch), chain[place + 1 :]
-        grown = _including(remap, batch, ids, size)
+def _relatives(features: Sequence[Feature], kin: Mapping[str, str], target: Feature, own: Processor) -> list[Feature]:
+    """The features that have the target's vocabulary, or had it until an update grew it for one table only."""
+    return [
+        feature
+        for feature in features
+        if any(processor is own for processor in feature.processors)
+        or (target.name in kin and kin.get(feature.name) == kin[target.name] and _growing_place(feature) is not None)
+    ]
+
+
+def _rows_for(batch: Batch, target: Feature, own: Processor, relatives: Sequence[Feature]) -> tuple[Array, Array]:
+    """A row for each of the batch's distinct ids, and which of those ids the vocabulary `own` lacks.
+
+    A new id gets the row that a related vocabulary gives it, so that it has one row number in all their tables.
+    Otherwise it gets a row past the end of them all.
+    """
+    rows, first_free, others = np.full(len(batch.ids), -1), target.table.rows, {}
+    for feature in relatives:
+        if (place := _growing_place(feature)) is not None and all(one is not own for one in feature.processors):
+            others[id(feature.processors[place])] = feature.processors[place]
+            first_free = max(first_free, feature.table.rows)
+    new = ~_known(own, batch)
+    for vocabulary in [own, *others.values()]:
+        found = np.flatnonzero((~new if vocabulary is own else _known(vocabulary, batch)) & (rows < 0))
+        rows[found] = _after([vocabulary], batch.take(found)).ids
+    if new.any() and (needed := member(own, "table_rows") or 0) > target.table.rows:
+        raise ValueError(f"{own!r:.200} already gives row {needed - 1}, past the table's end, where new ids would go")
+    rows[rows < 0] = first_free + np.arange(np.count_nonzero(rows < 0))
+    return rows, new
+
+
+def _refuse_rows_in_use(rows: Array, target: Feature, own: Processor, features: Sequence[Feature]) -> None:
+    """A related vocabulary may give a new id a row that, in this table, another feature already uses."""
+    lowest = int(rows.min())
+    for feature in features:
+        if feature.table is target.table and all(processor is not own for processor in feature.processors):
+            needed = members.rows_needed(feature.processors)
+            if lowest < min(target.table.rows, target.table.rows if needed is None else needed):
+                raise ValueError(
+                    f"a new id has row {lowest} in another table behind this vocabulary, "
+                    f"but in table {target.table.name!r} that row may belong to feature {feature.name!r}"
+                )
+
+
+def _with_ids(vocabulary: Any, batch: Batch, ids: RawIds, rows: Array) -> Processor:
+    """The vocabulary with all the ids of `batch`, which is what the processors before it made of `ids`."""
+    given: Any = batch.ids
+    if "text" in batch.kinds.values():
+        if not np.array_equal(batch.ids, bits_of(ids)):
+            raise ValueError(f"a processor changes the text before {label(vocabulary)}, which so cannot take it in")
+        given = [item_of(ids, place) for place in range(len(rows))]
+    with blaming(f"processor {label(vocabulary)}"):
+        grown: Processor = vocabulary.with_ids(given, rows.copy())
+        if not callable(grown) or not members.is_vocabulary(grown) or grown is vocabulary:
+            raise TypeError(f"with_ids must return a new processor like itself, not {grown!r:.80}")
+        result = run_checked(grown, batch)
+        if not (np.array_equal(result.ids, rows) and (result.lengths == 1).all() and _known(grown, batch).all()):
+            raise ValueError("with_ids returned a processor that does not give the ids their rows")
+    return grown
+
+
+class _Placement(NamedTuple):
+    rows: Array  # of each id
+    table_rows: int
+    vocabulary: Processor | None = None  # if it had to grow
+    grown: Processor | None = None
+    relatives: Sequence[Feature] = ()
+
+
+def _place(target: Feature, ids: RawIds, features: Sequence[Feature], kin: Mapping[str, str]) -> _Placement:
+    chain, batch, place = target.processors, _one_in_each_bag(target, ids), _growing_place(target)
+    placement = _Placement(batch.ids, target.table.rows)
+    if place is not None:
+        batch, own, chain = _after(chain[:place], batch), chain[place], chain[place + 1 :]
+        distinct = batch.take(np.sort(np.unique(batch.ids, return_index=True)[1]))
+        relatives = _relatives(features, kin, target, own)
+        rows, new = _rows_for(distinct, target, own, relatives)
+        grown = _with_ids(own, distinct, ids, rows)  # even with no new id: it may refuse text that only shares a hash
         batch = _after([grown], batch)
-        if grown is not remap:
-            successors[id(remap)], size = grown, grown._vocabulary.largest_row + 1
+        if new.any():
+            _refuse_rows_in_use(rows[new], target, own, features)
+            placement = _Placement(batch.ids, max(target.table.rows, int(rows[new].max()) + 1), own, grown, relatives)
     result = _after(chain, batch)
-    if successors and not np.array_equal(result.ids, batch.ids):
-        raise ValueError("its Remap cannot take new ids, because a later processor changes their rows")
-    if result._kinds is not None:
-        reject_kind(feature.name, result._kinds[0], f"table {feature.table.name!r}")
-    return result.ids, size, successors
+    if placement.grown is not None and not np.array_equal(result.ids, batch.ids):
+        raise ValueError(
+            f"its {label(placement.grown)} cannot take new ids, because a later processor changes their rows"
+        )
+    if (kinds := kind_codes(result)) is not None:
+        reject_kind(target.name, kinds[0], f"table {target.table.name!r}")
+    return placement._replace(rows=result.ids)
 
 
 def _check_rows(rows: Array, ids: RawIds, table: Table, size: int) -> None:
@@ -87,9 +167,9 @@ def _check_rows(rows: Array, ids: RawIds, table: Table, size: int) -> None:
     if (place := coerce.first_true((rows < 0) | (rows >= size))) is not None:
         raise IndexError(
             f"{named(place)} has row {rows[place]}, but table {table.name!r} has {table.rows} rows; "
-            "only an id that a Remap lacks can be added"
+            "only an id that a vocabulary, such as a Remap, lacks can be added"
         )
-    if (place := _first_repeat(rows)) is not None:
+    if (place := first_repeat(rows)) is not None:
         raise ValueError(f"{named(int(np.argmax(rows == rows[place])))} and {named(place)} both have row {rows[place]}")
 
 
@@ -104,28 +184,31 @@ def _stored(vectors: Any, count: int, table: Table) -> Array:
     return stored
 
 
-def with_update(features: Sequence[Feature], name: str, ids: Any, vectors: Any) -> tuple[list[Feature], Table]:
-    """The features after `Engine.updated`, and their new table."""
-    target = next((feature for feature in features if feature.name == name), None)
-    if target is None:
-        raise ValueError(
-            f"there is no feature {name!r:.80}; there are {listing([f.name for f in features], near=name)}"
-        )
-    old = target.table
-    with blaming(f"updating feature {name!r}"):
-        if isinstance(target.key, tuple):
-            raise ValueError(f"it reads several keys; update table {old.name!r} through a feature that reads one")
-        raw = raw_ids(ids, "ids")
-        stored = _stored(vectors, count_of(raw), old)
-        rows, size, successors = _rows_of(target, raw)
-        _check_rows(rows, raw, old, size)
-    data = aligned_empty((size, stored.shape[1]), stored.dtype)
-    data[: old.rows] = old.data
-    data[rows] = stored
-    table = Table(old.name, data, old.format)
-    return [
-        changed(feature, table=table, processors=tuple(successors.get(id(one), one) for one in feature.processors))
-        if feature.table is old
-        else feature
-        for feature in features
-    ], table
+def with_update(model: Model, names: Sequence[str], name: str, ids: Any, vectors: Any) -> Update:
+    """The model that `Engine.updated` gives, with the features that have these `names`."""
+    with model.lock:
+        features, target, kin = list(map(model.feature, names)), model.feature(name), model.notes.vocabulary_kin
+        old = target.table
+        with blaming(f"updating feature {name!r}"):
+            if isinstance(target.key, tuple):
+                raise ValueError(f"it reads several keys; update table {old.name!r} through a feature that reads one")
+            raw = raw_ids(ids, "ids")
+            stored = _stored(vectors, count_of(raw), old)
+            placed = _place(target, raw, features, kin)
+            _check_rows(placed.rows, raw, old, placed.table_rows)
+        data = aligned_empty((placed.table_rows, stored.shape[1]), stored.dtype)
+        data[: old.rows] = old.data
+        data[old.rows :] = 0  # rows that are kept free for a related vocabulary's ids
+        data[placed.rows] = stored
+        table, backend = with_rows(old, data, old.format), model.options.backend
+        for index, feature in enumerate(features):
+            if feature.table is old:
+                chain = tuple(placed.grown if one is placed.vocabulary else one for one in feature.processors)
+                features[index] = changed(feature, table=table, processors=chain)
+        if table.rows != old.rows and hasattr(backend, "grown"):
+            backend = backend.grown(table.spec)
+        updated = model.derive(features, backend)
+    if any(feature.table is not old for feature in placed.relatives):
+        related = dict.fromkeys((feature.name for feature in placed.relatives), kin.get(name, name))
+        updated.notes = updated.notes._replace(vocabulary_kin={**kin, **related})
+    return Update(updated, old.name, placed.rows)

@@ -13,8 +13,9 @@ from .._native.runtime.arrays import aligned_empty
 from .._system.files import StrPath
 from ..engine import Engine
 from ..engine.feature import Feature
+from ..plugins.members import is_vocabulary
 from ..plugins.protocols import Processor
-from ..processors import PositionWeighted, Remap, Unweighted
+from ..processors import PositionWeighted, Unweighted
 from ..tables import formats
 from ..tables.table import Table
 from .checkpoint_files import open_checkpoint
@@ -131,7 +132,7 @@ class _Importer:
                 chain.append(self.processors.build(stated))
         with blaming(place):
             self.processors.check_fit(chain, self.tables[table])
-            if not any(isinstance(processor, Remap) for processor in chain):
+            if not any(is_vocabulary(processor) for processor in chain):
                 self.require_direct_ids(table)
         with self.listing_tensors(), blaming(place):
             positions = self.position_weights(key, options.pop("position_weights", None), chain)

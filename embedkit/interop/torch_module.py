@@ -12,9 +12,8 @@ from .._checks.coerce import Array
 from ..batch import Batch
 from ..engine import Engine
 from ..engine.cpu import is_cpu_backend
-from ..engine.engine import options_of
-from ..training.learners import parameters_of
-from ..training.trainer import Example, Trainer, optimizer_arrays, step_together
+from ..engine.engine import model_of
+from ..training.trainer import Trainer, run_of
 
 
 def _tensor_of(array: Array) -> Any:
@@ -32,12 +31,13 @@ class _PendingStep(threading.local):
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.examples = trainer, list[Example]()
+        self.trainer, self.examples = trainer, list[tuple[Batch, Any]]()
 
     def __call__(self, count: Any) -> None:
         examples, self.examples = self.examples, []
         if reached := int(count):
-            step_together(self.trainer, examples[-reached:])
+            run = run_of(self.trainer)
+            run.step([run.observe(batch, grad, None) for batch, grad in examples[-reached:]])
 
 
 class _Lookup(torch.autograd.Function):  # type: ignore[misc]
@@ -48,7 +48,7 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, grad: Any) -> tuple[Any, None, None]:
-        context.pending.examples.append(Example(context.prepared, grad.detach()))
+        context.pending.examples.append((context.prepared, grad.detach().clone()))
         return torch.ones((), dtype=torch.float64, device="cpu"), None, None
 
 
@@ -58,13 +58,6 @@ def _as_request(batch: Any) -> Any:
     if torch.is_grad_enabled() and getattr(batch.weights_or_none(), "requires_grad", False):
         raise ValueError("the KeyedJaggedTensor's weights need a gradient, which only a processor can get; detach them")
     return Batch.from_torchrec(batch)
-
-
-def _own(batch: Any) -> Any:
-    """A batch may be a view of the caller's arrays, which could be refilled before the backward pass."""
-    if not isinstance(batch, Batch) or batch._preparation is not None:
-        return batch
-    return batch.keep(np.ones(len(batch.ids), bool))
 
 
 class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
@@ -82,16 +75,14 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         batch, shared = _as_request(batch), _as_request(shared)
         if self.trainer is None or not torch.is_grad_enabled():
             return torch.from_numpy(self.engine.lookup(batch, shared=shared))
-        return _Lookup.apply(self._anchor, self._pending, self.engine.prepare(_own(batch), shared=_own(shared)))
+        return _Lookup.apply(self._anchor, self._pending, self.engine.prepare(batch, shared=shared))
 
     def _arrays(self) -> dict[str, Array]:
-        arrays = {f"tables.{name}": table.data for name, table in self.engine.tables.items()}
-        for feature in self.engine.features:
-            for place, processor in enumerate(feature.processors):
-                arrays |= {f"processors.{feature.name}.{place}.{n}": v for n, v in parameters_of(processor).items()}
-        if self.trainer is not None:
-            arrays |= {f"training.{name}": array for name, array in optimizer_arrays(self.trainer).items()}
-        return arrays
+        return (
+            model_of(self.engine).arrays(self.engine.features)
+            if self.trainer is None
+            else run_of(self.trainer).all_arrays()
+        )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: _tensor_of(array) for name, array in self._arrays().items()})
@@ -107,7 +98,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         error_msgs: list[str],
     ) -> None:
         """Nothing is copied unless everything that is there fits."""
-        arrays, copies, errors = {prefix + name: array for name, array in self._arrays().items()}, [], []
+        arrays, copies, errors = {prefix + name: array for name, array in self._arrays().items()}, {}, []
         missing_keys += [name for name in arrays if name not in state_dict]
         for name in [name for name in state_dict if name.startswith(prefix)]:
             if name not in arrays:
@@ -117,13 +108,13 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
             array, given = arrays[name], coerce.array(state_dict[name].cpu(), name)
             if (given.shape, given.dtype) != (array.shape, array.dtype):
                 errors.append(f"{name} is {given.dtype}{list(given.shape)}, not {array.dtype}{list(array.shape)}")
-            elif array.flags.writeable and is_cpu_backend(options_of(self.engine)["backend"]):
-                copies.append((array, given))
+            elif array.flags.writeable and is_cpu_backend(model_of(self.engine).options.backend):
+                copies[name.removeprefix(prefix)] = given
             elif not np.array_equal(array, given):
                 errors.append(f"{name} cannot be changed: it is read-only, or another backend has its own copy")
         error_msgs += errors
-        for array, given in [] if errors else copies:
-            array[...] = given
+        if not errors:
+            (model_of(self.engine) if self.trainer is None else run_of(self.trainer)).overwrite(copies)
 
     def extra_repr(self) -> str:
         return f"{len(self.engine.features)} features, width={self.engine.width}, {self.trainer or 'frozen'}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import pluggy
 
-from .protocols import Backend, Processor, Strategy
+from .protocols import Backend, Optimizer, Processor, Strategy
 
 hookspec = pluggy.HookspecMarker("embedkit")
 hookimpl = pluggy.HookimplMarker("embedkit")
@@ -24,3 +24,7 @@ class Hooks:
     @hookspec
     def embedkit_backends(self) -> Mapping[str, Callable[[], Backend]]:  # type: ignore[empty-body]
         """Factories for `Engine(backend=name)`."""
+
+    @hookspec
+    def embedkit_optimizers(self) -> Mapping[str, Callable[..., Optimizer]]:  # type: ignore[empty-body]
+        """Factories for `training.make_optimizer(name, **options)`, which passes them the options."""

@@ -1,11 +1,11 @@
 """What plugins provide: processors, sharding strategies and backends."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._checks import require
+from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.text import parse_bytes
 from ..batch import Batch
@@ -19,29 +19,6 @@ Processor = Callable[[Batch], Batch]
 
 def label(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-class KernelPart(NamedTuple):
-    """A processor as a kernel and its options. `kernel([options, ...])` applies the k-th options to key k."""
-
-    kernel: Callable[[list[Any]], Processor]
-    options: object
-
-
-class Mergeable(ABC):
-    """A processor that can share one native pass with others that have the same kernel. This is not public."""
-
-    @abstractmethod
-    def __kernel_part__(self) -> KernelPart | None:
-        """Its part in such a pass, or None if it has to be called by itself."""
-
-
-class Indexed(ABC):
-    """A processor with arrays that follow from its state, but take long to work out. This is not public."""
-
-    @abstractmethod
-    def __index_arrays__(self) -> Mapping[str, Any]:
-        """A model file stores these beside the state's arrays, and its factory is given both."""
 
 
 class ProcessorState(NamedTuple):
@@ -89,12 +66,53 @@ class Block(NamedTuple):
 Strategy = Callable[[TableSpec, Sequence[Worker]], Iterable[Sequence[Block]]]
 
 
+class Optimizer(Protocol):
+    """Turns rows' gradients into new rows. The trainer owns the state, so one instance can serve many tables."""
+
+    def initial_state(self, count: int, dim: int) -> Mapping[str, Array]:
+        """`{name: float32 array with count rows}`, for rows of width `dim` that have not been trained yet."""
+
+    def update(self, values: Array, grads: Array, state: dict[str, Array], step: int) -> None:
+        """Change `values` and `state` in place. They are float32 copies of the touched rows. `step` counts from 1."""
+
+    def settings(self) -> tuple[str, Mapping[str, Any]]:
+        """(name, JSON options), from which `make_optimizer` builds it again when a checkpoint is loaded."""
+
+
+class Example(NamedTuple):
+    """A processed batch and its gradient, for a backend to train on.
+
+    The batch's keys name some of the features, and `grad` has float32 columns for those features, in that order.
+    `weighted` has the keys whose weights need gradients too.
+    """
+
+    batch: Batch
+    grad: Array
+    weighted: Collection[str] = ()
+
+
+class Training(Protocol):
+    """What a backend's `compile_training` returns. One thread at a time calls it."""
+
+    state: Mapping[str, Mapping[str, Array]]  # the optimizers' state, by table
+
+    def collect(self, examples: Sequence[Example]) -> list[dict[str, Array]]:
+        """Check the examples and hold their summed gradient. Returns, for each, its weights' gradients by key."""
+
+    def norm(self) -> float:
+        """The L2 norm of the gradient that is held."""
+
+    def stage(self, step: int, seed: int) -> Callable[[], object]:
+        """Do all of the update that can fail, changing nothing. Returns the function that makes the change."""
+
+
 class Backend(Protocol):
     """Runs an engine's lookups.
 
     An optional attribute `formats` lists the formats of table that it takes; by default, all but
     int8_compact. A backend that does not list that one is given an exact int8 copy of such a table.
     One that is tied to tables' sizes has `grown(spec)`, which gives `Engine.updated` a backend for a longer table.
+    One that can train has `compile_training`, as `CpuBackend` does.
     """
 
     def compile(

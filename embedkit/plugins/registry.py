@@ -20,11 +20,13 @@ BUILT_IN = {
     "processor": "embedkit.processors",
     "backend": "embedkit.backends",
     "sharding strategy": "embedkit.sharding.strategies",
+    "optimizer": "embedkit.training.optimizers",
 }
 KINDS = {
     "processor": "embedkit_processors",
     "sharding strategy": "embedkit_sharding_strategies",
     "backend": "embedkit_backends",
+    "optimizer": "embedkit_optimizers",
 }
 OFF_SWITCH = "EMBEDKIT_DISABLE_PLUGINS"
 FORK_WAIT_SECONDS = 5  # bounded, since the plugin may itself be waiting for the thread that forks
@@ -52,7 +54,7 @@ def _offers(plugin: object) -> dict[str, Factories]:
             if not isinstance(factories, Mapping) or not all(
                 isinstance(name, str) and callable(factory) for name, factory in factories.items()
             ):
-                raise TypeError(f"{hook} must return {{name: factory}}, not {factories!r}")
+                raise TypeError(f"{hook} must return {{name: factory}}, not {factories!r:.200}")
             offers[kind] = dict(factories)
     if not offers:
         raise TypeError(f"it offers nothing; mark one of {', '.join(KINDS.values())} with @embedkit.hookimpl")
@@ -81,7 +83,7 @@ class Registry:
                     self._built_in[module] = _offers(import_module(module))
             if self._pending is None:
                 self._pending = list(_installed())
-            # Trying these again would hang on the import lock of a thread that this process does not have.
+            # A fork interrupted these imports. Trying again would wait for ever on the lost thread's import lock.
             for label in [label for label, depth in self._loading.items() if depth != fork_depth()]:
                 del self._loading[label]
                 _warn_not_loaded(label, "the process forked while it was being imported")
@@ -113,7 +115,7 @@ class Registry:
             raise ValueError(f"the {kind} {name!r} is registered by both {' and '.join(owners)}; uninstall one")
         if not owners:
             known = sorted({known for factories in offered.values() for known in factories})
-            raise ValueError(f"unknown {kind} {name!r}; the known ones are: {', '.join(known)}")
+            raise ValueError(f"unknown {kind} {name!r:.80}; the known ones are: {', '.join(known)}")
         return offered[owners[0]][name]
 
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce
 from .._checks.coerce import Array
-from ..plugins.protocols import KernelPart, ProcessorState
+from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn, frozen_vector
 from .kernels import BucketizeKernel
 
@@ -46,11 +46,15 @@ class Bucketize(BuiltIn):
     """
 
     takes_numbers = True
+    takes_kinds = ("id", "number")
+    _kernel_type = BucketizeKernel
 
     def __init__(self, edges: ArrayLike) -> None:
         edges = _checked_edges(edges)
         options = edges.astype(np.float64), _ceilings(edges, np.int64), _ceilings(edges, np.uint64)
-        super().__init__(ProcessorState("bucketize", {}, {"edges": edges}), KernelPart(BucketizeKernel, options))
+        super().__init__(ProcessorState("bucketize", {}, {"edges": edges}), options)
 
-    def _largest_id(self, given: int | None) -> int:
-        return len(self._state.arrays["edges"])
+    @property
+    def table_rows(self) -> int:
+        """The rows that its table needs: one more than there are edges."""
+        return len(self._state.arrays["edges"]) + 1

@@ -1,40 +1,43 @@
-"""What the built-in processors share."""
+"""What the built-in processors share: each is a compiled kernel with options."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from .._checks.coerce import Array
 from ..batch import Batch
-from ..plugins.protocols import KernelPart, Mergeable, Processor, ProcessorState
+from ..plugins.members import kinds_taken, rows_needed
+from ..plugins.protocols import Processor, ProcessorState
+from .kernels import ProcessorKernel
 
 
-class BuiltIn(Mergeable):
+class BuiltIn:
     combines_keys = False
-    _takes: str | None = None  # the kind of value that it turns into rows; None if it passes any kind on
+    pure = True
+    _kernel_type: ClassVar[type[ProcessorKernel]]
 
-    def __init__(self, state: ProcessorState, part: KernelPart) -> None:
-        self._state, self._part = state, part
-        self._kernel = part.kernel([part.options])
-
-    def __kernel_part__(self) -> KernelPart | None:
-        # A subclass with its own __call__ does something that the kernel does not.
-        return self._part if type(self).__call__ is BuiltIn.__call__ else None
-
-    def _largest_id(self, given: int | None) -> int | None:
-        """The largest id that it can return, when given ids from 0 to `given`. None stands for any ids."""
-        return given
+    def __init__(self, state: ProcessorState, kernel_options: object) -> None:
+        self._state, self._kernel_options = state, kernel_options
+        self._kernel = self._kernel_type([kernel_options])
 
     def __call__(self, batch: Batch) -> Batch:
         """The processed batch."""
-        result = self._kernel(batch)
-        if result is not batch and batch._preparation is not None:  # or a lookup would take its rows for raw ids
-            result._preparation = batch._preparation.after_change()
-        return result
+        return self._kernel(batch)
+
+    @classmethod
+    def merged(cls, processors: Sequence[Self]) -> Processor:
+        """One processor that gives key `k` of a batch the work of `processors[k]`."""
+        if not processors or not all(isinstance(processor, cls) for processor in processors):
+            raise TypeError(f"merged takes a list of instances of {cls.__name__}")
+        return cls._kernel_type([processor._kernel_options for processor in processors])  # noqa: SLF001
+
+    def _has_own_call(self) -> bool:
+        """Whether this is a subclass that does something other than the kernel."""
+        return type(self).__call__ is not BuiltIn.__call__
 
     def state(self) -> ProcessorState:
         """The name, options and arrays that a model file stores."""
-        if self.__kernel_part__() is None:
+        if self._has_own_call():
             raise ValueError(f"{type(self).__name__} has its own __call__, so it needs its own state()")
         return self._state
 
@@ -48,26 +51,12 @@ class BuiltIn(Mergeable):
 
 
 def largest_id_after(chain: Iterable[Processor]) -> int | None:
-    """The largest id that `chain` can return, or None if that depends on the batch or on someone else's code."""
-    largest = None
-    for processor in chain:
-        if isinstance(processor, BuiltIn) and processor.__kernel_part__() is not None:
-            largest = processor._largest_id(largest)
-        else:
-            largest = None
-    return largest
+    return None if (rows := rows_needed(chain)) is None else rows - 1
 
 
 def kind_taken_by(chain: Iterable[Processor]) -> str | None:
-    """What a key must hold to pass `chain` and name rows: "id", "text" or "number". None if several would do."""
-    for processor in chain:
-        if getattr(processor, "takes_numbers", False):
-            return "number"
-        if not isinstance(processor, BuiltIn) or processor.__kernel_part__() is None or processor.combines_keys:
-            return None
-        if processor._takes is not None:
-            return processor._takes
-    return "id"
+    kinds = kinds_taken(chain) or frozenset()
+    return "number" if "number" in kinds else next(iter(kinds)) if len(kinds) == 1 else None
 
 
 def frozen_vector(values: Array, what: str) -> Array:

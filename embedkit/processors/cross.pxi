@@ -65,7 +65,7 @@ cdef class CrossKernel(ProcessorKernel):
         (<int64_t*>self.allocate(options, sizeof(int64_t)))[0] = options[0]
 
     cdef Jagged apply(self, Jagged batch):
-        cdef Jagged flat = batch.flat(), result = blank(type(batch))
+        cdef Jagged flat = batch.flat(), result = blank(plain_type(batch))
         cdef Py_ssize_t key, keys = len(flat.keys)
         cdef Bags bags
         for key in range(keys):

@@ -19,7 +19,7 @@ from .._native.runtime.abi cimport (
 from .._native.runtime.arrays cimport as_offsets, data_of, new_vector, shortened
 from ..batch.filtering cimport Clean, Filter, clean_of, compact, padding_bits
 from ..batch.id_map cimport IdMap, Slots, first_slot, row_of
-from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, blank
+from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, blank, plain_type
 from ..batch.xxh64 cimport SEED, xxh64
 
 import numpy as np
@@ -49,7 +49,10 @@ cdef class ProcessorKernel:
     def __call__(self, batch):
         if not isinstance(batch, Jagged):
             raise TypeError(f"a processor takes a Batch, not {type(batch).__name__}")
-        return self.apply(<Jagged>batch)
+        if self.per_key and len((<Jagged>batch).keys) != len(self.owners):
+            raise ValueError(f"{len(self.owners)} merged processors cannot take {len((<Jagged>batch).keys)} keys")
+        result = self.apply(<Jagged>batch)
+        return result if type(result) is type(batch) else batch.__rewrap__(result)
 
     cdef Jagged apply(self, Jagged batch):
         raise NotImplementedError

@@ -1,22 +1,20 @@
 """Folding any id, text or combination of them into a table."""
 
-from collections.abc import Callable
-from typing import Any
-
 from .._checks import require
-from ..plugins.protocols import KernelPart, Processor, ProcessorState
+from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn
 from .kernels import CrossKernel, HashKernel, ModuloKernel
 
 
 class _Folding(BuiltIn):
-    def _fold(self, name: str, kernel: Callable[[list[Any]], Processor], buckets: int) -> None:
+    def _fold(self, name: str, buckets: int) -> None:
         buckets = require.whole_number(buckets, "buckets", 1)
-        BuiltIn.__init__(self, ProcessorState(name, {"buckets": buckets}), KernelPart(kernel, buckets))
+        BuiltIn.__init__(self, ProcessorState(name, {"buckets": buckets}), buckets)
 
-    def _largest_id(self, given: int | None) -> int:
-        last: int = self._state.options["buckets"] - 1
-        return last if given is None or self._takes != "id" else min(given, last)
+    @property
+    def table_rows(self) -> int:
+        """The rows that its table needs: `buckets`."""
+        return int(self._state.options["buckets"])
 
 
 class Modulo(_Folding):
@@ -27,10 +25,12 @@ class Modulo(_Folding):
         [2, 9]
     """
 
-    _takes = "id"
+    takes_kinds = ("id",)
+    keeps_small_ids = True
+    _kernel_type = ModuloKernel
 
     def __init__(self, buckets: int) -> None:
-        self._fold("modulo", ModuloKernel, buckets)
+        self._fold("modulo", buckets)
 
 
 class Hash(_Folding):
@@ -43,10 +43,11 @@ class Hash(_Folding):
         [27]
     """
 
-    _takes = "text"
+    takes_kinds = ("text",)
+    _kernel_type = HashKernel
 
     def __init__(self, buckets: int) -> None:
-        self._fold("hash", HashKernel, buckets)
+        self._fold("hash", buckets)
 
 
 class Cross(_Folding):
@@ -62,6 +63,8 @@ class Cross(_Folding):
     """
 
     combines_keys = True
+    takes_kinds = ("id", "text")
+    _kernel_type = CrossKernel
 
     def __init__(self, buckets: int) -> None:
-        self._fold("cross", CrossKernel, buckets)
+        self._fold("cross", buckets)

@@ -1,7 +1,8 @@
 """Mapping raw ids to rows."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,13 +10,14 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
-from ..plugins.protocols import Indexed, KernelPart, ProcessorState
+from ..batch import Batch
+from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn
 from .kernels import RemapKernel
-from .vocabulary import RawIds, Texts, Vocabulary, count_of, raw_ids, stored_texts
+from .known_ids import KnownIds, Texts, checked_rows, count_of, raw_ids, refuse_repeats, stored_texts
 
 
-class Remap(BuiltIn, Indexed):
+class Remap(BuiltIn):
     """Maps the raw id `ids[i]` to `rows[i]`, or to `i`, through a hash table.
 
     `ids` are all integers or all strings. Any other id is dropped; or `unknown` is "raise", or the row
@@ -30,31 +32,66 @@ class Remap(BuiltIn, Indexed):
         [1, 0]
     """
 
-    def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: str | int = "drop") -> None:
-        self._use(Vocabulary.build(raw_ids(ids, "ids"), rows), unknown)
+    _kernel_type = RemapKernel
 
-    def _use(self, vocabulary: Vocabulary, unknown: str | int) -> None:
+    def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: str | int = "drop") -> None:
+        self._use(KnownIds.build(raw_ids(ids, "ids"), rows), unknown)
+
+    def _use(self, known: KnownIds, unknown: str | int) -> None:
         if isinstance(unknown, str):
             require.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
         else:
             unknown = require.whole_number(unknown, "unknown")
-        ids, options = vocabulary.ids, dict[str, Any](unknown=unknown)
+        ids, options = known.ids, dict[str, Any](unknown=unknown)
         arrays = {"text": ids.data, "text_offsets": ids.offsets} if isinstance(ids, Texts) else {"ids": ids}
         if isinstance(ids, Texts) and ids.binary:
             options["binary"] = True
-        if vocabulary.rows is not None:
-            arrays["rows"] = vocabulary.rows
-        self._vocabulary, self._unknown, self._takes = vocabulary, unknown, vocabulary.kind or "id"
-        part = KernelPart(RemapKernel, (vocabulary.table, unknown, vocabulary.kind))
-        BuiltIn.__init__(self, ProcessorState("remap", options, arrays), part)
+        if known.rows is not None:
+            arrays["rows"] = known.rows
+        self._known, self._unknown = known, unknown
+        BuiltIn.__init__(self, ProcessorState("remap", options, arrays), (known.table, unknown, known.kind))
+
+    @classmethod
+    def _of(cls, known: KnownIds, unknown: str | int, attributes: Mapping[str, Any] = {}) -> Self:
+        """An instance that skips `__init__`, because a subclass may give that other parameters."""
+        remap = cls.__new__(cls)
+        vars(remap).update(attributes)
+        cls._use(remap, known, unknown)
+        return remap
+
+    @property
+    def takes_kinds(self) -> tuple[str, ...]:
+        """`("text",)` if its ids are strings, and otherwise `("id",)`."""
+        return (self._known.kind or "id",)
+
+    @property
+    def table_rows(self) -> int:
+        """The rows that its table needs, those for unknown ids included."""
+        return 1 + max(self._known.largest_row, -1 if isinstance(self._unknown, str) else self._unknown)
+
+    def known_mask(self, batch: Batch) -> Array:
+        """For each id of the batch, whether it has a row of its own."""
+        if set(batch.kinds.values()) != {self._known.kind}:
+            RemapKernel([(self._known.table, "drop", self._known.kind)])(batch)  # refuses the wrong kind
+        known: Array = self._known.table.rows_of(batch.ids.astype(np.int64, copy=False)) >= 0
+        return known
+
+    def with_ids(self, ids: ArrayLike, rows: ArrayLike) -> Self:
+        """A copy that also maps `ids[i]` to `rows[i]`. An id that it already knows keeps its row."""
+        raw = raw_ids(ids, "ids")
+        if count_of(raw) and self._known.kind not in (None, "text" if isinstance(raw, Texts) else "id"):
+            raise TypeError(f"{self!r} cannot also take {'strings' if isinstance(raw, Texts) else 'integers'}")
+        refuse_repeats(raw)
+        known = self._known.including(raw, checked_rows(rows, count_of(raw)).astype(np.int64))
+        return self._of(known, self._unknown, vars(self))
 
     def ids_of(self, rows: ArrayLike) -> Any:
         """The raw id of each row, in the shape of `rows`: integers, or an object array of strings.
 
         A row that several ids share gives the first. One that no id has, such as -1, raises `IndexError`.
         """
-        wanted, ids = as_integers(rows, "rows"), self._vocabulary.ids
-        places = self._vocabulary.places_of(wanted.astype(np.int64))
+        wanted, ids = as_integers(rows, "rows"), self._known.ids
+        places = self._known.places_of(wanted.astype(np.int64))
         if (places < 0).any():
             place, index = coerce.first(places < 0, "rows")
             hint = "; top_k gives -1 for places that it could not fill" if wanted[index] == -1 else ""
@@ -63,46 +100,22 @@ class Remap(BuiltIn, Indexed):
             return ids[places]
         return np.array([ids.item(place) for place in places.flat], object).reshape(places.shape)[()]
 
-    def _largest_id(self, given: int | None) -> int:
-        return max(self._vocabulary.largest_row, -1 if isinstance(self._unknown, str) else self._unknown)
-
-    def __index_arrays__(self) -> dict[str, Array]:
-        if type(self).state is not BuiltIn.state:  # its own factory would not know them
+    def index_arrays(self) -> dict[str, Array]:
+        """Its hash table, which a model file stores so that loading need not build it."""
+        if type(self).state is not BuiltIn.state:  # a subclass's own factory would not take these arguments
             return {}
-        return {
-            "slots": self._vocabulary.table.slots,
-            "largest_row": np.array([self._vocabulary.largest_row], np.int64),
-        }
+        return {"slots": self._known.table.slots, "largest_row": np.array([self._known.largest_row], np.int64)}
 
     def __repr__(self) -> str:
-        count, rows = count_of(self._vocabulary.ids), self._vocabulary.rows
-        shown = f"ids=<{count} {'strings' if self._takes == 'text' else 'values'}>"
+        count, rows = count_of(self._known.ids), self._known.rows
+        shown = f"ids=<{count} {'strings' if self._known.kind == 'text' else 'values'}>"
         shown += "" if rows is None else f", rows=<{count} values>"
         return f"{type(self).__name__}({shown}, unknown={self._unknown!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not isinstance(self._vocabulary.ids, Texts):
+        if not isinstance(self._known.ids, Texts):
             return super().__reduce__()
         return partial(restore_remap, **self._state.options, **self._state.arrays), (type(self),)
-
-
-def including(remap: Remap, ids: RawIds, first_row: int) -> Remap:
-    """A `Remap` that has all these distinct ids, with rows from `first_row` on for those that are new."""
-    vocabulary = remap._vocabulary.including(ids, first_row)
-    if vocabulary is remap._vocabulary:
-        return remap
-    if (largest := remap._largest_id(None)) >= first_row:
-        raise ValueError(f"{remap!r} already gives row {largest}, past the table's end, where new ids would go")
-    grown = object.__new__(type(remap))
-    vars(grown).update(vars(remap))
-    grown._use(vocabulary, remap._unknown)
-    return grown
-
-
-def remap_of(vocabulary: Vocabulary, unknown: str | int, cls: type[Remap] = Remap) -> Remap:
-    remap = cls.__new__(cls)
-    remap._use(vocabulary, unknown)
-    return remap
 
 
 def restore_remap(
@@ -118,10 +131,10 @@ def restore_remap(
     slots: Any = None,
     largest_row: Any = None,
 ) -> Remap:
-    """The factory: from `Remap`'s arguments, from its state, or from that and its index arrays."""
+    """The registered factory. It takes `Remap`'s own arguments, or its state with or without its index arrays."""
     if text is not None:
         ids = stored_texts(text, text_offsets, binary)
     elif slots is None:
         ids = raw_ids(ids, "ids")
-    vocabulary = Vocabulary.build(ids, rows) if slots is None else Vocabulary.stored(ids, rows, slots, largest_row)
-    return remap_of(vocabulary, unknown, cls)
+    known = KnownIds.build(ids, rows) if slots is None else KnownIds.stored(ids, rows, slots, largest_row)
+    return cls._of(known, unknown)

@@ -1,7 +1,7 @@
 """Shortening bags."""
 
 from .._checks import require
-from ..plugins.protocols import KernelPart, ProcessorState
+from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn
 from .kernels import TruncateKernel
 
@@ -14,8 +14,11 @@ class Truncate(BuiltIn):
         [8, 9]
     """
 
+    keeps_ids = True
+    _kernel_type = TruncateKernel
+
     def __init__(self, length: int, *, keep: str = "first") -> None:
         length = require.whole_number(length, "length")
         require.choice(keep, ("first", "last"), "keep")
         state = ProcessorState("truncate", {"length": length, "keep": keep})
-        super().__init__(state, KernelPart(TruncateKernel, (length, keep == "last")))
+        super().__init__(state, (length, keep == "last"))

@@ -2,7 +2,7 @@
 
 cdef class UnweightKernel(ProcessorKernel):
     def __cinit__(self, list options):
-        self.owners = options
+        self.allocate(options, 1)
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_weights
 from ..batch import Batch
-from ..plugins.protocols import KernelPart, ProcessorState
+from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn, frozen_vector
 from .kernels import PositionKernel, UnweightKernel
 
@@ -24,17 +24,20 @@ class PositionWeighted(BuiltIn):
         [1.0, 0.5]
     """
 
+    keeps_ids = True
+    _kernel_type = PositionKernel
+
     def __init__(self, weights: ArrayLike, *, replace: bool = False) -> None:
         self._use(frozen_vector(as_weights(weights, "weights"), "weights").copy(), bool(replace))
 
     def _use(self, weights: Array, replace: bool) -> None:
         self._learned, self._replaces, view = weights, replace, weights.view()
-        view.flags.writeable = False  # for others; it still shows what a trainer changes
+        view.flags.writeable = False  # callers of state() cannot write to it, but they see what a trainer writes
         state = ProcessorState("position_weighted", {"replace": replace}, {"weights": view})
-        BuiltIn.__init__(self, state, KernelPart(PositionKernel, (view, replace)))
+        BuiltIn.__init__(self, state, (view, replace))
 
     def __deepcopy__(self, memo: object) -> Self:
-        """Not through `__init__`, which in a subclass may take other arguments."""
+        """The copy skips `__init__`, because a subclass may give that other parameters."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin._use(self._learned.copy(), self._replaces)
@@ -45,8 +48,8 @@ class PositionWeighted(BuiltIn):
         return {"weights": self._learned}
 
     def backward(self, batch: Batch, grad: Array) -> tuple[Array | None, dict[str, Array]]:
-        """From the gradient of its result's weights, that of `batch`'s weights or None, and that of its own."""
-        if self.__kernel_part__() is None and type(self).backward is PositionWeighted.backward:
+        """Given the gradient of the weights that it returned: (the gradient of `batch.weights` or None, its own)."""
+        if self._has_own_call() and type(self).backward is PositionWeighted.backward:
             raise ValueError(f"{type(self).__name__} has its own __call__, so it needs its own backward()")
         positions, given = batch.positions, None if self._replaces else batch.weights
         own = np.bincount(positions, grad if given is None else grad * given, len(self._learned))
@@ -56,5 +59,8 @@ class PositionWeighted(BuiltIn):
 class Unweighted(BuiltIn):
     """Discards the weights that a batch brings, as TorchRec's unweighted collections do."""
 
+    keeps_ids = True
+    _kernel_type = UnweightKernel
+
     def __init__(self) -> None:
-        super().__init__(ProcessorState("unweighted"), KernelPart(UnweightKernel, None))
+        super().__init__(ProcessorState("unweighted"), None)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..plugins.optimizing import initial_state
 from ..tables.formats import FLOAT32, LAYOUTS, layout_of, layout_of_columns
 from ..tables.table import TableSpec
 
@@ -34,8 +35,8 @@ def shard_bytes(spec: TableSpec, rows: range, columns: range) -> int:
 
 
 def optimizer_bytes(spec: TableSpec, optimizer: Any) -> int:
-    """Bytes in the state that one of `embedkit.training`'s optimizers keeps for a table. It is always float32."""
-    return sum(FLOAT32.itemsize * math.prod(shape) for shape in optimizer.__state_shapes__(spec.rows, spec.dim))
+    """Bytes in the state that an optimizer keeps for a table. It is always float32."""
+    return spec.rows * sum(array.nbytes for array in initial_state(optimizer, 1, spec.dim).values())
 
 
 def _ids(spec: TableSpec, rows: range, batch_size: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from .._checks.errors import blaming
 from .._system.files import StrPath
 from ..engine import Engine
-from ..engine.engine import with_metadata
+from ..engine.engine import model_of
 from ..engine.feature import tables_of
 from .container import Container
 from .reader import ModelFile
@@ -16,6 +16,8 @@ from .writer import write_model
 
 def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write an engine's tables, features and processors as one safetensors file.
+
+    It warns of a row that is not finite, as training leaves when it diverges.
 
     Args:
         engine: On any backend.
@@ -32,7 +34,10 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
-    write_model(path, engine.features, {}, metadata=engine.metadata if metadata is None else metadata)
+    model = model_of(engine)
+    with model.lock:  # so that the file has whole steps of a trainer on another thread
+        notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
+        write_model(path, engine.features, {}, notes=notes)
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
@@ -54,4 +59,6 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
             model.verify()
         features = tuple(model.features(mmap))
         tables_of(features)
-    return with_metadata(Engine(features, **engine_options), model.metadata)
+    engine = Engine(features, **engine_options)
+    model_of(engine).notes = model.notes
+    return engine

@@ -7,14 +7,15 @@ from typing import Any
 from .._checks import require
 from .._checks.coerce import Array
 from ..engine.feature import Feature
+from ..engine.model import Notes
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
 from ..tables import formats
-from ..tables.table import FilePlace, Table, TableSpec, mapped_table
+from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
 from .container import DTYPES, Container, Tensor, dtype_code, parse_json
 
 VERSION = 2
-ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a vocabulary is treated like a table
+ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a processor with an index is treated like a table
 VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY = "embedkit_version", "embedkit_manifest", "embedkit_manifest_crc32"
 
 _SECTIONS: dict[str, dict[str, Any]] = {
@@ -31,6 +32,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "pad": str,
     },
 }
+_HINTS = {"fixed_rows": list, "frozen": bool, "scales_by_frequency": bool}
 _ADDED_TO_FEATURES_IN_2 = {"length": None, "pad": "end"}
 
 
@@ -73,6 +75,12 @@ def _manifest(metadata: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
+def _hints(entry: object, spec: TableSpec) -> TrainingHints:
+    entry = dict(require.section(entry, _HINTS, f"the training hints of table {spec.name!r}"))
+    rows = tuple(require.whole_number(row, "a fixed row", 0, spec.rows - 1) for row in entry.pop("fixed_rows", ()))
+    return TrainingHints(rows, **entry)
+
+
 class ModelFile:
     """A model file whose header is consistent. No table has been read, and no plugin run."""
 
@@ -80,7 +88,7 @@ class ModelFile:
         self.container = container
         self.manifest = _manifest(container.metadata)
         self.version = int(container.metadata[VERSION_KEY])
-        self.metadata = checked_metadata(self.manifest.get("metadata", {}), ValueError)
+        self.notes = Notes(*(checked_metadata(self.manifest.get(name, {}), ValueError) for name in Notes._fields))
         for name, entry in self.manifest["tensors"].items():
             tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {name!r}")
             if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
@@ -99,6 +107,14 @@ class ModelFile:
                 type(i) is int and i in processors for i in entry["processors"]
             ):
                 raise ValueError(f"feature {entry['name']!r} refers to a table or a processor that is not there")
+        # Before any processor could have an index, the manifest did not list those that do.
+        remaps = [i for i in processors if self.manifest["processors"][i]["name"] == "remap"]
+        usual = [i for i in remaps if "slots" in self.manifest["processors"][i]["arrays"]]
+        indexed = require.typed(self.manifest.get("indexed_processors", usual), list, "its indexed_processors")
+        self._indexed = {require.typed(i, int, "a processor's index") for i in indexed}
+        self.vocabularies = [i for i in processors if i in self._indexed or i in remaps]
+        hints = require.typed(self.manifest.get("training_hints", {}), dict, "its training_hints")
+        self._hints = {name: _hints(hints.get(name, {}), spec) for name, spec in self.specs.items()}
 
     def _tensor(self, name: object) -> Tensor:
         if not isinstance(name, str) or name not in self.manifest["tensors"]:
@@ -113,6 +129,10 @@ class ModelFile:
             if checksum(chunks) != self.manifest["tensors"][name].get("crc32"):
                 raise ValueError(f"damaged: tensor {name!r} does not match its checksum")
 
+    def array(self, name: str) -> Array:
+        self._tensor(name)
+        return self.container.array(name, mmap=False)
+
     def read_into(self, out: Array, name: str) -> None:
         tensor = self._tensor(name)
         if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), out.shape):
@@ -121,17 +141,17 @@ class ModelFile:
 
     def _table(self, spec: TableSpec, mmap: bool) -> Table:
         name = f"tables.{spec.name}"
-        rows = self.container.array(name, mmap=mmap)
-        if mmap:
-            return mapped_table(spec, rows, FilePlace(self.container.file, self._tensor(name).offset))
-        return Table(spec.name, rows, spec.format)
+        table = Table(spec.name, self.container.array(name, mmap=mmap), spec.format)
+        # A mapped table remembers its file, so that other processes can read its rows from there.
+        place = FilePlace(self.container.file, self._tensor(name).offset) if mmap else None
+        return described(table, mapped_from=place, hints=self._hints[spec.name])
 
     def bytes_of(self, processor: dict[str, Any]) -> int:
-        """In the arrays of one of the manifest's processors."""
+        """The size of the arrays of one of the manifest's processors."""
         return sum(self._tensor(name).nbytes for name in processor["arrays"].values())
 
-    def _processor(self, entry: dict[str, Any], mmap: bool) -> Processor:
-        indexed, arrays = "slots" in entry["arrays"] and entry["name"] == "remap", {}
+    def _processor(self, index: int, mmap: bool) -> Processor:
+        entry, indexed, arrays = self.manifest["processors"][index], index in self._indexed, {}
         for key, name in entry["arrays"].items():
             like_a_table = indexed and self._tensor(name).nbytes > ALWAYS_CHECKED_BYTES
             if not like_a_table:
@@ -141,7 +161,7 @@ class ModelFile:
 
     def features(self, mmap: bool) -> list[Feature]:
         tables = {name: self._table(spec, mmap) for name, spec in self.specs.items()}
-        processors = [self._processor(entry, mmap) for entry in self.manifest["processors"]]
+        processors = [self._processor(index, mmap) for index in range(len(self.manifest["processors"]))]
         return [
             Feature(
                 **entry | {"table": tables[entry["table"]], "processors": [processors[i] for i in entry["processors"]]}

@@ -1,20 +1,22 @@
 """Writes a model file, a chunk of rows at a time."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import coerce
 from .._checks.coerce import Array
-from .._checks.errors import blaming
+from .._checks.errors import blaming, warn
 from .._system.files import StrPath, replacing
 from ..engine.feature import Feature, tables_of
-from ..plugins.protocols import Indexed, Processor, label
+from ..engine.model import Notes
+from ..plugins.members import member
+from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
-from ..tables.table import Table, TableSpec
+from ..tables.table import Table, TableSpec, TrainingHints, storage_of
 from .container import build_header, dtype_code
 from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checked_metadata, checksum
 
@@ -25,6 +27,7 @@ Observer = Callable[[Table, Table], None]
 class TrainingState(NamedTuple):
     settings: Mapping[str, Any]
     arrays: Mapping[str, Array]
+    trained_tables: Collection[str]
 
 
 class _Pending(NamedTuple):
@@ -33,10 +36,30 @@ class _Pending(NamedTuple):
     chunks: Iterable[Array]
 
 
-def _table_chunks(table: Table, spec: TableSpec, optimize: bool, observe: Observer | None) -> Iterator[Array]:
+def _first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
+    """Among float rows. It compares bits, since NumPy is slow to convert 16-bit floats."""
+    magnitudes = rows.view(f"u{layout.itemsize}") & ((1 << layout.bits - 1) - 1)
+    infinity = np.array([np.inf], layout.dtype).view(magnitudes.dtype)[0]
+    return coerce.first_true(magnitudes.max(axis=1) >= infinity) if magnitudes.max() >= infinity else None
+
+
+def _report_not_finite(table: Table, row: int, trained: bool) -> None:
+    fault = f"row {row} of table {table.name!r} is not finite"
+    if trained:  # the file may replace the last good checkpoint
+        raise ValueError(f"{fault}, so training has diverged; go back to an earlier checkpoint, and lower the rate")
+    warn(f"{fault}, and is saved as it is")
+
+
+def _table_chunks(
+    table: Table, spec: TableSpec, optimize: bool, observe: Observer | None, trained: bool
+) -> Iterator[Array]:
     source, target = formats.LAYOUTS[table.format], formats.LAYOUTS[spec.format]
+    checking = not source.quantized and not target.quantized  # quantizing refuses such rows by itself
     for part in formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim)):
         rows = written = table.data[part]
+        if checking and (row := _first_not_finite(rows, source)) is not None:
+            _report_not_finite(table, part.start + row, trained)
+            checking = False
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
             with blaming(f"table {table.name!r}"):
@@ -46,30 +69,37 @@ def _table_chunks(table: Table, spec: TableSpec, optimize: bool, observe: Observ
         yield written
 
 
-def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, _Pending]) -> dict[str, Any]:
+def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, _Pending]) -> tuple[dict[str, Any], bool]:
+    """Its entry in the manifest, and whether it has an index."""
     if not hasattr(processor, "state"):
         raise ValueError("it has no state() method, so it cannot be saved; give it one, or leave it out")
     name, options, arrays = processor.state()
     registry.factory("processor", name)  # better to fail now than in whoever loads the file
     json.dumps(dict(options), allow_nan=False)
-    if isinstance(processor, Indexed):
-        arrays = {**arrays, **processor.__index_arrays__()}
+    index = method() if (method := member(processor, "index_arrays")) else {}
+    if not isinstance(index, Mapping) or index.keys() & {*arrays, *options}:
+        raise ValueError("index_arrays must return {name: array}, with other names than those of state()")
+    arrays = {**arrays, **index}
     for key, value in arrays.items():
         array = coerce.array(value, key)
         tensors[f"{prefix}.{key}"] = _Pending(
             dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="), copy=False)]
         )
-    return {"name": name, "options": dict(options), "arrays": {key: f"{prefix}.{key}" for key in arrays}}
+    return {"name": name, "options": dict(options), "arrays": {key: f"{prefix}.{key}" for key in arrays}}, bool(index)
 
 
 def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]) -> dict[str, Any]:
     processors: list[dict[str, Any]] = []
+    indexed: list[int] = []
     places: dict[int, int] = {}  # a shared processor is stored once, and so is still shared after loading
     for feature in features:
         for processor in feature.processors:
             if places.setdefault(id(processor), len(processors)) == len(processors):
                 with blaming(f"processor {label(processor)} on feature {feature.name!r}"):
-                    processors.append(_describe_processor(processor, f"processors.{len(processors)}", tensors))
+                    entry, has_index = _describe_processor(processor, f"processors.{len(processors)}", tensors)
+                if has_index:
+                    indexed.append(len(processors))
+                processors.append(entry)
     described = [
         {
             "name": feature.name,
@@ -83,7 +113,7 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]
         }
         for feature in features
     ]
-    return {"features": described, "processors": processors}
+    return {"features": described, "processors": processors, "indexed_processors": indexed}
 
 
 def write_model(
@@ -94,12 +124,14 @@ def write_model(
     optimize: bool = False,
     observe: Observer | None = None,
     training: TrainingState | None = None,
-    metadata: Mapping[str, str] | None = None,
+    notes: Notes,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, _Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
-    manifest["metadata"] = {} if metadata is None else checked_metadata(metadata, TypeError)
+    manifest["metadata"] = checked_metadata(notes.metadata, TypeError)
+    if notes.vocabulary_kin:
+        manifest["vocabulary_kin"] = dict(notes.vocabulary_kin)
     for name, table in tables_of(features).items():
         spec = TableSpec(name, table.rows, table.dim, table_formats.get(name, table.format))
         layout = formats.LAYOUTS[spec.format]
@@ -107,8 +139,10 @@ def write_model(
         tensors[f"tables.{name}"] = _Pending(
             dtype_code(layout.dtype),
             (spec.rows, layout.row_items(spec.dim)),
-            _table_chunks(table, spec, optimize, observe),
+            _table_chunks(table, spec, optimize, observe, training is not None and name in training.trained_tables),
         )
+        if (hints := storage_of(table).hints) != TrainingHints():
+            manifest.setdefault("training_hints", {})[name] = hints._asdict()
     if training is not None:
         manifest["training"] = training.settings
         for name, array in training.arrays.items():

@@ -1,7 +1,9 @@
 """Embedding tables, and their shapes without the data."""
 
+import threading
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +13,10 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from .._checks.loans import Loan
 from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
+from .._native.runtime.forks import PerProcess
 from .._system.files import OpenFile
 from . import formats
+from .random_rows import check_std, random_rows
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
 
@@ -94,12 +98,42 @@ class FilePlace(NamedTuple):
     offset: int
 
 
+class TrainingHints(NamedTuple):
+    """How the module that a table was imported from would have trained it. They travel with every copy of the table."""
+
+    fixed_rows: tuple[int, ...] = ()  # PyTorch's padding_idx
+    frozen: bool = False
+    scales_by_frequency: bool = False
+
+
 class Storage(NamedTuple):
     """What the layers above may know of how a table is held. Get it from `storage_of`."""
 
     block: RowBlock
     mapped_from: FilePlace | None = None
-    loan: Loan | None = None  # if the rows are a PyTorch tensor's
+    loan: Loan | None = None  # if the rows belong to a PyTorch tensor
+    hints: TrainingHints = TrainingHints()
+
+
+class _RandomRows(NamedTuple):
+    """Stands in for the storage of `Table.random` until its rows are needed."""
+
+    seed: int
+    std: float
+
+    def made(self, spec: TableSpec) -> Storage:
+        layout = formats.LAYOUTS[spec.format]
+        out = aligned_empty((spec.rows, layout.row_items(spec.dim)), layout.dtype)
+        for part in formats.row_ranges(spec.rows, formats.FLOAT32.row_bytes(spec.dim)):
+            numbers, in_place = range(part.start, part.stop), layout is formats.FLOAT32
+            values = random_rows(self.seed, spec.name, numbers, spec.dim, self.std, out=out[part] if in_place else None)
+            if not in_place:
+                with blaming(f"table {spec.name!r}"):
+                    formats.convert(values, formats.FLOAT32, out[part], layout, spec.dim, first_row=part.start)
+        return Storage(layout.block(out, spec.dim))
+
+
+_making_rows = PerProcess(threading.Lock)
 
 
 class Table:
@@ -107,8 +141,8 @@ class Table:
 
     Args:
         name: Unique within an engine.
-        data: A 2-D float array, or packed uint8 rows. It is wrapped without a copy unless it is float64,
-            column-major or byte-swapped.
+        data: A 2-D float array, or packed uint8 rows. A float32, float16, bfloat16 or uint8 array is wrapped, so
+            training changes it. A list, or a float64, column-major or byte-swapped array, is copied.
         format: That of packed rows.
 
     Raises:
@@ -135,8 +169,44 @@ class Table:
                 f"table {name!r} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass the "
                 "tensor itself, or a lookup after share_memory() would read freed memory"
             )
-        self._spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
-        self._storage = Storage(layout.block(rows, self.dim), loan=loan)
+        spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
+        self._hold(spec, Storage(layout.block(rows, spec.dim), loan=loan))
+
+    @classmethod
+    def random(
+        cls, name: str, rows: int, dim: int, *, std: float = 0.01, seed: int = 0, format: str = "float32"
+    ) -> Self:
+        """A table of normal values with mean 0, to start training from. They are made when they are first needed.
+
+        A row depends only on the seed, the table's name and its own number, so it is the same on every machine.
+
+        Args:
+            name: Unique within an engine.
+            rows: How many. A processor's `table_rows` says what it needs.
+            dim: The width of a row.
+            std: The values' standard deviation.
+            seed: From 0 to 2**64 - 1.
+            format: Any of those of `Table.format`.
+
+        Example:
+            >>> ek.Table.random("items", 1000, 64)
+            Table('items', rows=1000, dim=64, format='float32', nbytes=256000)
+        """
+        spec = TableSpec(name, rows, dim, format)
+        with blaming(f"table {name!r}"):
+            recipe = _RandomRows(require.whole_number(seed, "seed", high=2**64 - 1), check_std(std))
+        return cls.__new__(cls)._hold(spec, recipe)  # noqa: SLF001
+
+    def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows") -> Self:
+        self._spec, self._storage = spec, storage
+        return self
+
+    def _stored(self) -> Storage:
+        if isinstance(self._storage, _RandomRows):
+            with _making_rows.get():  # two threads must not each keep an array of their own
+                if isinstance(self._storage, _RandomRows):
+                    self._storage = self._storage.made(self._spec)
+        return self._storage
 
     @property
     def spec(self) -> TableSpec:
@@ -187,32 +257,46 @@ class Table:
         with blaming(f"table {self.name!r}"):
             target = formats.layout_of(format)
             if target is source:
-                return Table(self.name, formats.native_copy(self.data, source), format)
+                return with_rows(self, formats.native_copy(self.data, source), format)
             out = aligned_empty((self.rows, target.row_items(self.dim)), target.dtype)
             formats.convert(self.data, source, out, target, self.dim, optimize=optimize)
-        return Table(self.name, out, format)
+        return with_rows(self, out, format)
 
     def __repr__(self) -> str:
         return f"Table({self.name!r}, rows={self.rows}, dim={self.dim}, format={self.format!r}, nbytes={self.nbytes})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.name, self.data, self.format)
+        if isinstance(storage := self._storage, _RandomRows):
+            return partial(Table.random, **storage._asdict(), format=self.format), (self.name, self.rows, self.dim)
+        return _unpickle, (self.name, self.data, self.format, tuple(storage.hints))
 
 
 def storage_of(table: Table) -> Storage:
-    storage = table._storage
+    storage = table._stored()  # noqa: SLF001
     if storage.loan is not None:
         storage.loan.check()
     return storage
 
 
-def mapped_table(spec: TableSpec, rows: Array, place: FilePlace) -> Table:
-    """A table that remembers its file, so that other processes can read its rows from there."""
-    table = Table(spec.name, rows, spec.format)
-    table._storage = table._storage._replace(mapped_from=place)
+def checked_rows(table: Table, rows: Any, what: str) -> Array:
+    """A user's row numbers of this table, distinct and in rising order."""
+    numbers = coerce.integers(list(rows) if isinstance(rows, set | frozenset) else rows, what).reshape(-1)
+    if (place := coerce.first_true((numbers < 0) | (numbers >= table.rows))) is not None:
+        raise IndexError(f"{what}: row {numbers[place]} is outside table {table.name!r}, which has {table.rows} rows")
+    return np.unique(numbers).astype(np.int64)
+
+
+def described(table: Table, **fields: Any) -> Table:
+    """Set fields of a new table's `Storage`, before anything else has the table."""
+    table._storage = storage_of(table)._replace(**fields)  # noqa: SLF001
     return table
 
 
-def _unpickle(name: str, data: Array, format: str) -> Table:
-    table = Table(name, data, format)
+def with_rows(table: Table, rows: Array, format: str) -> Table:
+    """A table with the same name and training hints, over other rows."""
+    return described(Table(table.name, rows, format), hints=storage_of(table).hints)
+
+
+def _unpickle(name: str, data: Array, format: str, hints: tuple[Any, ...] = ()) -> Table:
+    table = described(Table(name, data, format), hints=TrainingHints(*hints))
     return table.astype(format) if data.ctypes.data % formats.ALIGNMENT else table

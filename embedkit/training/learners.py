@@ -1,6 +1,6 @@
-"""The processors that learn: finding them, and passing the weights' gradients back through them."""
+"""The processors that learn: finding their parameters, and passing the weights' gradients back through them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,13 @@ from .._checks import faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..batch import Batch
-from ..engine.chains import can_learn
+from ..engine.chains import place_of
+from ..engine.cpu import CpuBackend
 from ..engine.feature import Feature
-from ..engine.preparation import LearnerInput
 from ..ops.gradients import as_gradient, require_finite
-from ..plugins.protocols import label
+from ..plugins.members import parameters_of
+from ..plugins.protocols import Example, Optimizer, label
+from ..tables.table import Table
 
 
 class Parameter(NamedTuple):
@@ -21,13 +23,10 @@ class Parameter(NamedTuple):
     name: str
     values: Array
 
-
-def parameters_of(processor: Any) -> dict[str, Array]:
-    parameters = dict(processor.parameters()) if can_learn(processor) else {}
-    for name, values in parameters.items():
-        if not (isinstance(values, np.ndarray) and values.dtype == np.float32 and values.flags.carray):
-            raise ValueError(f"its parameter {name!r} must be a writable, contiguous float32 array")
-    return parameters
+    def as_rows(self) -> Array:
+        """The parameter as a table. Each value of a 1-D parameter is a row."""
+        values = self.values
+        return values.reshape((len(values), -1) if values.ndim and values.size else (values.size, 1))
 
 
 def run_backward(processor: Any, batch: Batch, grad: Array) -> tuple[Array | None, dict[str, Array]]:
@@ -46,56 +45,86 @@ def run_backward(processor: Any, batch: Batch, grad: Array) -> tuple[Array | Non
     return as_gradient(result[0], batch.ids.shape, "the gradient of its input's weights"), grads
 
 
-def _place(feature: Feature, processor: object) -> str:
-    return f"processor {label(processor)} on feature {feature.name!r}"
-
-
 class Learners:
-    """The processors at the end of each feature's chain that have parameters."""
+    """The processors with parameters, which end their chains. Each parameter is trained as a small table would be."""
 
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self._features = features
-        self.places: dict[int, list[int]] = {}  # for each feature that has any, their places in its chain, last first
+    def __init__(self, features: Sequence[Feature], optimizer: Optimizer) -> None:
+        self.chains: dict[str, list[Any]] = {}  # by feature, its processors that learn
         found: dict[tuple[int, str], Parameter] = {}
-        for index, feature in enumerate(features):
+        for feature in features:
             for place, processor in enumerate(feature.processors):
-                with blaming(_place(feature, processor)):
+                with blaming(place_of(processor, [feature.name])):
                     parameters = parameters_of(processor)
-                    if index in self.places and not parameters:
+                    if feature.name in self.chains and not parameters:
                         learner = label(feature.processors[place - 1])
                         raise ValueError(f"it follows {learner}, which learns and so must end its chain")
                 if parameters:
-                    self.places.setdefault(index, []).insert(0, place)
+                    self.chains.setdefault(feature.name, []).append(processor)
                 for name, values in parameters.items():
                     found.setdefault((id(processor), name), Parameter(processor, name, values))
         if not found:
             raise ValueError("processors gives an optimizer, but no feature has a processor that can learn")
         self.parameters = list(found.values())
         self._indexes = {key: index for index, key in enumerate(found)}
+        names = [f"{label(p.owner)}.{p.name} ({index})" for index, p in enumerate(self.parameters)]
+        self._tables = [
+            Table(name, parameter.as_rows()) for name, parameter in zip(names, self.parameters, strict=True)
+        ]
+        self._training = CpuBackend().compile_training(
+            [Feature(table.name, table) for table in self._tables],
+            dict.fromkeys(names, optimizer),
+            bad_ids="raise",
+            threads=1,
+        )
+
+    @property
+    def state(self) -> list[Mapping[str, Array]]:
+        """The optimizer's state for each parameter."""
+        return [self._training.state[table.name] for table in self._tables]
 
     def add_gradients(
-        self, totals: list[Array], inputs: Sequence[LearnerInput], pooled: Mapping[int, tuple[Batch, Array]]
+        self, totals: dict[int, Array], feature: Feature, inputs: Sequence[Batch], pooled: Batch, weight_grads: Array
     ) -> None:
-        """Add to each parameter's total. `pooled` has each feature's bags as they were pooled, and their weights'."""
-        given: dict[tuple[int, int], Batch] = {}
-        for members, place, batch in inputs:
-            for index, key in zip(members, batch.keys, strict=False):
-                given[index, place] = batch if len(members) == 1 else batch[key]
-        for index, places in self.places.items():
-            feature, (bags, weight_grads) = self._features[index], pooled[index]
-            grad: Array | None = None
-            for place in places:
-                processor, batch = feature.processors[place], given[index, place]
-                with blaming(_place(feature, processor)):
-                    kept = _kept_ids(feature, batch[batch.keys[0]], bags)
-                    if grad is None:
-                        grad = np.zeros(len(kept), np.float32)
-                        grad[kept] = weight_grads
-                    grad, parameter_grads = run_backward(processor, batch, grad)
-                for name, values in parameter_grads.items():
-                    totals[self._indexes[id(processor), name]] += values
-                if grad is None:  # its result does not depend on the processors before it
-                    break
+        """Add one feature's part to `totals`, which has a float64 gradient for each parameter's index.
+
+        `inputs` are what its learners were given, `pooled` are its final bags, and `weight_grads` belong to those.
+        """
+        for processor in self.chains[feature.name]:
+            for name, values in parameters_of(processor).items():
+                totals.setdefault(self._indexes[id(processor), name], np.zeros(values.shape))
+        grad: Array | None = None
+        for processor, batch in reversed(list(zip(self.chains[feature.name], inputs, strict=True))):
+            with blaming(place_of(processor, [feature.name])):
+                kept = _kept_ids(feature, batch[batch.keys[0]], pooled)
+                if grad is None:
+                    grad = np.zeros(len(kept), np.float32)
+                    grad[kept] = weight_grads
+                grad, parameter_grads = run_backward(processor, batch, grad)
+            for name, values in parameter_grads.items():
+                totals[self._indexes[id(processor), name]] += values
+            if grad is None:  # its result does not depend on the processors before it
+                break
+
+    def collect(self, totals: Mapping[int, Array]) -> None:
+        examples = []
+        for index, total in totals.items():
+            table = self._tables[index]
+            grad = as_gradient(total.reshape(table.data.shape), table.data.shape)
+            if not np.isfinite(grad).all():
+                raise ValueError("the gradient of a processor's parameter is too large for float32")
+            examples.append(Example(Batch([table.name], np.arange(table.rows)[:, None], None), grad))
+        self._training.collect(examples)
+
+    def norm(self) -> float:
+        return self._training.norm()
+
+    def stage(self, step: int) -> Callable[[], object]:
+        return self._training.stage(step, 0)
+
+    def require_finite(self) -> None:
+        for parameter in self.parameters:
+            if not np.isfinite(parameter.values).all():
+                raise ValueError(f"{label(parameter.owner)}'s {parameter.name!r} is no longer finite; lower its rate")
 
 
 def _kept_ids(feature: Feature, given: Batch, pooled: Batch) -> Array:

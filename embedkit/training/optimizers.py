@@ -1,13 +1,26 @@
-"""The optimizers' settings. Their arithmetic is in the kernels, and their state is the trainer's."""
+"""The built-in optimizers, and finding any optimizer by name. The built-ins' arithmetic is in the kernels."""
 
 import math
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, ClassVar
 
-from .._checks.coerce import Array
-from .._native.drivers.descriptors import TableUpdate
+import numpy as np
 
-_LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "eps": (1e-30, 1e30)}  # well within float32
+from .._checks.coerce import Array
+from .._checks.errors import blaming
+from .._native.drivers.backward import Backward
+from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.runtime.arrays import aligned_empty
+from ..batch import Batch
+from ..ops.gradients import as_gradient, require_finite
+from ..plugins.hooks import hookimpl
+from ..plugins.optimizing import require_optimizer, require_state
+from ..plugins.protocols import Optimizer
+from ..plugins.registry import registry
+from ..tables.formats import FLOAT32
+
+_LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "eps": (1e-30, 1e30), "initial": (0, 1e30)}  # within float32
 
 
 def _number(value: Any, what: str, low: float, high: float) -> float:
@@ -18,8 +31,8 @@ def _number(value: Any, what: str, low: float, high: float) -> float:
     return float(value)
 
 
-class Optimizer:
-    """Settings, which are checked whenever they are assigned."""
+class FusedOptimizer:
+    """An optimizer whose rule the kernels know. Its settings are checked whenever they are assigned."""
 
     _rule: ClassVar[str]
     lr: float
@@ -30,21 +43,66 @@ class Optimizer:
             if not isinstance(value, list | tuple) or len(value) != 2:
                 raise TypeError(f"betas must be two numbers, not {value!r:.80}")
             value = tuple(_number(beta, "each of betas", 0, 1 - 1e-7) for beta in value)
-        elif name in _LIMITS:
+        elif name in _LIMITS and (name != "initial" or hasattr(type(self), name)):
             value = _number(value, name, *_LIMITS[name])
         else:
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
         super().__setattr__(name, value)
 
-    def __state_shapes__(self, rows: int, dim: int) -> list[tuple[int, ...]]:
-        """Of the float32 arrays that it keeps for a table."""
-        return []
+    def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
+        """In the order in which the kernel takes the arrays."""
+        return {}
+
+    def _options(self) -> dict[str, Any]:
+        """`initial` is left out while it is 0, so that releases without it can read the checkpoint."""
+        return {name: value for name, value in vars(self).items() if name != "initial" or value}
+
+    def _kernel_update(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate:
+        rate, betas = self.lr, getattr(self, "betas", (0.0, 0.0))
+        rate *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
+        arrays, keep = tuple(state[name] for name in self._state_shapes(0, 0)), 1 - self.lr * self.weight_decay
+        return TableUpdate(self._rule, arrays, rate, keep, getattr(self, "eps", 0.0), betas, noise)
+
+    def __kernel_update__(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate | None:
+        """The update for the CPU backend to fuse with its backward pass; None if a subclass has its own arithmetic."""
+        if type(self).update is FusedOptimizer.update and type(self).initial_state is FusedOptimizer.initial_state:
+            return self._kernel_update(state, step, noise)
+        return None
+
+    def initial_state(self, count: int, dim: int) -> dict[str, Array]:
+        """Its state for `count` rows that have not been trained yet."""
+        state = {name: aligned_empty(shape, FLOAT32.dtype) for name, shape in self._state_shapes(count, dim).items()}
+        for array in state.values():
+            array.fill(getattr(self, "initial", 0))
+        return state
+
+    def update(self, values: Array, grads: Array, state: dict[str, Array], step: int) -> None:
+        """Update float32 rows and their state in place, with the arithmetic of a trainer's step."""
+        if not (
+            isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype == np.float32 and values.flags.carray
+        ):
+            raise ValueError("values must be a writable, contiguous float32 matrix")
+        (count, dim), grads, backward = values.shape, as_gradient(grads, values.shape, "grads"), Backward(1)
+        require_state(self, state, count, dim)
+        if any(state[name].shape != shape for name, shape in self._state_shapes(count, dim).items()):
+            raise ValueError(f"{type(self).__name__} has its own state, so it needs its own update()")
+        require_finite(grads, "grads")
+        every_row = Batch(["row"], np.arange(count)[:, None], None)
+        use = FeatureUse(PooledFeature(FLOAT32.block(values, dim), "sum"), every_row, 0, grads)
+        backward.collect([TableUses([use])], False)
+        backward.apply([self._kernel_update(state, step, 0)])
+
+    def settings(self) -> tuple[str, dict[str, Any]]:
+        """Its registered name and its options, for a checkpoint."""
+        if type(self).update is not FusedOptimizer.update and type(self).settings is FusedOptimizer.settings:
+            raise ValueError(f"{type(self).__name__} has its own update(), so it needs its own settings()")
+        return self._rule, self._options()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self._options().items())})"
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """Plain gradient descent: `row -= lr * g`. It keeps no state.
 
     Args:
@@ -58,31 +116,33 @@ class SGD(Optimizer):
         self.lr, self.weight_decay = lr, weight_decay
 
 
-class Adagrad(Optimizer):
-    """`s += g**2`, then `row -= lr * g / (sqrt(s) + eps)`. It keeps a float32 for each value."""
+class Adagrad(FusedOptimizer):
+    """`s += g**2`, then `row -= lr * g / (sqrt(s) + eps)`. It keeps `s` for each value, starting at `initial`."""
 
     _rule = "adagrad"
+    initial = 0.0  # for pickles from before this setting
 
-    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0) -> None:
-        self.lr, self.eps, self.weight_decay = lr, eps, weight_decay
+    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0) -> None:
+        self.lr, self.eps, self.weight_decay, self.initial = lr, eps, weight_decay, initial
 
-    def __state_shapes__(self, rows: int, dim: int) -> list[tuple[int, ...]]:
-        return [(rows, dim)]
+    def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
+        return {"squares": (count, dim)}
 
 
-class RowwiseAdagrad(Optimizer):
+class RowwiseAdagrad(FusedOptimizer):
     """Adagrad with `s += mean(g**2)`, so that it keeps only one float32 for each row."""
 
     _rule = "rowwise_adagrad"
+    initial = 0.0  # for pickles from before this setting
 
-    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0) -> None:
-        self.lr, self.eps, self.weight_decay = lr, eps, weight_decay
+    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0) -> None:
+        self.lr, self.eps, self.weight_decay, self.initial = lr, eps, weight_decay, initial
 
-    def __state_shapes__(self, rows: int, dim: int) -> list[tuple[int, ...]]:
-        return [(rows,)]
+    def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
+        return {"squares": (count,)}
 
 
-class Adam(Optimizer):
+class Adam(FusedOptimizer):
     """Adam on the rows that a batch touches, as PyTorch's `SparseAdam`. It keeps two float32 for each value."""
 
     _rule = "adam"
@@ -92,27 +152,29 @@ class Adam(Optimizer):
     ) -> None:
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
 
-    def __state_shapes__(self, rows: int, dim: int) -> list[tuple[int, ...]]:
-        return [(rows, dim)] * 2
+    def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
+        return {"mean": (count, dim), "squares": (count, dim)}
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {kind._rule: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam)}
+@hookimpl
+def embedkit_optimizers() -> dict[str, Callable[..., Optimizer]]:
+    return {"sgd": SGD, "adagrad": Adagrad, "rowwise_adagrad": RowwiseAdagrad, "adam": Adam}
 
 
-def check_optimizer(optimizer: object, what: str) -> Optimizer:
-    if not isinstance(optimizer, Optimizer):
-        kinds = "SGD, Adagrad, RowwiseAdagrad or Adam"
-        raise TypeError(f"{what} must be an instance of embedkit.training's {kinds}, not {optimizer!r:.80}")
-    return optimizer
+def make_optimizer(name: str, /, **options: Any) -> Optimizer:
+    """The optimizer that a plugin, or embedkit itself, registered under `name`.
 
+    Args:
+        name: Such as "adagrad". `embedkit info` lists them.
+        options: The optimizer's own arguments.
 
-def settings_of(optimizer: Optimizer) -> dict[str, Any]:
-    return {"name": optimizer._rule, "options": dict(vars(optimizer))}
+    Raises:
+        ValueError: No plugin, or more than one, has that name.
 
-
-def update_of(optimizer: Optimizer, state: tuple[Array, ...], step: int, noise: int) -> TableUpdate:
-    """`step` counts from 1."""
-    rate, betas = optimizer.lr, getattr(optimizer, "betas", (0.0, 0.0))
-    rate *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
-    keep = 1 - optimizer.lr * optimizer.weight_decay
-    return TableUpdate(optimizer._rule, state, rate, keep, getattr(optimizer, "eps", 0.0), betas, noise)
+    Example:
+        >>> ek.training.make_optimizer("sgd", lr=0.5)
+        SGD(lr=0.5, weight_decay=0.0)
+    """
+    factory = registry.factory("optimizer", name)
+    with blaming(f"optimizer {name!r}"):
+        return require_optimizer(factory(**options), "what its factory returns")

@@ -48,3 +48,19 @@ def test_wraps_without_a_copy_where_it_can():
 def test_bad_tables(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("format", ["float32", "bfloat16", "int8"])
+def test_a_random_row_depends_only_on_the_seed_the_name_and_its_number(format):
+    small, large = (ek.Table.random("t", rows, 64, std=2, seed=1, format=format) for rows in (10, 20_000))
+    assert len(pickle.dumps(large)) < 1000, "its rows are not made yet"
+    assert pickle.loads(pickle.dumps(small)).data.tobytes() == large.data[:10].tobytes() == small.data.tobytes()
+    assert large.astype("float32").data.std() == pytest.approx(2, rel=0.01)
+    for other in (ek.Table.random("u", 10, 64, std=2, seed=1), ek.Table.random("t", 10, 64, std=2)):
+        assert other.astype(format).data.tobytes() != small.data.tobytes()
+
+
+@pytest.mark.parametrize("options", [{"std": -1}, {"std": float("nan")}, {"seed": -1}, {"format": "int3"}])
+def test_a_random_table_checks_its_arguments_at_once(options):
+    with pytest.raises(ValueError, match=f"table 't': {next(iter(options))} must be"):
+        ek.Table.random("t", 10, 4, **options)

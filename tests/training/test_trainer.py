@@ -13,7 +13,7 @@ from embedkit.pipeline import Call, Pipeline, record
 from embedkit.processors import Hash, PositionWeighted, Remap, Truncate
 from embedkit.sharding import ShardedBackend, Worker, plan, sizes
 from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
-from embedkit.training.trainer import optimizer_arrays
+from embedkit.training.trainer import run_of
 
 WORDS = [f"w{i}" for i in range(12)]
 
@@ -48,7 +48,7 @@ def learned(engine):
 
 
 def everything(trainer):
-    return [array.tobytes() for array in [*learned(trainer.engine), *optimizer_arrays(trainer).values()]]
+    return [array.tobytes() for array in [*learned(trainer.engine), *run_of(trainer).arrays().values()]]
 
 
 def slopes(engine, grad, batch, shared):
@@ -167,6 +167,8 @@ def test_bad_input_changes_nothing(rng, spoil, error, message):
 
 
 class Dropping(PositionWeighted):
+    pure = True
+
     def __call__(self, batch):
         return super().__call__(batch).keep(batch.ids > 0)
 
@@ -186,9 +188,8 @@ def test_a_faulty_learner_is_named_and_changes_no_row(kind, message):
 def test_a_changed_batch_trains_tables_but_not_processors():
     engine = one_feature(PositionWeighted([2, 1]))
     changed = engine.prepare({"k": [[0, 1]]}).keep([True, False])
-    for stale in (changed, pickle.loads(pickle.dumps(engine.prepare({"k": [[0]]})))):
-        with pytest.raises(ValueError, match="changed or pickled after it was prepared"):
-            Trainer(engine, SGD(1), processors=SGD(1)).step(stale, T[:1])
+    with pytest.raises(ValueError, match="changed after it was prepared"):
+        Trainer(engine, SGD(1), processors=SGD(1)).step(changed, T[:1])
     Trainer(engine, SGD(1)).step(changed, T[:1])
     assert engine.tables["t"].data[:2, 0].tolist() == [-1, 2]
 
@@ -272,6 +273,8 @@ def test_a_pipeline_prepares_while_others_step_and_look_up(rng):
 
 class Scaled:
     """Its one parameter has no axes. It calls `during` in its backward pass, as a signal handler might be called."""
+
+    pure = True
 
     def __init__(self, during):
         self.scale, self.during = np.array(1, np.float32), during

@@ -65,7 +65,7 @@ def item_of(ids: RawIds, i: int) -> object:
 
 
 def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
-    """`ids`, and then those at `places` in `more`. They are of one kind, unless there are no `ids`."""
+    """`ids`, followed by the items of `more` at `places`. Both hold the same kind, unless `ids` is empty."""
     if not isinstance(more, Texts):
         joined = more[places] if isinstance(ids, Texts) else coerce.join_integers([ids, more[places]], "the Remap")
         joined.flags.writeable = False
@@ -84,7 +84,7 @@ def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
 
 
 def reject_repeat(ids: RawIds, repeat: int) -> None:
-    """Raise for an id whose 64 bits an earlier one has."""
+    """Raise for `ids[repeat]`, which has the same 64 bits as an earlier id."""
     bits = bits_of(ids)
     first = int(np.argmax(bits == bits[repeat]))
     earlier, later = item_of(ids, first), item_of(ids, repeat)
@@ -93,7 +93,19 @@ def reject_repeat(ids: RawIds, repeat: int) -> None:
     raise ValueError(f"ids[{first}], {earlier!r:.80}, and ids[{repeat}], {later!r:.80}, have the same hash; rename one")
 
 
-def _checked_rows(value: Any, count: int) -> Array:
+def first_repeat(values: Array) -> int | None:
+    """The position of the first value that equals an earlier one."""
+    repeats = np.ones(len(values), bool)
+    repeats[np.unique(values, return_index=True)[1]] = False
+    return coerce.first_true(repeats)
+
+
+def refuse_repeats(ids: RawIds) -> None:
+    if (repeat := first_repeat(bits_of(ids))) is not None:
+        reject_repeat(ids, repeat)
+
+
+def checked_rows(value: Any, count: int) -> Array:
     rows = frozen_vector(as_integers(value, "rows"), "rows")
     if len(rows) != count:
         raise ValueError(f"there are {count} ids, but {len(rows)} rows")
@@ -121,7 +133,7 @@ def stored_texts(text: Any, offsets: Any, binary: bool) -> Texts:
 
 
 @dataclass(frozen=True, eq=False)
-class Vocabulary:
+class KnownIds:
     ids: RawIds
     rows: Array | None  # None if id `i` has row `i`
     table: id_map.IdMap
@@ -130,7 +142,7 @@ class Vocabulary:
     @classmethod
     def build(cls, ids: RawIds, rows: Any) -> Self:
         count = count_of(ids)
-        rows = None if rows is None else _checked_rows(rows, count)
+        rows = None if rows is None else checked_rows(rows, count)
         table, targets = id_map.empty(count), np.arange(count) if rows is None else rows.astype(np.int64)
         if (repeat := table.add(bits_of(ids), targets)) is not None:
             reject_repeat(ids, repeat)
@@ -162,17 +174,17 @@ class Vocabulary:
                 other = self.ids.item(int(np.argmax(self.ids.hashes() == texts.hashes()[place])))
                 raise ValueError(f"ids[{place}], {texts.item(place)!r:.80}, has the same hash as {other!r:.80}")
 
-    def including(self, ids: RawIds, first_row: int) -> Self:
-        """A vocabulary that has all these distinct ids. Those that this one lacks get rows from `first_row` on."""
+    def including(self, ids: RawIds, wanted_rows: Array) -> Self:
+        """A copy in which each of these distinct ids that was missing has its wanted row; or this, if none was."""
         bits = bits_of(ids)
         found = self.table.rows_of(bits)
         if isinstance(ids, Texts) and (found >= 0).any():
             self._refuse_namesakes(ids, found)
         if not len(new := np.flatnonzero(found < 0)):
             return self
-        count, new_rows, joined = count_of(self.ids), first_row + np.arange(len(new)), _joined(self.ids, ids, new)
+        count, new_rows, joined = count_of(self.ids), wanted_rows[new], _joined(self.ids, ids, new)
         rows = None
-        if self.rows is not None or count != first_row:
+        if self.rows is not None or not np.array_equal(new_rows, count + np.arange(len(new))):
             rows = np.concatenate([np.arange(count) if self.rows is None else self.rows, new_rows], dtype=np.int64)
             rows.flags.writeable = False
         if count + len(new) > FULLEST * len(self.table.slots):
@@ -180,7 +192,7 @@ class Vocabulary:
         table = id_map.IdMap(np.array(self.table.slots))
         table.add(bits[new], new_rows)
         table.slots.flags.writeable = False
-        return type(self)(joined, rows, table, max(self.largest_row, int(new_rows[-1])))
+        return type(self)(joined, rows, table, max(self.largest_row, int(new_rows.max())))
 
     @property
     def kind(self) -> str | None:
@@ -189,13 +201,13 @@ class Vocabulary:
 
     @cached_property
     def _by_row(self) -> tuple[Array, Array]:
-        """The rows in order, and the places of their ids."""
+        """The rows in rising order, and for each the position of its id in `ids`."""
         assert self.rows is not None
         order = np.argsort(self.rows, kind="stable")
         return self.rows[order].astype(np.int64), order
 
     def places_of(self, rows: Array) -> Array:
-        """The place of each row's first id, or -1."""
+        """For each row, the position in `ids` of the first id that has it, or -1."""
         if self.rows is None or not len(self.rows):
             return np.where((rows >= 0) & (rows < count_of(self.ids)), rows, -1)
         known, places = self._by_row

@@ -1,0 +1,232 @@
+"""The one owner of a model's changing state: its rows, its vocabularies and its learned parameters.
+
+`Engine`, `Trainer`, storage and interop all go through a `Model`:
+
+    to read many rows at one moment      with model.lock: ...
+    to change rows or parameters         with model.changing(tables): ...; model.commit(actions)
+    to make a related model              model.derive(features)
+
+Related models share their unchanged tables. When one of them is about to change such a table, it is copied, and the
+oldest of them keeps the original, which may be the user's own array.
+"""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import setitem
+from typing import Any, NamedTuple
+
+from .._checks import require
+from .._checks.coerce import Array
+from .._checks.names import listing
+from .._native.drivers.backward import run_together
+from .._native.runtime.forks import PerProcess
+from .._native.runtime.threads import check_threads
+from ..plugins.members import parameters_of
+from ..plugins.protocols import Backend
+from ..plugins.registry import registry
+from ..tables.table import Table
+from .chains import check_chains
+from .feature import Feature, changed, tables_of
+from .learning import note_changed_parameters, with_own_learners
+from .preparation import Recipe
+from .request import Counts
+from .view import Context, View
+
+KEPT_VIEWS = 16  # a server may select the same few sets of features for every request
+
+
+class Options(NamedTuple):
+    """`Engine`'s keyword arguments."""
+
+    backend: str | Backend = "cpu"
+    bad_ids: str = "raise"
+    threads: int | None = None
+
+
+class Notes(NamedTuple):
+    """What a model carries beside its features, in files, pickles and related models."""
+
+    metadata: Mapping[str, str] = {}
+    # Features whose vocabularies were one object until `updated` grew it for one table have the same label here.
+    vocabulary_kin: Mapping[str, str] = {}
+
+
+class Share:
+    """The related models that hold one table, oldest first. A pickle keeps only its identity, and they join again."""
+
+    def __init__(self) -> None:
+        self._holders: list[weakref.ref[Model]] = []
+
+    def join(self, model: "Model") -> None:
+        self._holders = [*(holder for holder in self._holders if holder() is not None), weakref.ref(model)]
+
+    def leave(self, models: Collection["Model"]) -> None:
+        self._holders = [holder for holder in self._holders if holder() not in models]
+
+    def holders(self) -> list["Model"]:
+        return [model for holder in self._holders if (model := holder()) is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Share, ()
+
+
+class _Commits:
+    """Makes `os.fork` wait for the commits in progress, so that a child never starts with half of one."""
+
+    def __init__(self) -> None:
+        self.condition, self.running, self.forking = threading.Condition(), set[int](), 0
+
+    def run(self, actions: list[Callable[[], object]]) -> None:
+        try:
+            with self.condition:
+                self.condition.wait_for(lambda: not self.forking)
+                self.running.add(threading.get_ident())
+            run_together(actions)
+        finally:
+            with self.condition:
+                self.running.discard(threading.get_ident())
+                self.condition.notify_all()
+
+    def hold(self) -> None:
+        with self.condition:
+            self.forking += 1
+            self.condition.wait_for(lambda: self.running <= {threading.get_ident()})
+
+    def release(self) -> None:
+        with self.condition:
+            self.forking -= 1
+            self.condition.notify_all()
+
+
+_commits = PerProcess(_Commits)
+os.register_at_fork(before=lambda: _commits.get().hold(), after_in_parent=lambda: _commits.get().release())
+
+
+class Model:
+    def __init__(self, features: Sequence[Feature], options: Options) -> None:
+        self.features, self.tables = tuple(features), tables_of(features)
+        require.choice(options.bad_ids, ("raise", "skip"), "bad_ids")
+        check_threads(options.threads)
+        backend = options.backend
+        self.backend = registry.factory("backend", backend)() if isinstance(backend, str) else backend
+        if isinstance(self.backend, type) or not hasattr(self.backend, "compile"):
+            raise TypeError(f"backend must be a name, or an instance with a compile method, not {self.backend!r:.80}")
+        check_chains(features)
+        self.options, self.notes = options, Notes()
+        self.recipe, self.counts = Recipe(features, options.bad_ids == "skip"), Counts(len(features))
+        self.places = {feature.name: place for place, feature in enumerate(features)}
+        self.changes = 0  # how many commits there have been
+        self.changes_when_pickled = 0
+        self.shares: dict[str, Share] = {}  # by table
+        # It is reentrant so that a signal handler can save in the middle of a step, before that step's commit.
+        self._lock = PerProcess(threading.RLock)
+        self._context = Context(self.backend, options.bad_ids, options.threads, self.recipe, self.counts, self.places)
+        self._views = weakref.WeakValueDictionary[tuple[str, ...], View]()
+        self._recent_views = deque[View](maxlen=KEPT_VIEWS)
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """While it is held, no other thread changes the model."""
+        return self._lock.get()
+
+    def feature(self, name: object) -> Feature:
+        if not isinstance(name, str) or name not in self.places:
+            raise ValueError(f"there is no feature {name!r:.80}; there are {listing(self.places, near=name)}")
+        return self.features[self.places[name]]
+
+    def view(self, names: tuple[str, ...]) -> View:
+        """The path of a request through these features. It follows the model when that moves to other tables."""
+        if (view := self._views.get(names)) is None:
+            with self.lock:
+                view = self._views.setdefault(names, View(list(map(self.feature, names)), self._context))
+                self._recent_views.append(view)
+        return view
+
+    def derive(self, features: Sequence[Feature], backend: str | Backend | None = None) -> "Model":
+        """A related model with these features. Hold `lock` from reading the tables for them until this returns."""
+        options = self.options if backend is None else self.options._replace(backend=backend)
+        model = Model(with_own_learners(features), options)
+        model.notes = self.notes
+        if Recipe(features, options.bad_ids == "skip").agrees_with(self.recipe, model.places):
+            model.recipe.token = self.recipe.token  # its learners are only copies, so it prepares batches alike
+        for name, table in model.tables.items():
+            if table is self.tables.get(name):
+                if name not in self.shares:
+                    self.join(name, Share())
+                model.join(name, self.shares[name])
+        return model
+
+    def join(self, table: str, share: Share) -> None:
+        self.shares[table] = share
+        share.join(self)
+
+    def move_to(self, copies: Mapping[str, Table]) -> None:
+        """Read these copies from now on, in place of the tables with their names."""
+        self.features = tuple(
+            changed(feature, table=copies[feature.table.name]) if feature.table.name in copies else feature
+            for feature in self.features
+        )
+        self.tables = tables_of(self.features)
+        for view in list(self._views.values()):
+            view.rebind(list(map(self.feature, view.names)))
+
+    def _shared_among(self, tables: Collection[str]) -> dict[str, list["Model"]]:
+        """Those of the tables that a related model also holds, with all their holders."""
+        holders = {name: share.holders() for name, share in self.shares.items() if name in tables}
+        return {name: models for name, models in holders.items() if len(models) > 1}
+
+    def _stop_sharing(self, shared: Mapping[str, list["Model"]]) -> None:
+        with ExitStack() as locks:
+            for model in sorted({model for models in shared.values() for model in models}, key=id):
+                locks.enter_context(model.lock)  # in one order for all threads, so that none waits in a circle
+            if self._shared_among(shared) != shared:
+                return  # another thread got there first, and the caller will look again
+            movers = {name: models[1:] if models[0] is self else [self] for name, models in shared.items()}
+            copies = {name: self.tables[name].astype(self.tables[name].format) for name in shared}
+            for model in {model for models in movers.values() for model in models}:
+                model.move_to({name: copies[name] for name, models in movers.items() if model in models})
+            for name, models in movers.items():
+                self.shares[name].leave(models)
+                share = Share()
+                for model in models:
+                    model.join(name, share)
+
+    @contextmanager
+    def changing(self, tables: Collection[str]) -> Iterator[None]:
+        """Hold `lock`, with these tables to this model alone. `features` and `tables` may be new objects by then."""
+        while True:
+            with self.lock:
+                if not (shared := self.shares and self._shared_among(tables)):
+                    yield
+                    return
+            self._stop_sharing(shared)
+
+    def commit(self, actions: list[Callable[[], object]], *, parameters: bool) -> None:
+        """Inside `changing`, run actions that cannot fail as one change. `parameters` says if any of those change."""
+        self.changes += 1
+        try:
+            _commits.get().run(actions)
+        finally:
+            if parameters:
+                note_changed_parameters()
+
+    def arrays(self, features: Sequence[Feature]) -> dict[str, Array]:
+        """By name, all that training can change in these features: their rows, and their processors' parameters."""
+        features = [self.feature(feature.name) for feature in features]
+        arrays = {f"tables.{name}": table.data for name, table in tables_of(features).items()}
+        for feature in features:
+            for place, processor in enumerate(feature.processors):
+                for name, values in parameters_of(processor).items():
+                    arrays[f"processors.{feature.name}.{place}.{name}"] = values
+        return arrays
+
+    def overwrite(self, values: Mapping[str, Array], others: Mapping[str, Array] = {}) -> None:
+        """Copy `values` into the `arrays` of those names, or into a trainer's arrays in `others`, as one change."""
+        with self.changing([name for name in self.tables if f"tables.{name}" in values]):
+            targets = {**self.arrays(self.features), **others}
+            self.commit([partial(setitem, targets[name], ..., new) for name, new in values.items()], parameters=True)

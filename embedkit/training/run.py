@@ -1,0 +1,253 @@
+"""One training run: the optimizers, their state, the gradients that wait, and the step itself.
+
+Run.observe     prepare the batch, and check the gradient's shape                         (engine/view.py)
+Run.step        take the model's lock, and stop sharing the tables                        (engine/model.py)
+  _collect      the backend checks the ids and sums each row's gradient                   (engine/cpu_training.py)
+                the weights' gradients go back through the processors that learn          (learners.py)
+  stage         all else that can fail, such as a plugin's optimizer, works on copies
+  commit        rows, parameters, state and the step's number change together
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from operator import setitem
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks import faults, require
+from .._checks.coerce import Array
+from .._checks.errors import warn
+from .._checks.names import listing
+from .._native.runtime.forks import PerProcess
+from ..engine.adapting import as_backend_features
+from ..engine.chains import after_chains, place_of
+from ..engine.cpu import check_batch
+from ..engine.model import Model
+from ..engine.preparation import PreparedBatch
+from ..engine.request import has_bad_ids
+from ..ops.gradients import as_gradient, require_finite
+from ..plugins.members import can_train, member
+from ..plugins.optimizing import require_optimizer
+from ..plugins.protocols import Example, Optimizer, Training, label
+from ..tables.table import Table, checked_rows, storage_of
+from .examples import ExampleMaker
+from .learners import Learners
+from .optimizers import FusedOptimizer
+
+KEPT_MAKERS = 64
+
+
+class Settings(NamedTuple):
+    """`Trainer`'s arguments."""
+
+    optimizer: Optimizer | Mapping[str, Optimizer]
+    processors: Optimizer | None = None
+    fixed_rows: Mapping[str, Any] = {}
+
+
+class Observation(NamedTuple):
+    """A batch that was looked up, and the gradient of the result."""
+
+    batch: PreparedBatch
+    grad: Array
+
+
+def _require_tables(names: Mapping[str, object], tables: Mapping[str, Table]) -> None:
+    for name in names:
+        if name not in tables:
+            raise ValueError(f"there is no table {name!r:.80}; the tables are {listing(tables, near=name)}")
+
+
+def _optimizers_by_table(optimizer: Any, tables: Mapping[str, Table]) -> dict[str, Optimizer]:
+    if isinstance(optimizer, Mapping):
+        _require_tables(optimizer, tables)
+        chosen = {name: require_optimizer(its, "optimizer") for name, its in optimizer.items()}
+    else:
+        require_optimizer(optimizer, "optimizer")
+        chosen = {name: optimizer for name, table in tables.items() if not storage_of(table).hints.frozen}
+    if scaled := [name for name in chosen if storage_of(tables[name]).hints.scales_by_frequency]:
+        warn(f"the tables {listing(scaled)} were imported with scale_grad_by_freq, which a Trainer does not apply")
+    return chosen
+
+
+def _stored_names(owner: str, optimizer: Optimizer, state: Mapping[str, Array]) -> dict[str, Array]:
+    """Files number a built-in optimizer's arrays, and name a plugin's."""
+    labels = range(len(state)) if isinstance(optimizer, FusedOptimizer) else state
+    return {f"{owner}.{name}": array for name, array in zip(labels, state.values(), strict=True)}
+
+
+class Run:
+    """Trains the features of `model` that have these `names`."""
+
+    def __init__(self, model: Model, names: tuple[str, ...], settings: Settings, seed: int) -> None:
+        if not can_train(model.backend):
+            backend = model.options.backend
+            name = backend if isinstance(backend, str) else label(backend)
+            raise ValueError(f"the backend {name} cannot train; build the engine with the CPU backend")
+        self.model, self.names, self._view = model, names, model.view(names)
+        optimizer, processors, fixed_rows = settings
+        tables = self._view.tables
+        self.optimizers = _optimizers_by_table(optimizer, tables)
+        if not isinstance(fixed_rows, Mapping):
+            raise TypeError(f"fixed_rows must be {{table name: rows}}, not a {type(fixed_rows).__name__}")
+        _require_tables(fixed_rows, tables)
+        self.settings = Settings(
+            dict(optimizer) if isinstance(optimizer, Mapping) else optimizer,
+            None if processors is None else require_optimizer(processors, "processors"),
+            {name: checked_rows(tables[name], rows, "fixed_rows") for name, rows in fixed_rows.items()},
+        )
+        self.counters = np.array([0, require.whole_number(seed, "seed")], np.int64)  # steps so far, and the seed
+        self.pending: list[Observation] = []
+        self._compile({})
+        self.learners = None if processors is None else Learners(self._view.features, processors)
+        self._impure = next(
+            (place_of(p, [f.name]) for f in self._view.features for p in f.processors if not member(p, "pure")), None
+        )
+        self._busy = PerProcess(list[bool])  # not empty during a step; a child forked during one starts idle
+
+    def _compile(self, state: Mapping[str, Mapping[str, Array]]) -> None:
+        model, features = self.model, self._view.features
+        pooled, _ = as_backend_features(model.backend, features)
+        fixed_rows = {
+            name: np.union1d(self.settings.fixed_rows.get(name, ()), storage_of(table).hints.fixed_rows).astype(
+                np.int64
+            )
+            for name, table in self._view.tables.items()
+            if name in self.settings.fixed_rows or storage_of(table).hints.fixed_rows
+        }
+        options = {"bad_ids": model.options.bad_ids, "threads": model.options.threads}
+        self.training: Training = model.backend.compile_training(  # type: ignore[union-attr]
+            tuple(pooled), self.optimizers, **options, fixed_rows=fixed_rows, state=state
+        )
+        slot_names = (feature.name for feature in pooled)
+        self._slots = {f.name: [next(slot_names) for _ in range(f.length or 1)] for f in features}
+        self._compiled_for, self._makers = features, dict[tuple[str, ...], ExampleMaker]()
+
+    def _maker(self, names: tuple[str, ...]) -> ExampleMaker:
+        if (maker := self._makers.get(names)) is None:
+            if len(self._makers) >= KEPT_MAKERS:
+                self._makers.clear()
+            features = after_chains(list(map(self.model.feature, names)))
+            maker = self._makers[names] = ExampleMaker(features, self._slots)
+        return maker
+
+    @property
+    def steps(self) -> int:
+        return int(self.counters[0])
+
+    def observe(self, batch: object, grad: Any, shared: object, *, owning: bool = False) -> Observation:
+        """With `owning`, the result shares no memory with the caller, and its ids and gradient are already checked."""
+        if isinstance(batch, PreparedBatch):
+            view = self._view
+            if batch.keys != self.names and all(name in self._slots for name in batch.keys):
+                view = self.model.view(batch.keys)
+        else:
+            view = self._view
+            if self._impure:
+                warn(
+                    f"{self._impure} does not say that it is pure, and a step on a raw batch runs it again. If it can "
+                    "give another result, other rows are trained: pass engine.prepare(batch) to both lookup and step"
+                )
+        prepared = view.prepare(batch, shared, counted=False, owning=owning)  # the lookup has counted it
+        if self.learners is not None and prepared.preparation.learner_inputs is None:
+            raise ValueError(
+                "this batch was changed after it was prepared, or was pickled by an earlier release, so its processors "
+                "cannot learn from it; change the raw batch instead, or pick samples with take"
+            )
+        grad = as_gradient(grad, (prepared.size, view.layout.width))
+        if owning:
+            grad, features = grad.copy(), self._maker(view.names).features
+            require_finite(grad)
+            if self.model.options.bad_ids == "raise" and has_bad_ids(prepared.plain, features):
+                check_batch(features, prepared.plain)
+                faults.reject_changed()
+        return Observation(prepared, grad)
+
+    @contextmanager
+    def turn(self, *, changing: bool = False) -> Iterator[None]:
+        """Keep other threads out, and a signal handler or a plugin from beginning a step inside this one."""
+        with self.model.changing(self.optimizers if changing else ()):
+            if busy := self._busy.get():
+                raise RuntimeError("a step cannot begin inside another")
+            try:
+                busy.append(True)
+                if self._compiled_for is not self._view.features:  # the model has moved to copies of some tables
+                    self._compile(self.training.state)
+                yield
+            finally:
+                busy.clear()
+
+    def accumulate(self, observation: Observation) -> None:
+        with self.turn():
+            self.pending.append(observation)
+
+    def discard(self) -> None:
+        with self.turn():
+            self.pending.clear()
+
+    def _collect(self, observations: Sequence[Observation]) -> None:
+        """Leave the summed gradients with the backend and with the learners."""
+        learners, examples, described = self.learners, list[Example](), []
+        for batch, grad in observations:
+            maker = self._maker(batch.keys)
+            weighted = [name for name in batch.keys if name in learners.chains] if learners else []
+            first = len(examples)
+            examples += maker.examples(batch.plain, grad, weighted)
+            described.append((batch, maker, weighted, slice(first, len(examples))))
+        results = self.training.collect(examples)
+        if learners is not None:
+            totals: dict[int, Array] = {}
+            for batch, maker, weighted, own_results in described:
+                inputs = batch.preparation.learner_inputs or {}
+                for feature in map(self.model.feature, weighted):
+                    pooled, weight_grads = maker.weight_grads(feature, batch.plain, results[own_results])
+                    learners.add_gradients(totals, feature, inputs[feature.name], pooled, weight_grads)
+            learners.collect(totals)
+
+    def norm(self) -> float:
+        with self.turn():
+            if not self.pending:
+                return 0.0
+            self._collect(self.pending)
+            return math.hypot(self.training.norm(), self.learners.norm() if self.learners else 0)
+
+    def step(self, observations: Sequence[Observation] = (), scale: float = 1) -> None:
+        """One update from the pending gradients and these, times `scale`. All that can fail comes before any change."""
+        with self.turn(changing=True):
+            if not (observations := [*self.pending, *observations]):
+                return
+            if scale != 1:
+                observations = [Observation(batch, grad * np.float32(scale)) for batch, grad in observations]
+            self._collect(observations)
+            step, seed = self.counters.tolist()
+            actions = [self.training.stage(step + 1, seed)]
+            if self.learners is not None:
+                actions.append(self.learners.stage(step + 1))
+            actions += [partial(setitem, self.counters, 0, step + 1), self.pending.clear]
+            self.model.commit(actions, parameters=self.learners is not None)
+
+    def arrays(self) -> dict[str, Array]:
+        """By their names in a checkpoint, all the arrays that a step changes outside the model."""
+        arrays = {"counters": self.counters}
+        for name, state in self.training.state.items():
+            arrays |= _stored_names(f"tables.{name}", self.optimizers[name], state)
+        if self.learners is not None and self.settings.processors is not None:
+            for index, state in enumerate(self.learners.state):
+                arrays |= _stored_names(f"processors.{index}", self.settings.processors, state)
+        return arrays
+
+    def all_arrays(self) -> dict[str, Array]:
+        """The model's arrays, and this run's own under "training."."""
+        own = {f"training.{name}": array for name, array in self.arrays().items()}
+        return self.model.arrays(self._view.features) | own
+
+    def overwrite(self, values: Mapping[str, Array]) -> None:
+        """Copy new values into some of `all_arrays`, as one change."""
+        self.model.overwrite(values, {f"training.{name}": array for name, array in self.arrays().items()})
+
+    def require_nothing_pending(self, action: str) -> None:
+        if self.pending:
+            raise ValueError(f"cannot {action} while gradients are accumulated; call step() or discard() first")
