@@ -1,22 +1,26 @@
 """The conformance check for backends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from .._checks import require
+from .._checks.coerce import Array
 from ..batch import Batch
 from ..engine import Engine
 from ..engine.adapting import USUAL_FORMATS
 from ..engine.feature import Feature
-from ..plugins.protocols import Backend
+from ..plugins.members import can_train
+from ..plugins.protocols import Backend, Optimizer
 from ..plugins.registry import registry
-from ..processors import Truncate
+from ..processors import PositionWeighted, Truncate
 from ..tables import formats
 from ..tables.table import Table
+from ..training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
 from .cases import case
 
 
@@ -59,9 +63,9 @@ def _expect_output(engine: Engine, result: Any, expected: Any, tolerance: float 
             )
 
 
-def _error_of(engine: Engine, batch: Batch) -> str:
+def _error_of(call: Callable[[], object]) -> str:
     try:
-        engine.lookup(batch)
+        call()
     except (IndexError, ValueError) as error:
         return repr(error)
     return "no error"
@@ -77,7 +81,7 @@ def _check_bad_input(ours: Engine, cpu: Engine, batch: Batch) -> None:
         ids[:: len(ids) // 7] = bad
         cases.append(batch.replace(ids=ids))
     for changed in cases:
-        error, expected = _error_of(ours, changed), _error_of(cpu, changed)
+        error, expected = (_error_of(partial(engine.lookup, changed)) for engine in (ours, cpu))
         if error != expected:
             raise ValueError(f"it gave {error}, not {expected}")
         if expected == "no error":
@@ -87,8 +91,58 @@ def _check_bad_input(ours: Engine, cpu: Engine, batch: Batch) -> None:
     _expect_output(cpu, ours.lookup(batch), cpu.lookup(batch))
 
 
+def _trainer(backend: str | Backend, optimizer: Optimizer, bad_ids: str) -> Trainer:
+    """The same small model each time. It has a shared table, a fixed one, a sequence and a processor that learns."""
+    items, tags = Table.random("items", 37, 20, std=1), Table.random("tags", 37, 4, std=1)
+    fixed = Table.random("fixed", 37, 8, std=1, format="int8")
+    features = [
+        Feature("sum", items, processors=[PositionWeighted(np.linspace(0.5, 1, 70))]),
+        Feature("mean", items, pooling="mean", padding_id=0),
+        Feature("max", tags, pooling="max"),
+        Feature("sequence", tags, pooling=None, length=2, processors=[Truncate(2)]),
+        Feature("fixed", fixed),
+    ]
+    engine = Engine(features, backend=backend, bad_ids=bad_ids)
+    return Trainer(engine, {"items": optimizer, "tags": optimizer}, processors=SGD(0.01), fixed_rows={"tags": [1, 2]})
+
+
+def _check_training(rng: np.random.Generator, backend: str | Backend, optimizer: Optimizer, bad_ids: str) -> None:
+    ours, cpu = _trainer(backend, optimizer, bad_ids), _trainer("cpu", optimizer, bad_ids)
+    for size in (6, 0, 33):
+        batch = _sample_batch(rng, cpu.engine.features, size, weighted=size == 33)
+        grad, norms = rng.standard_normal((size, cpu.engine.width), np.float32), []
+        for trainer in (ours, cpu):
+            trainer.accumulate(trainer.engine.select("max").prepare(batch), grad[:, :4])
+            norms.append(trainer.gradient_norm())
+            trainer.step(batch, grad)
+        if not np.isclose(norms[0], norms[1], rtol=1e-4):
+            raise ValueError(f"the gradient's norm is {norms[0]}, not {norms[1]}")
+        _expect_output(cpu.engine, ours.engine.lookup(batch), cpu.engine.lookup(batch), 1e-3)
+    ids = batch.ids.astype(np.int64)
+    ids[-1] = 37
+    for bad in [(batch.replace(ids=ids), grad), (batch, np.where(grad == grad[-1, -1], np.nan, grad))]:
+        error, expected = (_error_of(partial(trainer.step, *bad)) for trainer in (ours, cpu))
+        if error != expected:
+            raise ValueError(f"it gave {error}, not {expected}")
+        _expect_output(cpu.engine, ours.engine.lookup(batch), cpu.engine.lookup(batch), 1e-3)
+
+
+class _Momentum:
+    """An optimizer that no kernel knows, as a plugin's would be."""
+
+    def initial_state(self, count: int, dim: int) -> dict[str, Array]:
+        return {"velocity": np.zeros((count, dim), np.float32)}
+
+    def update(self, values: Array, grads: Array, state: dict[str, Array], step: int) -> None:
+        state["velocity"][...] = 0.5 * state["velocity"] + grads
+        values -= 0.1 / step * state["velocity"]
+
+
 def check_backend(backend: str | Backend) -> None:
-    """Check that a backend answers, fails and counts as the CPU backend does, in every format and pooling."""
+    """Check that a backend answers, fails and counts as the CPU backend does, in every format and pooling.
+
+    If it has `compile_training`, it must also train as the CPU backend does.
+    """
     rng = np.random.default_rng(0)
     instance = registry.factory("backend", backend)() if isinstance(backend, str) else backend
     # Any other backend gets int8 copies, and may have been set up for just the tables of earlier releases.
@@ -112,3 +166,9 @@ def check_backend(backend: str | Backend) -> None:
         _check_bad_input(
             Engine(features, backend=backend, bad_ids="skip"), Engine(features, bad_ids="skip"), batches[5]
         )
+    if can_train(instance):
+        # A large eps, or the rounding of a gradient near zero would decide a whole step.
+        optimizers: list[Any] = [SGD(0.1), Adagrad(0.1, eps=0.1), RowwiseAdagrad(0.1), Adam(0.1, eps=0.1), _Momentum()]
+        for optimizer, bad_ids in product(optimizers, ("raise", "skip")):
+            with case(f'compile_training, with {type(optimizer).__name__.lstrip("_")} and bad_ids="{bad_ids}"'):
+                _check_training(rng, backend, optimizer, bad_ids)
