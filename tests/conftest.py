@@ -51,3 +51,14 @@ def install(tmp_path):
         (metadata / "entry_points.txt").write_text(f"[embedkit]\n{name} = {name}\n")
 
     return add
+
+
+@pytest.fixture
+def example_plugins(monkeypatch):
+    """Registers example_plugins.py in this process, as an entry point would."""
+    import example_plugins
+
+    from embedkit.plugins import registry
+
+    registry.registry.plugins()
+    monkeypatch.setitem(registry.registry._plugins, "examples", registry._offers(example_plugins))
