@@ -9,7 +9,7 @@ A failure's note has the seed; `check(seed, folder)` repeats it. To cover a new 
     BACKENDS     something that runs the lookups
     OUTS         a kind of `out`
 
-Formats and poolings come from `reference`.
+random_training.py does the same for training. Formats and poolings come from `reference`.
 """
 
 import pickle
@@ -19,8 +19,9 @@ import numpy as np
 import pytest
 import reference
 from ml_dtypes import bfloat16, finfo
-from random_models import chance, draw_model, expect, pick, process, slots_of
+from random_models import chance, draw_model, expect, pick, process
 from random_requests import REQUESTS, copies_for_threads, draw_bags, draw_shared_keys, hand_over
+from random_training import check_training
 
 import embedkit as ek
 from embedkit.sharding import Plan, Shard, ShardedBackend, Worker, plan, sizes
@@ -90,10 +91,13 @@ def columns_of_a_wider_out(rng, shape):
 OUTS = [no_out, no_out, whole_out, columns_of_a_wider_out]
 
 
+LIMITS = {"float16": finfo(np.float16), "bfloat16": finfo(bfloat16)}
+
+
 def assert_close(result, expected, slack):
     assert result.shape == expected.shape
     if result.dtype != np.float32:  # it is rounded once more
-        limits = finfo(result.dtype)
+        limits = LIMITS[result.dtype.name]
         slack = slack + (np.abs(expected) + slack) * float(limits.eps) / 2 + float(limits.smallest_subnormal)
     wrong = ~(np.abs(result.astype(np.float64) - expected) <= slack)
     assert not wrong.any(), f"at {np.argwhere(wrong)[0]}: {result[wrong][0]}, not {expected[wrong][0]}"
@@ -140,40 +144,56 @@ def check(seed, folder):
             assert again.tobytes() == result.tobytes(), "threads or a journey changed the bits"
 
 
-def check_training(seed):
-    """One step of SGD, on float32 copies of the tables."""
-    rng = np.random.default_rng(seed)
-    model = draw_model(rng)
-    engine = ek.Engine(model.features, bad_ids=model.bad_ids, threads=pick(rng, [None, 1, 3])).astype("float32")
-    bags, weights = draw_bags(rng, model)
-    size = len(next(iter(bags.values())))
-    grad, totals = rng.standard_normal((size, engine.width), np.float32), dict.fromkeys(engine.tables, 0)
-    for feature in engine.features:
-        pooled = [process(feature, model.chains[feature.name], bags, weights, sample)[0] for sample in range(size)]
-        pooled = [slot for bag in pooled for slot in slots_of(feature, bag)] if feature.length else pooled
-        ids, scales = (
-            np.array([pair[i] for bag in pooled for pair in bag], kind) for i, kind in enumerate([int, float])
-        )
-        offsets, its = reference.offsets_of(list(map(len, pooled))), grad[:, engine.columns[feature.name]]
-        its = its.reshape(len(pooled), feature.table.dim)
-        totals[feature.table.name] += reference.backward(
-            feature.table, ids, offsets, its, feature.pooling or "sum", scales
-        )[0]
-    expected = {name: table.data - totals[name] for name, table in engine.tables.items()}
-    ek.training.Trainer(engine, ek.training.SGD(1)).step(hand_over(rng, bags, weights, set(bags)), grad)
-    for name, table in engine.tables.items():
-        np.testing.assert_allclose(table.data, expected[name], atol=2e-5 * np.abs(expected[name]).max())
-
-
 def check_search(seed):
     rng = np.random.default_rng(seed)
     for feature in draw_model(rng).features[:2]:
-        table, k = feature.table, int(rng.integers(1, 9))
-        queries = rng.standard_normal((pick(rng, [1, 9]), table.dim), np.float32)
-        exact = queries @ reference.decode(table.data, table.format).T
-        rows, scores = (part[:, : table.rows] for part in ek.top_k(table, queries, k))
+        table, k, metric = feature.table, int(rng.integers(1, 9)), pick(rng, ["dot", "cosine"])
+        queries, values = (
+            rng.standard_normal((pick(rng, [1, 9]), table.dim), np.float32),
+            reference.decode(table.data, table.format),
+        )
+        exact = queries @ values.T
+        if metric == "cosine":
+            exact /= np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(values, axis=1)).clip(1e-300)
+        exclude = (
+            [rng.integers(table.rows, size=rng.integers(5)).tolist() for _ in queries] if chance(rng, 0.5) else None
+        )
+        allow = rng.random(table.rows) < 0.7 if chance(rng, 0.5) else None
+        exact = np.hstack(
+            [exact if allow is None else np.where(allow, exact, -np.inf), np.full((len(queries), k), -np.inf)]
+        )
+        for query, rows in enumerate(exclude or ()):
+            exact[query, rows] = -np.inf
+        rows, scores = ek.top_k(table, queries, k, metric=metric, exclude=exclude, allow=allow)
         np.testing.assert_allclose(scores, -np.sort(-exact)[:, :k], atol=1e-6 * table.dim)
         np.testing.assert_allclose(scores, np.take_along_axis(exact, rows, 1), atol=1e-6 * table.dim)
+
+
+def check_updated(seed):
+    """An id that reaches a row replaces it, and one that the chain's only Remap lacks gets a row of its own."""
+    rng = np.random.default_rng(seed)
+    model = draw_model(rng)
+    engine = ek.Engine(model.features, bad_ids=model.bad_ids)
+    for feature in model.features:
+        steps, table = model.chains[feature.name], feature.table
+        key = next(key for key in model.keys if key.name == feature.keys[0])
+        remaps = [step.known for step in steps if step.known is not None]
+        if isinstance(feature.key, tuple) or key.kind == "number" or (remaps and (len(steps) > 1 or not remaps[0])):
+            continue
+        id, vector = pick(rng, key.vocabulary), rng.standard_normal((1, table.dim), np.float32)
+        bag = process(feature, steps, {key.name: [[id]]}, {}, 0)[0]
+        is_new = bool(remaps) and id not in remaps[0] and id != feature.padding_id
+        if not (bag or is_new):
+            with pytest.raises((ValueError, IndexError)):
+                engine.updated(feature.name, [id], vector)
+            continue
+        row, new = table.rows if is_new else bag[0][0], engine.updated(feature.name, [id], vector)
+        stored = (
+            reference.pack(vector, table.format) if table.format in reference.BITS else vector.astype(table.data.dtype)
+        )
+        expected = np.concatenate([table.data[:row], stored, table.data[row + 1 :]])
+        assert new.tables[table.name].data.tobytes() == expected.tobytes()
+        assert new.select(feature.name).prepare({key.name: [id]}).ids.tolist() == [row]
 
 
 def check_all(seeds, folder):
@@ -181,8 +201,10 @@ def check_all(seeds, folder):
         try:
             check(seed, folder)
             if seed % 4 == 0:
-                check_training(seed)
                 check_search(seed)
+                check_updated(seed)
+            if seed % 2 == 0:
+                check_training(seed)
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
