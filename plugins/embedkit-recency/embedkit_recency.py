@@ -1,7 +1,7 @@
 """Weights that decay with age: by position in a bag, or by real timestamps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,9 @@ class Recency:
 
     A `Trainer` learns the logarithm of a factor on `half_life`, so that `learned_half_life` stays positive.
     """
+
+    pure = True
+    keeps_ids = True
 
     def __init__(self, half_life: float, *, log_factor: Any = (0,)) -> None:
         if not 0 < half_life < float("inf"):
@@ -42,8 +45,14 @@ class Recency:
 
     def __call__(self, batch: ek.Batch) -> ek.Batch:
         bags, ages = self._ages(batch)
-        decay = np.exp2(-ages / self.learned_half_life)
-        return bags.replace(weights=decay if bags.weights is None else decay * bags.weights)
+        return _decayed(bags, ages / self.learned_half_life)
+
+    @classmethod
+    def merged(cls, processors: Sequence["Recency"]) -> ek.Processor:
+        """One call for many features, each with a half-life of its own."""
+        if len({id(processor) for processor in processors}) == 1:
+            return processors[0]
+        return _ManyRecencies(processors)
 
     def parameters(self) -> dict[str, Array]:
         return {"log_factor": self._log_factor}
@@ -53,7 +62,7 @@ class Recency:
         halvings = ages / self.learned_half_life
         through_decay = grad * np.exp2(-halvings)
         own = math.log(2) * np.sum(through_decay * halvings * (1 if bags.weights is None else bags.weights))
-        # The weights of any further keys, which come after these, have no effect.
+        # Only the first key's weights affect the result, so those of the other keys get zeros.
         given = None if batch.weights is None else np.pad(through_decay, (0, len(batch.ids) - len(grad)))
         return given, {"log_factor": np.array([own])}
 
@@ -62,6 +71,31 @@ class Recency:
 
     def state(self) -> ek.ProcessorState:
         return ek.ProcessorState("recency", {"half_life": self.half_life}, self._learned())
+
+
+def _decayed(bags: ek.Batch, halvings: Array) -> ek.Batch:
+    decay = np.exp2(-halvings)
+    return bags.replace(weights=decay if bags.weights is None else decay * bags.weights)
+
+
+class _ManyRecencies:
+    def __init__(self, processors: Sequence[Recency]) -> None:
+        self._processors = processors
+        self._log_factors = [processor.parameters()["log_factor"] for processor in processors]
+        self._known: tuple[object, Array] = None, np.empty(0)
+
+    def _half_lives(self) -> Array:
+        """They are worked out again only after a change, since that takes longer than a small request."""
+        settings = b"".join(self._log_factors), [processor.half_life for processor in self._processors]  # type: ignore[arg-type]
+        known = self._known
+        if known[0] != settings:
+            known = self._known = settings, np.array([processor.learned_half_life for processor in self._processors])
+        return known[1]
+
+    def __call__(self, batch: ek.Batch) -> ek.Batch:
+        lengths = batch.lengths
+        half_lives = self._half_lives().repeat(batch.size).repeat(lengths)
+        return _decayed(batch, (lengths.repeat(lengths) - 1 - batch.positions) / half_lives)
 
 
 class TimeDecay(Recency):
@@ -73,6 +107,7 @@ class TimeDecay(Recency):
     """
 
     combines_keys = True
+    keeps_ids = False  # it would say of every key what holds only for the first
 
     def __init__(self, half_life: float, *, learn: bool = False, log_factor: Any = (0,)) -> None:
         super().__init__(half_life, log_factor=log_factor)

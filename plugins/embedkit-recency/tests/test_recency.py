@@ -67,3 +67,12 @@ def test_the_half_life_is_learned_and_saved(tmp_path):
         == recency.learned_half_life
         == pytest.approx(2, abs=0.01)
     )
+
+
+def test_instances_merge_into_one_call_with_the_same_bits():
+    each = [ek.make_processor("recency", half_life=half_life) for half_life in (1, 2.5, 7)]
+    check_processor(each[0], others=each[1:])
+    table, request = ek.Table.random("t", 9, 4), {"seen": [[7, 8, 2], [], [4, 4]]}
+    features = [ek.Feature(f"f{i}", table, key="seen", processors=[one]) for i, one in enumerate(each)]
+    apart = np.hstack([ek.Engine([feature]).lookup(request) for feature in features])
+    assert ek.Engine(features).lookup(request).tobytes() == apart.tobytes()
