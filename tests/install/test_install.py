@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-PLUGINS = ["recency", "dask", "cuda"]
+PLUGINS = ["recency", "ftrl", "dask", "cuda"]
 
 
 def python(*arguments, cwd, fails=False, **environment):
@@ -67,12 +67,13 @@ def test_the_wheel_and_the_plugins(clone, dist, tmp_path):
     run = install(tmp_path, next(dist.glob("*.whl")), *plugins)
     run("-c", f"{EXAMPLE}\nimport embedkit_dask, embedkit_cuda.runtime\nek.make_processor('recency', half_life=2)")
     report = run("site/bin/embedkit", "info")
-    assert "recency" in report and "cuda" in report and "without OpenMP" not in report
+    assert "recency" in report and "ftrl" in report and "cuda" in report and "without OpenMP" not in report
     assert (tmp_path / "site/embedkit/py.typed").exists() and (tmp_path / "site/embedkit/batch/jagged.pyi").exists()
 
 
-def test_the_example_plugin_passes_its_own_tox_run(clone, dist, tmp_path):
-    tox, folder = ["-m", "tox", "--workdir", tmp_path], clone / "plugins/embedkit-recency"
+@pytest.mark.parametrize("name", ["recency", "ftrl"])
+def test_an_example_plugin_passes_its_own_tox_run(clone, dist, tmp_path, name):
+    tox, folder = ["-m", "tox", "--workdir", tmp_path], clone / f"plugins/embedkit-{name}"
     assert " passed" in python(*tox, cwd=folder, EMBEDKIT_SOURCE=str(next(dist.glob("*.whl"))))
 
 
