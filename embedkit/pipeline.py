@@ -7,6 +7,7 @@ for source, pooled in Pipeline(records, Call(engine.lookup, batch)):
 
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable
+from dataclasses import dataclass
 from itertools import repeat
 from operator import getitem
 from typing import Any, NamedTuple
@@ -30,14 +31,27 @@ def _identity(value: object) -> Hashable:
     return id(value)
 
 
+@dataclass(frozen=True, eq=False)
+class _Node:
+    """What a step computes. Nodes with equal keys and equal inputs are equal, and run once for each record."""
+
+    key: Hashable
+    text: str
+    compute: Callable[..., Any]
+    inputs: tuple["_Node", ...]
+
+
+def _node_of(step: "Step") -> _Node:
+    return step._node  # noqa: SLF001
+
+
 class Step:
     """A way to derive a value from a record. Start from `record`, `Call` or `Constant`."""
 
     def __init__(self, key: Hashable, text: str, compute: Callable[..., Any], *inputs: "Step") -> None:
         if len(text) > LONGEST_LABEL:
             text = f"{text[: LONGEST_LABEL // 2]} ... {text[-LONGEST_LABEL // 2 :]}"
-        # Steps with equal keys and equal inputs are equal, and run once for each record.
-        self._key, self._text, self._compute, self._inputs = key, text, compute, inputs
+        self._node = _Node(key, text, compute, tuple(map(_node_of, inputs)))
 
     def attribute(self, name: str) -> "Step":
         """The value's attribute `name`."""
@@ -54,7 +68,7 @@ class Step:
         return Call(function, self)
 
     def __repr__(self) -> str:
-        return self._text
+        return self._node.text
 
 
 class Constant(Step):
@@ -116,29 +130,29 @@ record = Step("record", "record", lambda: None)  # its value is known before any
 
 
 class _Instruction(NamedTuple):
-    step: Step
+    step: _Node
     inputs: tuple[int, ...]  # places in the list of values, which has the record and then each instruction's result
 
 
 def _instructions(outputs: Step) -> list[_Instruction]:
     """The distinct steps behind `outputs`, each after its inputs. It keeps a stack, since a chain may be long."""
     instructions: list[_Instruction] = []
-    place_of_step = {record: 0}
+    place_of_step = {_node_of(record): 0}
     place_of_equal: dict[Hashable, int] = {}
-    stack = [(outputs, False)]
+    stack = [(_node_of(outputs), False)]
     while stack:
         step, inputs_placed = stack.pop()
         if step in place_of_step:
             continue
         if not inputs_placed:
             stack.append((step, True))
-            stack.extend((source, False) for source in reversed(step._inputs))
+            stack.extend((source, False) for source in reversed(step.inputs))
             continue
-        inputs = tuple(place_of_step[source] for source in step._inputs)
-        if (step._key, inputs) not in place_of_equal:
+        inputs = tuple(place_of_step[source] for source in step.inputs)
+        if (step.key, inputs) not in place_of_equal:
             instructions.append(_Instruction(step, inputs))
-            place_of_equal[step._key, inputs] = len(instructions)
-        place_of_step[step] = place_of_equal[step._key, inputs]
+            place_of_equal[step.key, inputs] = len(instructions)
+        place_of_step[step] = place_of_equal[step.key, inputs]
     return instructions
 
 
@@ -166,8 +180,8 @@ class Pipeline:
     def _evaluate(self, value: Any, number: int) -> Any:
         values = [value]
         for step, inputs in self._instructions:
-            with blaming(f"record {number}, at {step}"):
-                values.append(step._compute(*[values[place] for place in inputs]))
+            with blaming(f"record {number}, at {step.text}"):
+                values.append(step.compute(*[values[place] for place in inputs]))
         return values[-1]
 
     def __iter__(self) -> Generator[tuple[Any, Any], None, None]:

@@ -100,9 +100,14 @@ def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
 
 class _ShardedLookup:
     def __init__(
-        self, backend: "ShardedBackend", plan: Plan, features: Sequence[Feature], bad_ids: str, threads: int | None
+        self,
+        backend: "ShardedBackend",
+        count_hits: Callable[[str, int, int], None],
+        features: Sequence[Feature],
+        bad_ids: str,
+        threads: int | None,
     ) -> None:
-        self.backend, self.features, self.bad_ids = backend, features, bad_ids
+        self.count_hits, self.features, self.bad_ids, plan = count_hits, features, bad_ids, backend.plan
         tables, specs = tables_of(features), {spec.name: spec for spec in plan.specs}
         for table in tables.values():
             _check_table(specs, table)
@@ -145,7 +150,7 @@ class _ShardedLookup:
             for holder, samples in asked:
                 pooled, hits, misses = next(replies[holder.worker])
                 if hits or misses:
-                    self.backend._count(feature.table.name, hits, misses)
+                    self.count_hits(feature.table.name, hits, misses)
                 if samples is not None:
                     partials.append(PartialResult(pooled[:, holder.columns], samples))
                 elif pooled is not out:
@@ -177,7 +182,7 @@ class ShardedBackend:
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
         """Load the shards and return the lookup function. `Engine` calls this."""
-        return _ShardedLookup(self, self.plan, features, bad_ids, threads)
+        return _ShardedLookup(self, self._count, features, bad_ids, threads)
 
     def grown(self, spec: TableSpec) -> Self:
         """A backend for a table that has gained rows, which go to its last shards. `Engine.updated` calls this."""
