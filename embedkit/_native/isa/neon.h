@@ -147,14 +147,25 @@ EK_INLINE int32x4_t high_halves(int32x4_t a) { return vreinterpretq_s32_u8(vshrq
 EK_INLINE ints ihigh_halves(ints a) { return (ints){high_halves(a.low), high_halves(a.high)}; }
 EK_INLINE vec vfrom_ints(ints a) { return (vec){vcvtq_f32_s32(a.low), vcvtq_f32_s32(a.high)}; }
 
-/* sdot is written in assembly, so that one build of the body serves CPUs with and without it. It is volatile so that
- * the compiler never moves it out of the branch that checked for it. */
+#ifdef __ARM_FEATURE_DOTPROD
+#define sdot vdotq_s32
+#else
+/* One build of the body serves CPUs with and without sdot. The assembler refuses its name for the baseline
+ * architecture, so it is given as bits, with a symbol for each register's number. It is volatile so that the compiler
+ * never moves it out of the branch that checked for it. */
+__asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+        ".equ .Lnumber_of_v\\n, \\n\n"
+        ".endr");
+
+EK_INLINE int32x4_t sdot(int32x4_t totals, int8x16_t a, int8x16_t b) {
+    __asm__ volatile(".inst 0x4E809400 | (.Lnumber_of_%2 << 16) | (.Lnumber_of_%1 << 5) | .Lnumber_of_%0"
+                     : "+w"(totals) : "w"(a), "w"(b));
+    return totals;
+}
+#endif
+
 EK_INLINE int32x4_t dot_eight(int32x4_t totals, int8x16_t a, int8x16_t b, int8x16_t c, int8x16_t d, int byte_dot) {
-    if (byte_dot) {
-        __asm__ volatile(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(totals) : "w"(a), "w"(b));
-        __asm__ volatile(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(totals) : "w"(c), "w"(d));
-        return totals;
-    }
+    if (byte_dot) return sdot(sdot(totals, a, b), c, d);
     int16x8_t low = vmlal_s8(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vget_low_s8(c), vget_low_s8(d));
     int16x8_t high = vmlal_high_s8(vmull_high_s8(a, b), c, d);
     return vpadalq_s16(totals, vpaddq_s16(low, high));
