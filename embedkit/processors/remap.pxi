@@ -10,6 +10,7 @@ cdef enum:
 cdef struct Mapping:
     Slots table
     int64_t unknown
+    int64_t unknown_rows  # if more than one, unknown ids are hashed over this many rows from `unknown` on
     bint takes_text
     bint takes_any  # an empty vocabulary is of no kind
 
@@ -17,6 +18,13 @@ cdef struct Mapping:
 cdef struct Misses:
     int64_t count
     int64_t last_place
+
+
+cdef inline int64_t row_for_unknown(const Mapping* mapping, int64_t id) noexcept nogil:
+    """Trained tables depend on this hash, so it never changes."""
+    if mapping.unknown_rows <= 1:
+        return mapping.unknown
+    return mapping.unknown + remainder(xxh64(<const char*>&id, 8, SEED), mapping.unknown_rows)
 
 
 cdef int64_t remap_bags(Clean out, Misses* misses, Bags bags, int64_t size, Mapping mapping) noexcept nogil:
@@ -33,7 +41,8 @@ cdef int64_t remap_bags(Clean out, Misses* misses, Bags bags, int64_t size, Mapp
                 prefetch_far(<uintptr_t>first_slot(mapping.table, id_at(&bags, i + SLOTS_AHEAD)))
             row = row_of(mapping.table, id_at(&bags, i))
             if row < 0:
-                row, misses.count, misses.last_place = mapping.unknown, misses.count + 1, i
+                row = row_for_unknown(&mapping, id_at(&bags, i))
+                misses.count, misses.last_place = misses.count + 1, i
                 if row == RAISE:
                     return bag
             out.ids[count] = row
@@ -50,7 +59,10 @@ cdef class RemapKernel(ProcessorKernel):
         cdef Mapping* mappings = <Mapping*>self.allocate(options, sizeof(Mapping))
         for i, (id_map, unknown, kind) in enumerate(options):
             mappings[i].table = (<IdMap?>id_map).table
-            mappings[i].unknown = {"drop": DROP, "raise": RAISE}.get(unknown, unknown)
+            if isinstance(unknown, range):
+                mappings[i].unknown, mappings[i].unknown_rows = unknown.start, len(unknown)
+            else:
+                mappings[i].unknown = {"drop": DROP, "raise": RAISE}.get(unknown, unknown)
             mappings[i].takes_text, mappings[i].takes_any = kind == "text", kind is None
 
     cdef Jagged apply(self, Jagged batch):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
 from ..batch import Batch
@@ -16,13 +17,30 @@ from .builtin import BuiltIn
 from .kernels import RemapKernel
 from .known_ids import KnownIds, Texts, checked_rows, count_of, raw_ids, refuse_repeats, stored_texts
 
+Unknown = str | int | range
+
+
+def _checked_unknown(unknown: Unknown) -> Unknown:
+    """A range of one row is returned as that row, which older releases can load."""
+    if isinstance(unknown, str):
+        return require.choice(unknown, ("drop", "raise"), "unknown, unless it is a row or a range of rows,")
+    if not isinstance(unknown, range):
+        return require.whole_number(unknown, "unknown")
+    if unknown.step != 1 or not 0 <= unknown.start < unknown.stop < 2**63:
+        raise ValueError(f"unknown must be one or more consecutive rows, such as range(5, 8), not {shown(unknown)}")
+    return unknown if len(unknown) > 1 else unknown.start
+
 
 class Remap(BuiltIn):
     """Maps the raw id `ids[i]` to `rows[i]`, or to `i`, through a hash table.
 
-    `ids` are all integers or all strings. Any other id is dropped; or `unknown` is "raise", or the row
-    to use. Integers are compared by their 64 bits, so a hash matches whether it was stored as int64
-    or as uint64. Strings are compared by their 64-bit hashes, and two with the same one are refused.
+    `ids` are all integers or all strings. Integers are compared by their 64 bits, so a hash matches
+    whether it was stored as int64 or as uint64. Strings are compared by their 64-bit hashes, and two with
+    the same one are refused.
+
+    `unknown` says what becomes of any other id: "drop", "raise", the row to use, or a `range(a, b)` of rows.
+    With a range, an id gets the row `a + hash % (b - a)`, where `hash` is the signed XXH64, with seed 42, of
+    the id's eight little-endian bytes. The id of a text is its own hash.
 
     Raises:
         ValueError: An id repeats.
@@ -34,25 +52,26 @@ class Remap(BuiltIn):
 
     _kernel_type = RemapKernel
 
-    def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: str | int = "drop") -> None:
+    def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: Unknown = "drop") -> None:
         self._use(KnownIds.build(raw_ids(ids, "ids"), rows), unknown)
 
-    def _use(self, known: KnownIds, unknown: str | int) -> None:
-        if isinstance(unknown, str):
-            require.choice(unknown, ("drop", "raise"), "unknown, unless it is a row,")
-        else:
-            unknown = require.whole_number(unknown, "unknown")
+    def _use(self, known: KnownIds, unknown: Unknown) -> None:
+        unknown = _checked_unknown(unknown)
         ids, options = known.ids, dict[str, Any](unknown=unknown)
+        if isinstance(unknown, range):
+            options = {"unknown": unknown.start, "unknown_rows": len(unknown)}
+            self.__model_format__ = 3
         arrays = {"text": ids.data, "text_offsets": ids.offsets} if isinstance(ids, Texts) else {"ids": ids}
         if isinstance(ids, Texts) and ids.binary:
             options["binary"] = True
         if known.rows is not None:
             arrays["rows"] = known.rows
         self._known, self._unknown = known, unknown
+        self._row_mask: Array | None = None
         BuiltIn.__init__(self, ProcessorState("remap", options, arrays), (known.table, unknown, known.kind))
 
     @classmethod
-    def _of(cls, known: KnownIds, unknown: str | int, attributes: Mapping[str, Any] = {}) -> Self:
+    def _of(cls, known: KnownIds, unknown: Unknown, attributes: Mapping[str, Any] = {}) -> Self:
         """An instance that skips `__init__`, because a subclass may give that other parameters."""
         remap = cls.__new__(cls)
         vars(remap).update(attributes)
@@ -67,7 +86,17 @@ class Remap(BuiltIn):
     @property
     def table_rows(self) -> int:
         """The rows that its table needs, those for unknown ids included."""
-        return 1 + max(self._known.largest_row, -1 if isinstance(self._unknown, str) else self._unknown)
+        unknown = self._unknown[-1] if isinstance(self._unknown, range) else self._unknown
+        return 1 + max(self._known.largest_row, -1 if isinstance(unknown, str) else unknown)
+
+    def row_mask(self) -> Array:
+        """A read-only boolean for each of its `table_rows` rows: whether a known id has that row."""
+        if self._row_mask is None:
+            mask, rows = np.zeros(self.table_rows, bool), self._known.rows
+            mask[slice(count_of(self._known.ids)) if rows is None else rows] = True
+            mask.flags.writeable = False
+            self._row_mask = mask
+        return self._row_mask
 
     def known_mask(self, batch: Batch) -> Array:
         """For each id of the batch, whether it has a row of its own."""
@@ -108,13 +137,13 @@ class Remap(BuiltIn):
 
     def __repr__(self) -> str:
         count, rows = count_of(self._known.ids), self._known.rows
-        shown = f"ids=<{count} {'strings' if self._known.kind == 'text' else 'values'}>"
-        shown += "" if rows is None else f", rows=<{count} values>"
-        return f"{type(self).__name__}({shown}, unknown={self._unknown!r})"
+        sizes = f"ids=<{count} {'strings' if self._known.kind == 'text' else 'values'}>"
+        sizes += "" if rows is None else f", rows=<{count} values>"
+        return f"{type(self).__name__}({sizes}, unknown={self._unknown!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self._known.ids, Texts):
-            return super().__reduce__()
+            return partial(type(self), unknown=self._unknown, **self._state.arrays), ()
         return partial(restore_remap, **self._state.options, **self._state.arrays), (type(self),)
 
 
@@ -124,7 +153,8 @@ def restore_remap(
     *,
     ids: Any = None,
     rows: Any = None,
-    unknown: str | int = "drop",
+    unknown: Unknown = "drop",
+    unknown_rows: int | None = None,
     text: Any = None,
     text_offsets: Any = None,
     binary: bool = False,
@@ -132,6 +162,9 @@ def restore_remap(
     largest_row: Any = None,
 ) -> Remap:
     """The registered factory. It takes `Remap`'s own arguments, or its state with or without its index arrays."""
+    if unknown_rows is not None:
+        first = require.whole_number(unknown, "unknown, the first of unknown_rows,")
+        unknown = range(first, first + require.whole_number(unknown_rows, "unknown_rows", 1))
     if text is not None:
         ids = stored_texts(text, text_offsets, binary)
     elif slots is None:
