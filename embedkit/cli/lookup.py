@@ -1,8 +1,6 @@
 """`embedkit lookup`."""
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -12,9 +10,7 @@ from .._system.files import replacing
 from .._system.text import printable, show_table
 from ..batch.arrow import pyarrow
 from ..engine import Engine
-from ..engine.feature import Feature
-from ..processors import Remap
-from ..processors.builtin import kind_taken_by
+from ..plugins.members import is_vocabulary, kinds_of_keys
 from ..readers.samples import Samples
 from ..storage.model import load
 from . import inputs
@@ -24,27 +20,6 @@ from .writers import npy_writer, parquet_writer, protect_other_data
 
 def arguments(parser: ArgumentParser) -> None:
     inputs.add_arguments(parser, "a .parquet file with a column FEATURE_embedding for each feature, or a .npy matrix")
-
-
-def kinds_of_keys(features: Sequence[Feature]) -> dict[str, str]:
-    """The kind of value in each key, where the model settles it."""
-    taken, crossed = defaultdict[str, set[str | None]](set), set[str]()
-    for feature in features:
-        for key in feature.keys:
-            taken[key].add(kind_taken_by(feature.processors))
-        crossed.update(feature.keys if len(feature.keys) > 1 else ())
-    kinds = {}
-    for key, found in taken.items():
-        # A column that feeds both Bucketize and Cross is read as integers, because Cross cannot take floats.
-        if "id" in found or ("number" in found and key in crossed):
-            kinds[key] = "id"
-        elif known := found & {"text", "number"}:
-            kinds[key] = "text" if "text" in known else "number"
-    return kinds
-
-
-def is_vocabulary(processor: object) -> bool:
-    return isinstance(processor, Remap)
 
 
 def _holds_vectors(field: Any) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._checks import require
 from .._checks.errors import blaming
+from ..plugins.members import is_vocabulary, rows_needed
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
-from ..processors.builtin import largest_id_after
 from ..tables.table import Table
 from .state_dict import StateDict
 from .value_files import ENTRIES, read_values
@@ -18,6 +18,15 @@ from .value_files import ENTRIES, read_values
 
 def _is_source(value: object) -> bool:
     return isinstance(value, Mapping) and ("file" in value or "tensor" in value)
+
+
+def _made(name: str, options: Mapping[str, Any]) -> Processor:
+    try:
+        return make_processor(name, **options)
+    except (TypeError, ValueError) as error:
+        if not isinstance(ids := options.get("ids"), str):
+            raise
+        raise ValueError(f"{error}; to read the ids from a file, write ids = {{file = {ids!r:.200}}}") from None
 
 
 class StatedProcessors:
@@ -56,9 +65,11 @@ class StatedProcessors:
                     raise ValueError(f"{twice.pop()} is given twice")
             options = options | loaded
         with blaming(" and ".join(dict.fromkeys(places.values()))):
-            processor = make_processor(name, **options)
-        if name == "remap" and "file" in sources.get("ids", ()) and "rows" not in options:
-            self._rows_assumed[id(processor)] = places["ids"]
+            processor = _made(name, options)
+        files = [source for source in sources.values() if "file" in source]
+        states_rows = "rows" in options or any("first_row" in source for source in files)
+        if is_vocabulary(processor) and files and not states_rows:
+            self._rows_assumed[id(processor)] = str(files[0]["file"])
         return processor
 
     def build(self, entry: object) -> Processor:
@@ -68,14 +79,12 @@ class StatedProcessors:
             raise ValueError('it has no name; write it like {name = "truncate", length = 50}')
         name = require.typed(options.pop("name"), str, "a processor's name")
         verbatim = require.typed(options.pop("options", {}), Mapping, "options")
-        if name == "remap" and isinstance(options.get("ids"), str):
-            raise ValueError(f"to read the ids from a file, write ids = {{file = {options['ids']!r:.200}}}")
         sources = {key: self._located(options.pop(key)) for key in sorted(options) if _is_source(options[key])}
         if twice := verbatim.keys() & options.keys():
             raise ValueError(f"{twice.pop()} is given twice")
         options |= verbatim
         if not sources:
-            return make_processor(name, **options)
+            return _made(name, options)
         # NumPy's repr leaves out the middle of an array, so arrays are compared by identity.
         spelled = sorted((key, id(value) if hasattr(value, "shape") else value) for key, value in options.items())
         statement = repr((name, spelled, sources))
@@ -85,14 +94,14 @@ class StatedProcessors:
 
     def check_fit(self, chain: Sequence[Processor], table: Table) -> None:
         """A vocabulary and a table of different sizes are the only sign of ids that are off by a row."""
-        largest = largest_id_after(chain)
-        if largest is None:
+        needed = rows_needed(chain)
+        if needed is None:
             return
-        sizes = f"its processors give rows up to {largest}, but table {table.name!r} has {table.rows} rows"
-        if largest >= table.rows:
+        sizes = f"its processors give rows up to {needed - 1}, but table {table.name!r} has {table.rows} rows"
+        if needed > table.rows:
             raise ValueError(f"{sizes}; a header or a comment in a list of ids counts as an id")
         for processor in chain:
-            if id(processor) in self._rows_assumed and largest_id_after([processor]) == largest < table.rows - 1:
+            if id(processor) in self._rows_assumed and rows_needed([processor]) == needed < table.rows:
                 raise ValueError(
                     f"{sizes}; beside the file {self._rows_assumed[id(processor)]}, set first_row to the row of its "
                     "first id: 0, or 1 if row 0 is reserved"

@@ -111,8 +111,9 @@ def read_values(source: Mapping[str, Any]) -> Values:
     if "first_row" in source:
         if rows is not None:
             raise ValueError("it gives each id's row, so leave first_row out")
-        first = require.whole_number(source["first_row"], "first_row", high=2**62)
-        rows = np.arange(first, first + count)
+        # From row 0 no rows are passed on, so a plugin's vocabulary need not take them.
+        if first := require.whole_number(source["first_row"], "first_row", high=2**62):
+            rows = np.arange(first, first + count)
     if options.null and isinstance(items, list) and None in items:
         # A missing id still takes its row, so that the ids after it keep theirs.
         places = [place for place, item in enumerate(items) if item is not None]

@@ -11,10 +11,10 @@ import numpy as np
 from .._checks import require
 from .._checks.errors import RowError
 from ..batch.arrow import pyarrow, whole_decimals
+from ..plugins.members import KINDS
 from . import lists, scalars
 from .options import Options
 
-KINDS = ("id", "text", "number")
 MOST_NOTES = 8
 # Spellings that pyarrow converts as `scalars` would. pandas writes 7.0 in a column of ids that has gaps.
 _DIGITS = r"^[+-]?0*[0-9]{1,20}$"

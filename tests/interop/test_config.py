@@ -70,6 +70,40 @@ def test_a_plugins_processor_can_be_stated(python, install):
     assert python(code) == "[[0. 0. 1.]]"
 
 
+def test_a_plugins_vocabulary_is_checked_against_its_table(python, install):
+    install(
+        "listing",
+        """
+        import embedkit
+
+        class Listed:
+            def __init__(self, codes):
+                self.inner = embedkit.processors.Remap(codes)
+                self.table_rows, self.known_mask = len(codes), self.inner.known_mask
+
+            def __call__(self, batch):
+                return self.inner(batch)
+
+        @embedkit.hookimpl
+        def embedkit_processors():
+            return {"listed": Listed}
+        """,
+    )
+    Path("v.txt").write_text("a\nb\n")
+    code = """
+        import numpy as np, embedkit as ek
+        for rows, more in (1, {}), (3, {}), (3, {"first_row": 0}):
+            listed = {"name": "listed", "codes": {"file": "v.txt"} | more}
+            config = {"features": {"f": {"table": "t", "pooling": "sum", "processors": [listed]}}}
+            try:
+                print(ek.interop.from_checkpoint({"t.weight": np.eye(rows)}, config).lookup({"f": ["b"]}))
+            except ValueError as error:
+                print(error)
+    """
+    too_small, too_large, stated = python(code).splitlines()
+    assert "rows up to 1" in too_small and "set first_row" in too_large and stated == "[[0. 1. 0.]]"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("end", ["", "\n", "\n\n \n"])

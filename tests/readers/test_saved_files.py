@@ -70,7 +70,7 @@ def check(request, lookup):
         if request.param == "vocabulary":
             integers = isinstance(ids[0], int)
             assert vocabulary(path, **{"column": "item_id", "integers": integers} | options)(ids) == expected
-            assert len(read_values({"file": Path(path), "column": "item_id"} | options).items) == len(ids)
+            assert len(read_values({"file": Path(path), "column": "item_id", "text": True} | options).items) == len(ids)
             return
         flags = []
         for name, value in options.items():
