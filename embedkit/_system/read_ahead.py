@@ -63,7 +63,10 @@ class ReadAhead:
             self._interrupted = True
             raise
         if isinstance(result, BaseException):
-            raise result
+            try:
+                raise result
+            finally:
+                del result  # or this frame and the error's traceback would keep each other alive
         return result
 
     def stop(self) -> None:

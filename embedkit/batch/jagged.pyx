@@ -298,11 +298,6 @@ cdef class Jagged(KeyedBags):
         """One float32 for each id, read-only; None in an unweighted batch."""
         return read_only(self.flat().weight_array)
 
-    @property
-    def _kinds(self):
-        """Each key's `Kind`, or None if the type of `ids` says it all."""
-        return self.flat().key_kinds if self.has_kinds() else None
-
     def __rewrap__(self, result):
         """A view of a special class may turn a kernel's plain result into its own class again."""
         return result

@@ -12,7 +12,7 @@ from .._checks.coerce import Array
 from .._native.runtime.arrays import as_weights
 from . import arrow_arrays, builders, objects, sources
 from .columns import Column, ids_or_numbers
-from .jagged import Jagged
+from .jagged import Jagged, kind_codes
 from .kinds import AsNumbers, Kind
 
 
@@ -73,7 +73,7 @@ def _flat(bag: Array, what: str, sample: int) -> Array:
 def _plain_column(bags: Any, as_numbers: AsNumbers) -> Column | None:
     if (batch := builders.from_plain_lists(Jagged, ["key"], [bags], bytes([as_numbers]))) is None:
         return None
-    kind = Kind(batch._kinds[0] if batch._kinds else batch.ids.dtype == np.uint64)
+    kind = Kind(codes[0] if (codes := kind_codes(batch)) else batch.ids.dtype == np.uint64)
     return Column(batch.ids, np.diff(batch.offsets), kind)
 
 

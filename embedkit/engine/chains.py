@@ -27,8 +27,11 @@ def place_of(processor: object, feature_names: Collection[str]) -> str:
 def _blame(processor: object, combining_for: str | None, given: Batch, error: Exception | None, result: object) -> None:
     place = place_of(processor, [combining_for] if combining_for else given.keys)
     if error is not None:
-        with blaming(place):
-            raise error
+        try:
+            with blaming(place):
+                raise error
+        finally:
+            del error  # or this frame and the error's traceback would keep each other, and the tables, alive
     if not isinstance(result, Batch) or result.keys is None:
         raise ValueError(f"{place} returned {type(result).__name__}, not a Batch")
     if result.size != given.size:
