@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.errors import blaming, warn
 from .._checks.names import a_few, listing
 from ..batch import Batch
@@ -14,14 +15,16 @@ from ..plugins import members
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..processors.kernels import ProcessorKernel, SequenceKernel, UnpadKernel
-from .feature import Feature, changed
+from .feature import Feature, changed, padding_of
 from .request import Chain, Stage, hides_unsigned_ids
 
 
 def place_of(processor: object, feature_names: Collection[str]) -> str:
     """Words for an error's place, such as "processor Hash on feature 'city'"."""
     names, rest = a_few(feature_names)
-    return f"processor {label(processor)} on feature{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}{rest}"
+    return (
+        f"processor {label(processor)} on feature{'s' if len(names) > 1 else ''} {', '.join(map(shown, names))}{rest}"
+    )
 
 
 def _blame(processor: object, combining_for: str | None, given: Batch, error: Exception | None, result: object) -> None:
@@ -67,6 +70,10 @@ def check_chains(features: Sequence[Feature]) -> None:
                 checked.add(id(processor))
                 with blaming(place_of(processor, [feature.name])):
                     members.check_members(processor)
+        if isinstance(feature.padding_id, str) and not any(
+            "text" in (members.kinds_taken(feature.processors, key) or members.KINDS) for key in feature.keys
+        ):
+            raise ValueError(f"feature {shown(feature.name)}: padding_id is text, but its processors take none")
     faulty = [(f, needed) for f in features if (needed := members.rows_needed(f.processors) or 0) > f.table.rows]
     if faulty:
         (feature, needed), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
@@ -130,7 +137,7 @@ def sequence_stage(features: Sequence[Feature], skip_bad_ids: bool) -> Stage:
 
 
 def _stages(features: Sequence[Feature], skip_bad_ids: bool) -> list[Stage]:
-    stages, paddings = [], [feature.padding_id for feature in features]
+    stages, paddings = [], list(map(padding_of, features))
     if any(padding is not None for padding in paddings):
         # Padding goes first, or a processor would count it as positions, or map it to a real row.
         stages.append(Stage(UnpadKernel(paddings), _blame_nobody, compiled=True))

@@ -17,7 +17,7 @@ from ..batch import Batch
 from ..plugins.protocols import Optimizer, Training, label
 from ..tables.formats import FORMATS
 from ..tables.table import checked_rows, storage_of
-from .feature import Feature, tables_of
+from .feature import Feature, row_padding, tables_of
 from .layout import OutputLayout
 
 
@@ -37,7 +37,7 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
             labels, rest = a_few([label(processor) for processor in feature.processors])
             chain = " and ".join(labels) + rest
             owner = f"feature {feature.name!r}{chain and ' after '}{chain}, "
-            faults.check_ids(bags.ids, bags.offsets, table.rows, feature.padding_id, owner, f"table {table.name!r}")
+            faults.check_ids(bags.ids, bags.offsets, table.rows, row_padding(feature), owner, f"table {table.name!r}")
 
 
 def _check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
@@ -52,7 +52,8 @@ def _check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | N
 def _grouped_lookup(features: Sequence[Feature], bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
     columns = output_columns(features)
     descriptors = [
-        PooledFeature(storage_of(f.table).block, str(f.pooling), f.padding_id, columns[f.name].start) for f in features
+        PooledFeature(storage_of(f.table).block, str(f.pooling), row_padding(f), columns[f.name].start)
+        for f in features
     ]
     return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))
 

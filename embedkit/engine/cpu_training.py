@@ -21,7 +21,7 @@ from ..plugins.protocols import Example, Optimizer
 from ..tables import formats
 from ..tables.overlap import overlapping_pairs
 from ..tables.table import Table, storage_of
-from .feature import Feature, tables_of
+from .feature import Feature, row_padding, tables_of
 from .layout import OutputLayout
 
 LARGEST_SUM = 1e17  # for the largest gradient, times the largest weight, times the number of a table's ids
@@ -94,7 +94,7 @@ class CpuTraining:
             features = [self._features[key] for key in keys]
             layout = OutputLayout.of(features)
             described = [
-                (f.table.name, PooledFeature(storage_of(f.table).block, str(f.pooling), f.padding_id, columns.start))
+                (f.table.name, PooledFeature(storage_of(f.table).block, str(f.pooling), row_padding(f), columns.start))
                 for f, columns in zip(features, layout.columns.values(), strict=True)
             ]
             self._layouts[keys] = described, layout.width

@@ -262,5 +262,5 @@ def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, objec
         return dict.fromkeys(tables, format)
     for name in format:
         if name not in tables:
-            raise ValueError(f"there is no table {name!r}; the tables are {listing(tables, near=name)}")
+            raise ValueError(f"there is no table {name!r:.80}; the tables are {listing(tables, near=name)}")
     return format

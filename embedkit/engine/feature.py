@@ -3,14 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.errors import blaming
 from ..batch import Batch
 from ..tables.table import Table
 
 LONGEST_SEQUENCE = 16_384
+
+
+class Padding(NamedTuple):
+    bits: int
+    is_text: bool  # text is padding only in a key of text, and an integer only in the other kinds of key
 
 
 def _check_combining(key: str | tuple[str, ...], processors: Sequence[object]) -> None:
@@ -20,7 +26,22 @@ def _check_combining(key: str | tuple[str, ...], processors: Sequence[object]) -
         raise ValueError("it reads a tuple of keys, so its first processor must combine them into one, as Cross does")
     for processor in processors[several:]:
         if getattr(processor, "combines_keys", False):
-            raise ValueError(f"{processor!r} combines keys, so it must come first, and key must be a tuple of them")
+            raise ValueError(
+                f"{shown(processor)} combines keys, so it must come first, and key must be a tuple of them"
+            )
+
+
+def _checked_padding(padding_id: object, processors: Sequence[object]) -> int | str | None:
+    if not isinstance(padding_id, str):
+        return require.padding(padding_id)
+    if not processors:
+        raise TypeError(f"padding_id is the text {shown(padding_id)}, but without a processor its key holds integers")
+    _hash_of(padding_id)  # refuses a lone surrogate
+    return str.__str__(padding_id)
+
+
+def _hash_of(text: str) -> int:
+    return int(Batch.from_lists({"padding_id": [text]}).ids[0])
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -34,7 +55,7 @@ class Feature:
         key: The batch's key that it reads; by default, its own name. With a tuple of keys, the first
             processor combines them into one.
         processors: Functions from `Batch` to `Batch`, which run in order.
-        padding_id: Ids equal to this are left out, before any processor.
+        padding_id: Ids equal to this are left out, before any processor. For a key of text, it is a string.
         length: Of a sequence.
         pad: Whether a short sequence has its zeros at the "end" or the "start".
 
@@ -50,7 +71,7 @@ class Feature:
     pooling: str | None
     key: str | tuple[str, ...]
     processors: tuple[Callable[[Batch], Batch], ...]
-    padding_id: int | None
+    padding_id: int | str | None
     # Pickles from before there were sequences lack these.
     length: int | None = None
     pad: str = "end"
@@ -63,7 +84,7 @@ class Feature:
         pooling: str | None = "sum",
         key: str | Sequence[str] | None = None,
         processors: Iterable[Callable[[Batch], Batch]] = (),
-        padding_id: int | None = None,
+        padding_id: int | str | None = None,
         length: int | None = None,
         pad: str = "end",
     ) -> None:
@@ -72,12 +93,12 @@ class Feature:
             if not isinstance(table, Table):
                 raise TypeError(f"table must be a Table, not {type(table).__name__}; wrap it with Table(name, data)")
             if isinstance(processors, str) or not isinstance(processors, Iterable):
-                raise TypeError(f"processors must be a list, such as [{processors!r}]")
+                raise TypeError(f"processors must be a list, such as [{shown(processors)}]")
             processors = tuple(require.ordered(processors, "processors"))
             for processor in processors:
                 if not callable(processor) or isinstance(processor, type):
                     raise TypeError(
-                        f"{processor!r} is not a processor; pass a function, an instance or make_processor(name)"
+                        f"{shown(processor)} is not a processor; pass a function, an instance or make_processor(name)"
                     )
             key = (
                 name
@@ -97,7 +118,7 @@ class Feature:
                 pooling=None if pooling is None else require.choice(pooling, require.POOLINGS, "pooling"),
                 key=key,
                 processors=processors,
-                padding_id=require.padding(padding_id),
+                padding_id=_checked_padding(padding_id, processors),
                 length=None if length is None else require.whole_number(length, "length", 1, LONGEST_SEQUENCE),
                 pad=require.choice(pad, ("end", "start"), "pad"),
             )
@@ -113,9 +134,21 @@ class Feature:
             f", pad={self.pad!r}" if self.pad != "end" else "",
             f", key={self.key!r}" if self.key != self.name else "",
             f", processors={list(self.processors)}" if self.processors else "",
-            f", padding_id={self.padding_id}" if self.padding_id is not None else "",
+            f", padding_id={self.padding_id!r}" if self.padding_id is not None else "",
         ]
         return f"Feature({self.name!r}, {self.table!r}, pooling={self.pooling!r}{''.join(extras)})"
+
+
+def padding_of(feature: Feature) -> Padding | None:
+    """Its `padding_id` as a batch holds it."""
+    if isinstance(feature.padding_id, str):
+        return Padding(_hash_of(feature.padding_id), is_text=True)
+    return None if feature.padding_id is None else Padding(feature.padding_id, is_text=False)
+
+
+def row_padding(feature: Feature) -> int | None:
+    """The padding that a backend leaves out. Padding of text is gone by then."""
+    return None if isinstance(feature.padding_id, str) else feature.padding_id
 
 
 def changed(feature: Feature, **fields: Any) -> Feature:
@@ -132,5 +165,5 @@ def tables_of(features: Sequence[Feature]) -> dict[str, Table]:
     tables: dict[str, Table] = {}
     for feature in require.by_name(features, Feature, "features", "; use key= to read one key twice").values():
         if tables.setdefault(feature.table.name, feature.table) is not feature.table:
-            raise ValueError(f"feature {feature.name!r} brings a second table named {feature.table.name!r}")
+            raise ValueError(f"feature {shown(feature.name)} brings a second table named {shown(feature.table.name)}")
     return tables

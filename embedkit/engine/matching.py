@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
+from .._checks.brevity import shown
 from .._checks.names import listing
 from ..batch.jagged import Selection
 from .chains import plan_chains
@@ -14,11 +15,13 @@ KEPT_MATCHES = 16  # an engine may serve several kinds of request by turns
 
 def reject_missing_key(features: Sequence[Feature], key: str, present: Collection[str]) -> NoReturn:
     name = next(feature.name for feature in features if key in feature.keys)
-    raise ValueError(f"feature {name!r} reads key {key!r}, which the batch lacks; it has {listing(present, near=key)}")
+    raise ValueError(
+        f"feature {shown(name)} reads key {shown(key)}, which the batch lacks; it has {listing(present, near=key)}"
+    )
 
 
 def reject_key_in_both(key: str) -> NoReturn:
-    raise ValueError(f"the key {key!r} is both in the batch and in shared; leave it out of one")
+    raise ValueError(f"the key {shown(key)} is both in the batch and in shared; leave it out of one")
 
 
 class Matcher:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..batch.kinds import reject_kind
 from ..plugins.protocols import label
+from .feature import padding_of
 
 cnp.import_array()
 
@@ -64,6 +65,7 @@ cdef struct Counted:  # what counting needs to know of one feature
     int64_t place  # in the model's counts
     int64_t padded
     int64_t padding_id
+    int64_t pads_text
 
 
 cdef class Preparer:
@@ -89,7 +91,8 @@ cdef class Preparer:
         self.features, self.counts, self.match_keys, self.read = features, counts, match_keys, read
         self.prepared_type, self.unwrap = prepared_type, unwrap
         self.counted = np.array(
-            [(place, f.padding_id is not None, f.padding_id or 0) for place, f in zip(places, features)], np.int64
+            [(place, f.padding_id is not None, *(padding_of(f) or (0, 0))) for place, f in zip(places, features)],
+            np.int64,
         )
 
     cdef Match match_for(self, tuple keys, tuple shared_keys):
@@ -148,7 +151,7 @@ cdef class Preparer:
         cdef Bags bags
         cdef int64_t i, count = 0
         source.bags(key, &bags)
-        if not feature.padded or bags.kind == TEXT:
+        if not feature.padded or (bags.kind == TEXT) != feature.pads_text:
             return bags.end - bags.begin
         cdef int64_t padding = padding_bits(feature.padding_id, bags.kind)
         for i in range(bags.begin, bags.end):

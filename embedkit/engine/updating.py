@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import coerce, faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.runtime.arrays import aligned_empty
@@ -19,7 +20,7 @@ from ..processors.known_ids import RawIds, Texts, bits_of, count_of, first_repea
 from ..tables import formats
 from ..tables.table import Table, with_rows
 from .chains import run_checked
-from .feature import Feature, changed
+from .feature import Feature, changed, padding_of
 from .model import Model
 
 
@@ -32,10 +33,15 @@ class Update(NamedTuple):
 def _one_in_each_bag(feature: Feature, ids: RawIds) -> Batch:
     refuse_repeats(ids)
     bits, offsets = bits_of(ids), np.arange(count_of(ids) + 1)
+    padding = padding_of(feature)
+    if (
+        padding
+        and padding.is_text == isinstance(ids, Texts)
+        and (place := coerce.first_true(bits == padding.bits)) is not None
+    ):
+        raise ValueError(f"ids[{place}] is {shown(item_of(ids, place))}, which is padding")
     if isinstance(ids, Texts):
         return builders.with_kinds(Batch([feature.name], bits, offsets), bytes([Kind.TEXT]))
-    if (place := coerce.first_true(bits == feature.padding_id)) is not None:
-        raise ValueError(f"ids[{place}] is {ids[place]}, which is padding")
     return Batch([feature.name], ids, offsets)
 
 
@@ -54,8 +60,8 @@ def _after(processors: Sequence[Processor], batch: Batch) -> Batch:
     for processor in processors:
         # An unknown id must not be taken for the one that stands in for it.
         if members.is_vocabulary(processor) and (place := coerce.first_true(~_known(processor, batch))) is not None:
-            shown = f"ids[{place}]" if "text" in batch.kinds.values() else f"id {batch.ids[place]}"
-            raise IndexError(f"{shown} is not in the map of {label(processor)}, which cannot take new ids here")
+            which = f"ids[{place}]" if "text" in batch.kinds.values() else f"id {batch.ids[place]}"
+            raise IndexError(f"{which} is not in the map of {label(processor)}, which cannot take new ids here")
         batch = run_checked(processor, batch)
         if (place := coerce.first_true(batch.lengths != 1)) is not None:
             raise ValueError(f"{label(processor)} gives ids[{place}] {batch.lengths[place]} rows, not one")

@@ -15,7 +15,7 @@ from .._checks.names import listing
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
-from ..engine.feature import Feature, tables_of
+from ..engine.feature import Feature, row_padding, tables_of
 from ..tables.formats import FORMATS
 from ..tables.table import Table, TableSpec
 from . import routing
@@ -128,7 +128,7 @@ class _ShardedLookup:
         turn, skipped, pending = next(self.calls), 0, []
         for key, feature, band, pooling, in_result in self.feature_bands:
             if not band.routed_before:
-                parts, counts, bad = routing.route(batch, key, band.starts, feature.table.rows, feature.padding_id)
+                parts, counts, bad = routing.route(batch, key, band.starts, feature.table.rows, row_padding(feature))
                 if bad and self.bad_ids == "raise":
                     check_batch(self.features, batch)
                     faults.reject_changed()

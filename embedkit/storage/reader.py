@@ -14,7 +14,7 @@ from ..tables import formats
 from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
 from .container import DTYPES, Container, Tensor, dtype_code, parse_json
 
-VERSION = 2
+VERSION = 3
 ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a processor with an index is treated like a table
 VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY = "embedkit_version", "embedkit_manifest", "embedkit_manifest_crc32"
 
@@ -26,7 +26,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "table": str,
         "key": str | list,
         "pooling": str | None,
-        "padding_id": int | None,
+        "padding_id": int | str | None,
         "processors": list,
         "length": int | None,
         "pad": str,

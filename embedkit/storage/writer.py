@@ -18,7 +18,7 @@ from ..plugins.registry import registry
 from ..tables import formats
 from ..tables.table import Table, TableSpec, TrainingHints, storage_of
 from .container import build_header, dtype_code
-from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, checked_metadata, checksum
+from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION_KEY, checked_metadata, checksum
 
 # Called with each chunk of a table, as it was and as it is written.
 Observer = Callable[[Table, Table], None]
@@ -116,6 +116,12 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]
     return {"features": described, "processors": processors, "indexed_processors": indexed}
 
 
+def _format_version(features: Sequence[Feature]) -> int:
+    """The oldest format that holds the model, so that older releases can read whatever uses nothing new."""
+    of_processors = (getattr(processor, "__model_format__", 2) for f in features for processor in f.processors)
+    return max([3 if any(isinstance(f.padding_id, str) for f in features) else 2, *of_processors])
+
+
 def write_model(
     path: StrPath,
     features: Sequence[Feature],
@@ -153,7 +159,11 @@ def write_model(
 
     def header() -> bytes:
         text = json.dumps(manifest, separators=(",", ":"))
-        strings = {VERSION_KEY: str(VERSION), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
+        strings = {
+            VERSION_KEY: str(_format_version(features)),
+            MANIFEST_KEY: text,
+            CHECKSUM_KEY: checksum([text.encode()]),
+        }
         return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
 
     with replacing(path) as file:

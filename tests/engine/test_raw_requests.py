@@ -280,3 +280,26 @@ def test_stats_leave_padding_out_and_count_unknown_ids_that_get_a_row():
     engine = ek.Engine([ek.Feature("k", TABLE, padding_id=0), mapped])
     engine.lookup({"k": [[0, 1, 3], [0, 4]]})
     assert engine.stats() == {"k": {"ids": 3, "unknown": 0}, "mapped": {"ids": 3, "unknown": 2}}
+
+
+@pytest.mark.parametrize("padding", ["<pad>", ""])
+def test_text_can_be_padding(padding, tmp_path):
+    table, words = ek.Table("t", T[:, :1]), Remap(["a", "b"], unknown=4)
+    features = [
+        ek.Feature("mean", table, key="k", pooling="mean", padding_id=padding, processors=[Truncate(2), words]),
+        ek.Feature("hashed", table, key="k", padding_id=0, processors=[Hash(1)]),
+        ek.Feature("crossed", table, key=("k", "n"), padding_id=padding, processors=[Cross(1)]),
+    ]
+    ek.save(ek.Engine(features), tmp_path / "m")
+    engine = ek.load(tmp_path / "m")
+    request = {"k": [[padding, "a", "b"], [padding]], "n": [0, 0]}
+    assert engine.lookup(request).tolist() == [[1.5, 3, 2], [0, 1, 0]]
+    assert engine.stats()["mean"] == {"ids": 2, "unknown": 0}
+    with pytest.raises(ValueError, match="which is padding"):
+        engine.updated("mean", [padding], [[1]])
+
+
+@pytest.mark.parametrize("processors", [[], [Remap([1])]])
+def test_text_padding_needs_a_key_of_text(processors):
+    with pytest.raises((TypeError, ValueError), match="feature 'k': padding_id is"):
+        ek.Engine([ek.Feature("k", ek.Table("t", T), padding_id="0", processors=processors)])

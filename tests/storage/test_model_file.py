@@ -144,7 +144,7 @@ def manifest(change):
         (lambda raw: raw.replace(b"max", b"sum"), "manifest does not match its checksum"),
         (lambda raw: raw.replace(np.float32(0.4375).tobytes(), bytes(4)), "'processors.2.weights' does not match"),
         (header(lambda h: h.pop("__metadata__")), "not an embedkit model"),
-        (header(lambda h: h["__metadata__"].update(embedkit_version="3")), "version '3'.*upgrade"),
+        (header(lambda h: h["__metadata__"].update(embedkit_version="4")), "version '4'.*upgrade"),
         (header(lambda h: h["tables.int8"].update(shape=[4, 12])), "disagrees with its 36 bytes"),
         (header(lambda h: h["tables.int8"].update(shape=[12, 3])), "but the manifest says"),
         (header(lambda h: h["tables.float16"].update(dtype="BF16")), "but the manifest says"),
