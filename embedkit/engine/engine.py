@@ -122,6 +122,37 @@ class Engine:
         if not isinstance(name, str) or name not in self._view.layout.columns:
             raise ValueError(f"there is no feature {name!r:.80}; there are {listing(self._view.names, near=name)}")
 
+    def top_k(
+        self, feature: str, queries: ArrayLike, k: int, *, metric: str = "dot", exclude: Any = None, allow: Any = None
+    ) -> tuple[Any, Array]:
+        """The `k` ids that score highest against each query, by an exact search of a feature's table.
+
+        It never returns a padding row, a row that stands in for unknown ids, or a row that has no id.
+
+        Args:
+            feature: The name of a feature. One without processors gives rows.
+            queries: As for `ek.top_k`. So are `k` and `metric`.
+            exclude: A bag of raw ids for each query: lists, sets, a column, a one-key `Batch`, or the ids of an earlier
+                result. One 1-D query may have a flat list. Unknown ids are ignored.
+            allow: One list of raw ids for all queries. Only these may be returned.
+
+        Returns:
+            The raw ids as a masked array, in which the places left over are masked, and their float32 scores. Both
+            have the shape (queries, k), or (k,) for a 1-D query.
+
+        Raises:
+            TypeError: A filter holds another kind of id than the feature takes.
+            ValueError: The feature's ids cannot be recovered, as behind `Hash`, or `ek.top_k` refuses an argument.
+
+        Example:
+            >>> titles = ek.processors.Remap(["Heat", "Alien", "Up"])
+            >>> engine = ek.Engine([ek.Feature("film", ek.Table("films", [[3.0], [1.0], [2.0]]), processors=[titles])])
+            >>> engine.top_k("film", [[1.0]], 3, exclude=[["Heat"]])[0].tolist()
+            [['Up', 'Alien', None]]
+        """
+        self._require_feature(feature)
+        return self._view.recommender(feature).top_k(queries, k, metric, exclude, allow)
+
     def read(self, columns: Frame, weights: Mapping[str, str] | None = None) -> Batch:
         """The batch that `lookup` would make of raw columns, with weights if you name their columns.
 

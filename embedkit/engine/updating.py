@@ -14,7 +14,7 @@ from ..batch import Batch, builders
 from ..batch.jagged import kind_codes
 from ..batch.kinds import Kind, reject_kind
 from ..plugins import members
-from ..plugins.members import member
+from ..plugins.members import known_ids, member
 from ..plugins.protocols import Processor, label
 from ..processors.known_ids import RawIds, Texts, bits_of, count_of, first_repeat, item_of, raw_ids, refuse_repeats
 from ..tables import formats
@@ -45,21 +45,11 @@ def _one_in_each_bag(feature: Feature, ids: RawIds) -> Batch:
     return Batch([feature.name], ids, offsets)
 
 
-def _known(vocabulary: Processor, batch: Batch) -> Array:
-    if member(vocabulary, "known_mask") is None:
-        raise ValueError(f"{label(vocabulary)} has its own __call__, so it is not known which ids it lacks")
-    with blaming(f"processor {label(vocabulary)}"):
-        kinds = members.stated_kinds(vocabulary) or members.KINDS
-        if len(batch.ids) and member(vocabulary, "table_rows") != 0 and batch.kinds[batch.keys[0]] not in kinds:
-            reject_kind(batch.keys[0], (kind_codes(batch) or b"\0")[0], label(vocabulary))
-        return members.known_mask(vocabulary, batch)
-
-
 def _after(processors: Sequence[Processor], batch: Batch) -> Batch:
     """Run the processors on bags of one id, each of which must stay one id."""
     for processor in processors:
         # An unknown id must not be taken for the one that stands in for it.
-        if members.is_vocabulary(processor) and (place := coerce.first_true(~_known(processor, batch))) is not None:
+        if members.is_vocabulary(processor) and (place := coerce.first_true(~known_ids(processor, batch))) is not None:
             which = f"ids[{place}]" if "text" in batch.kinds.values() else f"id {batch.ids[place]}"
             raise IndexError(f"{which} is not in the map of {label(processor)}, which cannot take new ids here")
         batch = run_checked(processor, batch)
@@ -95,9 +85,9 @@ def _rows_for(batch: Batch, target: Feature, own: Processor, relatives: Sequence
         if (place := _growing_place(feature)) is not None and all(one is not own for one in feature.processors):
             others[id(feature.processors[place])] = feature.processors[place]
             first_free = max(first_free, feature.table.rows)
-    new = ~_known(own, batch)
+    new = ~known_ids(own, batch)
     for vocabulary in [own, *others.values()]:
-        found = np.flatnonzero((~new if vocabulary is own else _known(vocabulary, batch)) & (rows < 0))
+        found = np.flatnonzero((~new if vocabulary is own else known_ids(vocabulary, batch)) & (rows < 0))
         rows[found] = _after([vocabulary], batch.take(found)).ids
     if new.any() and (needed := member(own, "table_rows") or 0) > target.table.rows:
         raise ValueError(f"{own!r:.200} already gives row {needed - 1}, past the table's end, where new ids would go")
@@ -130,7 +120,7 @@ def _with_ids(vocabulary: Any, batch: Batch, ids: RawIds, rows: Array) -> Proces
         if not callable(grown) or not members.is_vocabulary(grown) or grown is vocabulary:
             raise TypeError(f"with_ids must return a new processor like itself, not {grown!r:.80}")
         result = run_checked(grown, batch)
-        if not (np.array_equal(result.ids, rows) and (result.lengths == 1).all() and _known(grown, batch).all()):
+        if not (np.array_equal(result.ids, rows) and (result.lengths == 1).all() and known_ids(grown, batch).all()):
             raise ValueError("with_ids returned a processor that does not give the ids their rows")
     return grown
 

@@ -15,6 +15,8 @@ from .learning import Reweighter
 from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
 from .reading import Reader
+from .._checks.errors import blaming
+from .recommending import Recommender
 from .request import Counts, Preparer, Runner
 
 
@@ -71,6 +73,7 @@ class View:
             tuple(loan for table in tables.values() if (loan := storage_of(table).loan)),
         )
         self.features, self.tables, self.reader = features, tables, reader
+        self._recommenders: dict[str, Recommender] = {}
         self._reweighter, self._accept = reweighter, accept
 
     def rebind(self, features: Sequence[Feature]) -> None:
@@ -78,6 +81,13 @@ class View:
         retired = self.runner
         self._bind(tuple(features))
         retired.successor = self.runner
+
+    def recommender(self, name: str) -> Recommender:
+        if (recommender := self._recommenders.get(name)) is None:
+            with blaming(f"feature {name!r}"):
+                feature = self.features[self.names.index(name)]
+                recommender = self._recommenders[name] = Recommender(feature, self._context.threads)
+        return recommender
 
     def prepare(self, batch: object, shared: object, *, counted: bool = True, owning: bool = True) -> PreparedBatch:
         """`counted` adds the request to the model's counts. Without `owning`, the result may view the caller's ids."""

@@ -12,14 +12,17 @@ import numpy as np
 from .._checks import require
 from .._checks.coerce import Array
 from ..batch import Batch
-from .protocols import Processor
+from .._checks.errors import blaming
+from ..batch.jagged import kind_codes
+from ..batch.kinds import reject_kind
+from .protocols import Processor, label
 
 if TYPE_CHECKING:
     from ..engine.feature import Feature
 
 KINDS = ("id", "text", "number")
 FLAGS = ("pure", "keeps_ids", "keeps_small_ids")
-METHODS = ("ids_of", "index_arrays", "known_mask", "with_ids")
+METHODS = ("ids_of", "index_arrays", "known_mask", "row_mask", "with_ids")
 
 
 def _owner(cls: type, name: str) -> type | None:
@@ -80,6 +83,17 @@ def known_mask(processor: Any, batch: Batch) -> Array:
             f"known_mask must return {len(batch.ids)} booleans, one for each id, not {mask.dtype} of shape {mask.shape}"
         )
     return mask.astype(bool, copy=False)
+
+
+def known_ids(vocabulary: Any, batch: Batch) -> Array:
+    """`known_mask` outside a chain, for a batch of one key. It refuses the wrong kind, unless there are no ids yet."""
+    if member(vocabulary, "known_mask") is None:
+        raise ValueError(f"{label(vocabulary)} has its own __call__, so it is not known which ids it lacks")
+    with blaming(f"processor {label(vocabulary)}"):
+        kinds = stated_kinds(vocabulary) or KINDS
+        if len(batch.ids) and member(vocabulary, "table_rows") != 0 and batch.kinds[batch.keys[0]] not in kinds:
+            reject_kind(batch.keys[0], (kind_codes(batch) or b"\0")[0], label(vocabulary))
+        return known_mask(vocabulary, batch)
 
 
 def check_members(processor: object) -> None:

@@ -103,6 +103,13 @@ def _ids_of(run: Runner, processor: Any, batch: Batch) -> None:
         raise ValueError(f"for the rows {rows!r:.200} it gave ids that the processor maps to {again!r:.200}")
 
 
+def _row_mask(run: Runner, processor: Any, batch: Batch) -> None:
+    mask = np.asarray(processor.row_mask())
+    if mask.dtype != bool or mask.ndim != 1:
+        raise ValueError(f"it must return 1-D booleans, not {mask.dtype} of shape {mask.shape}")
+    processor.ids_of(np.flatnonzero(mask)[:1000])
+
+
 def _with_ids(run: Runner, processor: Any, batch: Batch) -> None:
     before, is_text = bags_of(run(processor, batch)), batch.kinds[batch.keys[0]] == "text"
     ids: Any = ["a new id", "another new id"] if is_text else np.array([2**31 - 7, 2**31 - 9])
@@ -143,6 +150,7 @@ _CHECKS = {
     "keeps_small_ids": _keeps_small_ids,
     "known_mask": _known_mask,
     "ids_of": _ids_of,
+    "row_mask": _row_mask,
     "with_ids": _with_ids,
     "index_arrays": _index_arrays,
 }

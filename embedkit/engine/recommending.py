@@ -1,0 +1,147 @@
+"""`Engine.top_k`: search in a feature's table, with raw ids going in and coming out."""
+
+from collections.abc import Callable, Collection, Set
+from typing import Any
+
+import numpy as np
+
+from .._checks import coerce
+from .._checks.coerce import Array
+from .._checks.errors import blaming
+from .._native.runtime.forks import cached_property
+from ..batch import Batch
+from ..batch.jagged import kind_codes, renamed
+from ..batch.kinds import reject_kind
+from ..plugins import members
+from ..plugins.members import member
+from ..plugins.protocols import label
+from ..search import top_k
+from .chains import place_of, run_checked
+from .feature import Feature
+from .preparation import PreparedBatch
+
+
+def _rows_with_ids(ids_of: Callable[[Array], object], count: int) -> Array:
+    """For a processor without `row_mask`: `ids_of` raises IndexError for a range with such a row, so halve those."""
+    mask, ranges = np.zeros(count, bool), [(0, count)]
+    while ranges:
+        start, stop = ranges.pop()
+        try:
+            ids_of(np.arange(start, stop))
+            mask[start:stop] = True
+        except IndexError:
+            if stop - start > 1:
+                ranges += [(start, (start + stop) // 2), ((start + stop) // 2, stop)]
+    return mask
+
+
+def _as_bag(bag: Any) -> Any:
+    """A set, or a row of an earlier result, as a list."""
+    return list(bag) if isinstance(bag, Set) else bag.compressed().tolist() if hasattr(bag, "compressed") else bag
+
+
+def _is_one_id(value: object) -> bool:
+    return isinstance(value, str | bytes) or not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0
+
+
+def _bags(value: Any, what: str, one_bag: bool) -> Batch:
+    """A batch with one key. With `one_bag`, the ids may also come as a flat list."""
+    if isinstance(value, PreparedBatch):
+        raise TypeError(f"{what} is a prepared batch, which holds rows; pass the raw ids")
+    if isinstance(value, Batch):
+        if len(value.keys) != 1:
+            raise ValueError(f"{what} must be a batch with one key, not {len(value.keys)}; pass batch[key]")
+        return renamed(value, (what,), [0])
+    if isinstance(value, str | bytes) or (isinstance(value, Set) and value and not one_bag):
+        raise TypeError(f"{what} must be a list of ids{'' if one_bag else ' for each query'}, not one {type(value).__name__}")
+    if isinstance(value, Set) or (hasattr(value, "compressed") and value.ndim == 1 and one_bag):
+        value = _as_bag(value)
+    if isinstance(value, list | tuple) or hasattr(value, "compressed"):
+        value = [None if bag is np.ma.masked else _as_bag(bag) for bag in value]
+    batch = Batch.from_lists({what: value})
+    if one_bag and (batch.size != 1 or _is_one_id(next(iter(value)))) and (batch.lengths <= 1).all():
+        return batch.replace(offsets=[0, len(batch.ids)])
+    return batch
+
+
+class Recommender:
+    def __init__(self, feature: Feature, threads: int | None) -> None:
+        self._feature, self._threads = feature, threads
+        self._vocabularies: list[Any] = []  # the processors that turn ids into others, in order
+        if isinstance(feature.key, tuple):
+            raise ValueError(f"it reads several keys; search table {feature.table.name!r} through a feature that reads one")
+        for processor in feature.processors:
+            if member(processor, "ids_of"):
+                self._vocabularies.append(processor)
+            elif not (member(processor, "keeps_ids") or members.parameters_of(processor)):
+                raise ValueError(
+                    f"its ids cannot be recovered from its rows, because {label(processor)} has no ids_of; "
+                    "use a Remap, or search the rows with ek.top_k"
+                )
+
+    def _ids_of(self, rows: Array) -> Array:
+        for vocabulary in reversed(self._vocabularies):
+            ids = vocabulary.ids_of(rows)
+            ids = np.array(ids, object) if isinstance(ids, list) and ids and isinstance(ids[0], str | bytes) else np.asarray(ids)
+            if ids.shape != rows.shape:
+                place = place_of(vocabulary, [self._feature.name])
+                raise ValueError(f"{place}: ids_of returned the shape {ids.shape} for rows of shape {rows.shape}")
+            rows = ids
+        return rows
+
+    def _rows_of(self, bags: Batch) -> Batch:
+        """The rows of these raw ids, without those that have none."""
+        for vocabulary in self._vocabularies:
+            if members.is_vocabulary(vocabulary):
+                bags = bags.keep(members.known_ids(vocabulary, bags))
+            bags = run_checked(vocabulary, bags)
+        if len(bags.ids) and bags.kinds[bags.keys[0]] != "id":
+            reject_kind(bags.keys[0], (kind_codes(bags) or b"\0")[0], f"table {self._feature.table.name!r}")
+        inside = (bags.ids >= 0) & (bags.ids < self._feature.table.rows)
+        return bags if inside.all() else bags.keep(inside)
+
+    @cached_property
+    def _probed_rows(self) -> Array:
+        stated = member(self._vocabularies[-1], "table_rows")
+        return _rows_with_ids(self._ids_of, min(self._feature.table.rows, self._feature.table.rows if stated is None else stated))
+
+    def _candidates(self, allow: Any) -> Array | None:
+        """Which rows may be returned, or None for all."""
+        feature, mask = self._feature, None
+        if len(self._vocabularies) == 1 and (row_mask := member(self._vocabularies[0], "row_mask")):
+            mask = np.asarray(row_mask())
+            if mask.dtype != bool or mask.ndim != 1:
+                raise ValueError(f"{place_of(self._vocabularies[0], [feature.name])}: row_mask must return 1-D booleans")
+        elif self._vocabularies:
+            mask = self._probed_rows
+        if allow is None and feature.padding_id is None and (mask is None or (len(mask) == feature.table.rows)):
+            return None if mask is None or mask.all() else mask
+        candidates = np.full(feature.table.rows, mask is None)
+        if mask is not None:
+            candidates[: len(mask)] = mask[: len(candidates)]
+        if allow is not None:
+            if getattr(allow, "dtype", None) == np.dtype(bool):
+                raise TypeError("allow must be a list of raw ids, not booleans; ek.top_k takes one for each row")
+            bags, allowed = _bags(allow, "allow", one_bag=True), np.zeros(len(candidates), bool)
+            if bags.size != 1:
+                raise ValueError(f"allow must be one list of ids for all queries, not {bags.size} lists")
+            allowed[self._rows_of(bags).ids] = True
+            candidates &= allowed
+        if feature.padding_id is not None:
+            padding = Batch.from_lists({"padding_id": [feature.padding_id]})
+            if not self._vocabularies or padding.kinds["padding_id"] in (members.kinds_taken(feature.processors) or ["id", "text"]):
+                candidates[self._rows_of(padding).ids] = False
+        return candidates
+
+    def top_k(self, queries: Any, k: int, metric: str, exclude: Any, allow: Any) -> tuple[Any, Array]:
+        queries = coerce.array(queries, "queries")
+        if exclude is not None:
+            exclude = self._rows_of(_bags(exclude, "exclude", one_bag=queries.ndim == 1))
+        options: dict[str, Any] = {"metric": metric, "exclude": exclude, "allow": self._candidates(allow)}
+        rows, scores = top_k(self._feature.table, queries, k, **options, threads=self._threads)
+        found = rows >= 0
+        with blaming(f"feature {self._feature.name!r}"):
+            some = self._ids_of(rows[found])
+        ids = np.zeros(rows.shape, some.dtype) if some.dtype != object else np.full(rows.shape, None)
+        ids[found] = some
+        return np.ma.MaskedArray(ids, ~found), scores

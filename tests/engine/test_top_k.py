@@ -1,0 +1,127 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from example_plugins import SortedIds
+from reference import T
+
+import embedkit as ek
+from embedkit.processors import Cross, Hash, Modulo, PositionWeighted, Remap, Truncate
+
+TABLE, ONE, TWO = ek.Table("t", T[:, :1]), [1.0], [[1.0], [-1.0]]  # row r scores r + 1 against the query 1
+TITLES = Remap(list("abcde"))
+
+
+def engine_with(*processors, **options):
+    return ek.Engine([ek.Feature("f", TABLE, processors=processors, **options)])
+
+
+def best(engine, queries=ONE, **filters):
+    return engine.top_k("f", queries, 3, **filters)[0].tolist()
+
+
+class OnlyIdsOf:
+    """It has the least that a plugin needs. Ids from 100 have rows 0 to 3, and all others get row 4."""
+
+    def __call__(self, batch):
+        return batch.replace(ids=np.where((batch.ids >= 100) & (batch.ids < 104), batch.ids - 100, 4))
+
+    def ids_of(self, rows):
+        if (rows > 3).any():
+            raise IndexError("that row has no id")
+        return rows + 100
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        (engine_with(), [4, 3, 2]),
+        (engine_with(padding_id=3), [4, 2, 1]),
+        (engine_with(padding_id=-1), [4, 3, 2]),
+        (engine_with(Truncate(0), TITLES, PositionWeighted([1]), pooling=None, length=1), ["e", "d", "c"]),
+        (engine_with(TITLES, padding_id="d"), ["e", "c", "b"]),
+        (engine_with(TITLES, padding_id=4), ["e", "d", "c"]),
+        (engine_with(Remap(["a", "b"], unknown=4)), ["b", "a", None]),
+        (engine_with(Remap(["a", "b", "<unknown>"], unknown=2)), ["b", "a", None]),
+        (engine_with(Remap([2**64 - 1, 7, 9], [3, 0, 0])), [2**64 - 1, 7, None]),
+        (engine_with(Remap([-1, 5], unknown="raise"), padding_id=0), [5, -1, None]),
+        (engine_with(Remap(["x", "y"], [70, 80]), Remap([80, 60, 70])), ["x", "y", None]),
+        (engine_with(Remap([])), [None] * 3),
+        (engine_with(SortedIds([30, 10], np.array([1, 3]))), [10, 30, None]),
+        (engine_with(OnlyIdsOf()), [103, 102, 101]),
+    ],
+)
+def test_only_rows_that_have_an_id_come_back(engine, expected):
+    ids, scores = engine.top_k("f", ONE, 3)
+    assert ids.tolist() == expected and (np.isinf(scores) == ids.mask).all()
+    if expected[0] is not None:
+        stranger = "?" if isinstance(expected[0], str) else 999
+        assert best(engine, exclude=[expected[0], stranger])[:2] == expected[1:]
+        assert best(engine, allow=[stranger, expected[1]]) == [expected[1], None, None]
+
+
+BAGS = [["e", "?"], []]
+
+
+@pytest.mark.parametrize(
+    "exclude",
+    [
+        BAGS,
+        ["e", None],
+        [{"e"}, set()],
+        ek.Batch.from_lists({"seen": BAGS}),
+        pa.array(BAGS),
+        pl.Series(BAGS),
+        pd.Series(BAGS),
+        np.ma.masked_equal(np.array([["e", "-"], ["-", "-"]], object), "-"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_forms_of_exclude(exclude):
+    assert best(engine_with(TITLES), TWO, exclude=exclude) == [["d", "c", "b"], ["a", "b", "c"]]
+
+
+@pytest.mark.parametrize("form", [list, set, np.array, pa.array, pl.Series, pd.Series, lambda ids: [ids]])
+def test_forms_of_one_list(form):
+    assert best(engine_with(TITLES), allow=form(["a", "d"])) == ["d", "a", None]
+    assert best(engine_with(TITLES), exclude=form(["a", "d"])) == ["e", "c", "b"]
+
+
+def test_an_earlier_result_gives_the_next_page():
+    engine = engine_with(Remap([0, 10, 20, 30]))
+    for queries, expected in [(ONE, [0, None, None]), (TWO, [[0, None, None], [30, None, None]])]:
+        assert best(engine, queries, exclude=engine.top_k("f", queries, 3)[0]) == expected
+    assert best(engine, exclude=engine.top_k("f", ONE, 2, allow=[30])[0]) == [20, 10, 0]
+    assert best(engine, allow=[]) == [None] * 3 and best(engine, exclude=[]) == [30, 20, 10]
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+def test_it_has_the_scores_of_the_search_in_rows(rng, metric):
+    table, queries = ek.Table.random("t", 300, 20, std=1, format="int8"), rng.normal(size=(40, 20))
+    engine = ek.Engine([ek.Feature("f", table, processors=[Remap(np.arange(300) * 7)])])
+    (ids, scores), (rows, expected) = engine.top_k("f", queries, 9, metric=metric), ek.top_k(table, queries, 9, metric=metric)
+    assert (ids == rows * 7).all() and scores.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments", "message"),
+    [
+        (engine_with(Hash(5)), {}, "feature 'f': its ids cannot be recovered from its rows, because Hash"),
+        (engine_with(TITLES, Modulo(5)), {}, "because Modulo"),
+        (engine_with(Cross(5), key=("a", "b")), {}, "reads several keys"),
+        (engine_with(TITLES), {"exclude": [[1], [2]]}, "'exclude' holds integers"),
+        (engine_with(), {"allow": ["a"]}, "'allow' holds text"),
+        (engine_with(TITLES), {"exclude": [["a"]]}, "1 bags, but there are 2 queries"),
+        (engine_with(TITLES), {"exclude": "ab"}, "not one str"),
+        (engine_with(TITLES), {"allow": [["a", "b"], ["c"]]}, "one list of ids for all"),
+        (engine_with(TITLES), {"allow": np.ones(5, bool)}, "not booleans"),
+        (engine_with(), {"allow": [True] * 5}, "bool"),
+        (engine_with(), {"exclude": engine_with().prepare({"f": [1, 2]})}, "prepared batch"),
+        (engine_with(), {"queries": [[np.nan]]}, "must be finite"),
+        (engine_with(), {"queries": [[1.0, 2.0]]}, "must have shape"),
+    ],
+)
+def test_bad_searches(engine, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        best(engine, **{"queries": TWO} | arguments)
