@@ -11,9 +11,21 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .._checks.coerce import Array
+from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.forks import cached_property
 
 StrPath = str | os.PathLike[str]
+
+
+class _Descriptor:
+    """A file descriptor that is closed once neither its `OpenFile` nor a mapping of the file needs it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number)
+
+
+_mapped_files: weakref.WeakKeyDictionary[mmap.mmap, _Descriptor] = weakref.WeakKeyDictionary()
 
 
 class OpenFile:
@@ -22,7 +34,7 @@ class OpenFile:
     def __init__(self, path: StrPath) -> None:
         self.path = os.path.abspath(path)
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
-        weakref.finalize(self, os.close, self.descriptor)
+        self._owner = _Descriptor(self.descriptor)
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError("not a regular file")
@@ -31,7 +43,9 @@ class OpenFile:
 
     @cached_property
     def mapped(self) -> Array:
-        return np.frombuffer(mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ), np.uint8)
+        mapping = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
+        _mapped_files[mapping] = self._owner
+        return np.frombuffer(mapping, np.uint8)
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)
@@ -56,6 +70,31 @@ def _reopen(path: str, size: int, signature: bytes) -> OpenFile:
         raise ValueError(f"{path} is no longer the file that the engine was loaded from; load it again")
     file.signature = signature
     return file
+
+
+def _mapping_under(array: Array) -> mmap.mmap | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, mmap.mmap) else None
+
+
+def private_copy(array: Array) -> Array:
+    """A writable, contiguous copy.
+
+    For a view of `OpenFile.mapped`, it is a copy-on-write mapping: it takes constant time, and private memory only
+    for the pages that are written. The file never changes.
+    """
+    mapping = _mapping_under(array)
+    descriptor = None if mapping is None else _mapped_files.get(mapping)
+    if mapping is None or descriptor is None or not (array.size and array.flags.c_contiguous and array.flags.aligned):
+        copy = aligned_empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+    start = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    pages = mmap.mmap(descriptor.number, lead + array.nbytes, access=mmap.ACCESS_COPY, offset=start - lead)
+    return np.frombuffer(pages, np.uint8, offset=lead).view(array.dtype).reshape(array.shape)
 
 
 def _copy_access(old: os.stat_result, descriptor: int) -> None:

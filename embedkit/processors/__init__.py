@@ -8,9 +8,10 @@ from .bucketize import Bucketize
 from .modulo import Cross, Hash, Modulo
 from .remap import Remap, restore_remap
 from .truncate import Truncate
+from .vocabulary import Vocabulary, restore_vocabulary
 from .weights import PositionWeighted, Unweighted
 
-__all__ = ["Bucketize", "Cross", "Hash", "Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted"]
+__all__ = ["Bucketize", "Cross", "Hash", "Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted", "Vocabulary"]
 
 
 @hookimpl
@@ -20,6 +21,7 @@ def embedkit_processors() -> dict[str, Callable[..., Processor]]:
         "position_weighted": PositionWeighted,
         "modulo": Modulo,
         "remap": restore_remap,
+        "vocabulary": restore_vocabulary,
         "hash": Hash,
         "bucketize": Bucketize,
         "cross": Cross,
