@@ -15,7 +15,7 @@ from ..engine.feature import Feature
 from ..plugins.protocols import Processor
 from ..processors import PositionWeighted, Unweighted
 from ..tables import formats
-from ..tables.table import Table
+from ..tables.table import Table, TrainingHints, described
 from .module_tree import class_name, dotted, embedding_modules, forward_class, refuse_hooks
 from .state_dict import tensor_identity, tensor_values
 
@@ -93,6 +93,20 @@ def _relaid_table(config: Any, rows: Any, row_alignment: int, name: str) -> Tabl
     return Table(name, data, layout.name)
 
 
+def _training_hints(modules: list[Any]) -> TrainingHints:
+    """How PyTorch would train the one weight that these modules share."""
+    # An nn.Embedding reads its padding row, so only fixing the row keeps the gradient out. A bag's feature skips that
+    # id, and then the row must stay free for any other module that trains it.
+    paddings = {module.padding_idx for module in modules}
+    fixed = paddings if len(paddings) == 1 else {m.padding_idx for m in modules if _kind(m) == _NN + "Embedding"}
+    return TrainingHints(
+        fixed_rows=tuple(sorted(map(int, fixed - {None}))),
+        # Not `weight.requires_grad`, which is false under no_grad for a weight that a parametrization computes.
+        frozen=not any(parameter.requires_grad for module in modules for parameter in module.parameters()),
+        scales_by_frequency=any(module.scale_grad_by_freq for module in modules),
+    )
+
+
 class _Importer:
     """Makes the features of one model's embedding modules. `path` is always a module's dotted path."""
 
@@ -101,6 +115,7 @@ class _Importer:
         self.sequences: set[str] = set()
         # The owner is kept, so that no later tensor can get its address and pass for a tied one.
         self.tables: dict[Hashable, tuple[Table, object]] = {}
+        self.readers: dict[Table, list[Any]] = {}  # the float modules that read each table
 
     def table(self, identity: Hashable, owner: object, build: Callable[[], Table]) -> Table:
         if identity not in self.tables:
@@ -111,7 +126,9 @@ class _Importer:
         if module.max_norm is not None:
             raise ValueError(f"table {name!r} has max_norm, which rescales rows as it looks them up")
         weight = module.weight  # which a parametrization computes anew each time
-        return self.table(tensor_identity(weight) if tie else name, weight, partial(_copied_table, weight, name))
+        table = self.table(tensor_identity(weight) if tie else name, weight, partial(_copied_table, weight, name))
+        self.readers.setdefault(table, []).append(module)
+        return table
 
     def collection_tables(self, collection: Any, path: str) -> Iterator[tuple[Any, Table]]:
         """(config, table) in the order of the collection's output."""
@@ -221,7 +238,8 @@ def from_torch(
 
     It finds `nn.Embedding` and `nn.EmbeddingBag`, and TorchRec's `EmbeddingBagCollection` and `EmbeddingCollection`,
     float or quantized. Features are named by their dotted paths, and tied weights become one table. Dense layers,
-    and whatever the model's own `forward` does to the ids, are not imported.
+    and whatever the model's own `forward` does to the ids, are not imported. A `Trainer` leaves padding rows and
+    frozen weights as they are, as PyTorch would.
 
     Args:
         module: A whole model or one embedding module, perhaps inside `torch.compile`, `DataParallel` or
@@ -257,4 +275,6 @@ def from_torch(
             f"cannot import {class_name(type(module))}: it has no nn.Embedding, nn.EmbeddingBag or TorchRec collection"
         )
     importer.check_lengths_were_used([feature.name for feature in features])
+    for table, modules in importer.readers.items():
+        described(table, hints=_training_hints(modules))
     return Engine(features, **engine_options)
