@@ -6,22 +6,28 @@ from ..engine import Engine
 from ..training import Trainer
 
 
-def to_torch(source: Trainer | Engine) -> Any:
-    """A `torch.nn.Module` whose forward pass looks up, and whose backward pass makes the trainer's step.
+def to_torch(source: Trainer | Engine, *, fused: bool = True) -> Any:
+    """A `torch.nn.Module` that looks up and trains. With a scaled loss, as from `GradScaler`, pass `fused=False`.
 
-    `module(batch, shared=None)` takes what `Engine.lookup` takes, or a `KeyedJaggedTensor`, and
-    returns the result without a copy. All the lookups that one backward pass reaches make one step.
-    The module has no parameters for a PyTorch optimizer; its `state_dict` has the tables, what the
-    processors learn and the optimizers' state.
+    A fused module makes the trainer's step inside every `backward()`, before PyTorch can unscale, clip or accumulate
+    gradients. A loss that is scaled by 65,536 then makes an SGD step that is 65,536 times too large.
+
+    `module(batch, shared=None)` takes what `Engine.lookup` takes, or a `KeyedJaggedTensor`, and returns the result
+    without a copy. Its `state_dict` has the tables, what the processors learn and the optimizers' state.
 
     Args:
         source: A trainer, or an engine for a frozen module.
+        fused: If true, the module has no parameters, and all the lookups that a backward pass reaches make one step.
+            If false, `backward()` only accumulates, and `module.optimizer` is a `torch.optim.Optimizer` that makes the
+            step. One parameter then stands for the tables, for `zero_grad`, `clip_grad_norm_` and `GradScaler`.
 
     Returns:
         The module, with the attributes `engine` and `trainer`.
     """
     if not isinstance(source, Trainer | Engine):
         raise TypeError(f"to_torch takes a Trainer or an Engine, not {type(source).__name__}")
+    if not fused and isinstance(source, Engine):
+        raise TypeError("fused=False needs a Trainer; an Engine gives a frozen module, which has no optimizer")
     from .torch_module import EmbeddingModule
 
-    return EmbeddingModule(source)
+    return EmbeddingModule(source, fused)

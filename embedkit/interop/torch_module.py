@@ -1,55 +1,29 @@
 """An engine or a trainer as a PyTorch module. Importing this imports PyTorch."""
 
-import threading
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.optim.swa_utils import AveragedModel
 
-from .._checks import coerce
 from .._checks.coerce import Array
+from .._checks.errors import warn
+from .._checks.names import listing
 from ..batch import Batch
 from ..engine import Engine
 from ..engine.cpu import is_cpu_backend
 from ..engine.engine import model_of
+from ..engine.preparation import PreparedBatch
 from ..training.trainer import Trainer, run_of
+from .torch_backward import Lookup, Recipient
+from .torch_gradient import StandIn, stand_in_for
+from .torch_optimizer import TableOptimizer
+from .torch_state import tensor_of, values_for
 
-
-def _tensor_of(array: Array) -> Any:
-    array = array if array.flags.writeable else array.copy()  # PyTorch has no read-only tensors
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-class _PendingStep(threading.local):
-    """The lookups that a backward pass has reached so far. Each thread has its own.
-
-    Every lookup depends on one leaf, the anchor, and gives it a gradient of 1. Autograd calls the anchor's hook once,
-    after them all, with their count. Any earlier ones are left from a backward pass that failed.
-    """
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.examples = trainer, list[tuple[Batch, Any]]()
-
-    def __call__(self, count: Any) -> None:
-        examples, self.examples = self.examples, []
-        if reached := int(count):
-            run = run_of(self.trainer)
-            run.step([run.observe(batch, grad, None) for batch, grad in examples[-reached:]])
-
-
-class _Lookup(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, anchor: Any, pending: _PendingStep, prepared: Batch) -> Any:
-        context.pending, context.prepared = pending, prepared
-        return torch.from_numpy(pending.trainer.engine.lookup(prepared))
-
-    @staticmethod
-    def backward(context: Any, grad: Any) -> tuple[Any, None, None]:
-        context.pending.examples.append((context.prepared, grad.detach().clone()))
-        return torch.ones((), dtype=torch.float64, device="cpu"), None, None
+_MOST_ERRORS = 3  # that load_state_dict spells out
 
 
 def _as_request(batch: Any) -> Any:
@@ -60,64 +34,158 @@ def _as_request(batch: Any) -> Any:
     return Batch.from_torchrec(batch)
 
 
+def _locals_of_caller(function: Any) -> Mapping[str, Any] | None:
+    """The local variables of `function`, if a call of it has led to this one."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
 class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, source: Trainer | Engine) -> None:
+    """When it is fused, every `backward()` is a step, so a loss that `GradScaler` has scaled makes a step that much
+    too large. Use `to_torch(trainer, fused=False)` with loss scaling, clipping or accumulation.
+    """
+
+    def __init__(self, source: Trainer | Engine, fused: bool = True) -> None:
         super().__init__()
         self.trainer = source if isinstance(source, Trainer) else None
         self.engine = source.engine if isinstance(source, Trainer) else source
-        if self.trainer is not None:
-            # Not a parameter, which optimizers, `to` and DistributedDataParallel would take for theirs.
-            self._anchor = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=True)
-            self._pending = _PendingStep(self.trainer)
-            self._anchor.register_hook(self._pending)
+        self._fused, self._warned_of_ranks = fused, False
+        self._output_device, self._output_dtype = torch.device("cpu"), torch.float32
+        if self.trainer is None or fused:
+            # Not a parameter, which optimizers and DistributedDataParallel would take for theirs.
+            self.stand_in = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        else:
+            self.stand_in = stand_in_for(self.trainer)
+            self.optimizer = TableOptimizer(self.stand_in)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, batch: Any, *, shared: Any = None) -> Any:
+        if torch.jit.is_tracing():
+            raise RuntimeError("a lookup cannot be traced, since its result would become a constant")
         batch, shared = _as_request(batch), _as_request(shared)
-        if self.trainer is None or not torch.is_grad_enabled():
-            return torch.from_numpy(self.engine.lookup(batch, shared=shared))
-        return _Lookup.apply(self._anchor, self._pending, self.engine.prepare(batch, shared=shared))
+        engine = self._engine_for(batch)
+        if self.trainer is not None and self.stand_in.requires_grad and torch.is_grad_enabled():
+            self._warn_of_other_ranks()
+            if isinstance(self.stand_in, StandIn):
+                self.stand_in.note_lookup()
+            prepared = engine.prepare(batch, shared=shared)
+            result = Lookup.apply(self.stand_in, Recipient(run_of(self.trainer), self._fused), engine, prepared)
+        else:
+            result = torch.from_numpy(engine.lookup(batch, shared=shared))
+        return result.to(self._output_device, self._output_dtype)
+
+    def _engine_for(self, batch: Any) -> Engine:
+        """The selection that prepared the batch, or else the whole engine."""
+        if isinstance(batch, PreparedBatch):
+            names = tuple(self.engine.columns)
+            if batch.keys != names and set(batch.keys) <= set(names):
+                return self.engine.select(*batch.keys)
+        return self.engine
+
+    def _warn_of_other_ranks(self) -> None:
+        distributed = torch.distributed
+        if self._warned_of_ranks or not (distributed.is_available() and distributed.is_initialized()):
+            return
+        ranks = distributed.get_world_size()
+        if ranks > 1 and not getattr(model_of(self.engine).backend, "trains_across_ranks", False):
+            warn(
+                f"each of the {ranks} ranks trains its own copy of the tables, and DistributedDataParallel does not "
+                "keep them equal; build the engine with backend=embedkit.distributed.DistributedBackend()"
+            )
+            self._warned_of_ranks = True
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.stand_in.requires_grad_(requires_grad)
+        super().requires_grad_(requires_grad)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """A parent's `requires_grad_` and `AveragedModel` look only for parameters, and the tables are none.
+
+        Their search for parameters calls this method and no other, so this is the one place to notice them.
+        """
+        if (call := _locals_of_caller(torch.nn.Module.requires_grad_)) is not None:
+            self.stand_in.requires_grad_(call["requires_grad"])
+        elif self.trainer is not None and _locals_of_caller(AveragedModel.update_parameters) is not None:
+            warn(
+                "AveragedModel does not average embedkit's tables: its copy keeps the rows that it was made with. "
+                "Give it the newest with load_state_dict, or average only the dense layers"
+            )
+        return super().named_modules(*args, **kwargs)
+
+    @contextmanager
+    def _hiding_stand_in(self) -> Iterator[None]:
+        """`nn.Module` skips a parameter that is None. The stand-in has no value to convert, save or load."""
+        hidden = {name: value for name, value in self._parameters.items() if isinstance(value, StandIn)}
+        self._parameters.update(dict.fromkeys(hidden))
+        try:
+            yield
+        finally:
+            self._parameters.update(hidden)
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
+        """`to`, `half`, `share_memory` and the like all come here. What `fn` does to a sample says which it was."""
+        sample = fn(torch.zeros(1, dtype=self._output_dtype, device=self._output_device))
+        if self.trainer is not None and sample.is_cpu and sample.is_shared():
+            warn("share_memory does not share embedkit's tables: each process that trains them changes its own copy")
+        self._output_device, self._output_dtype = sample.device, sample.dtype
+        with self._hiding_stand_in():
+            super()._apply(fn, recurse)
+        return self
 
     def _arrays(self) -> dict[str, Array]:
-        return (
-            model_of(self.engine).arrays(self.engine.features)
-            if self.trainer is None
-            else run_of(self.trainer).all_arrays()
-        )
+        if self.trainer is None:
+            return model_of(self.engine).arrays(self.engine.features)
+        return run_of(self.trainer).all_arrays()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: _tensor_of(array) for name, array in self._arrays().items()})
+        with self._hiding_stand_in():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor_of(array) for name, array in self._arrays().items()})
 
     def _load_from_state_dict(
         self,
         state_dict: Mapping[str, Any],
         prefix: str,
-        local_metadata: object,
+        local_metadata: Mapping[str, Any],
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Nothing is copied unless everything that is there fits."""
-        arrays, copies, errors = {prefix + name: array for name, array in self._arrays().items()}, {}, []
+        with self._hiding_stand_in():  # this runs the hooks, and loads whatever the user has added to the module
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+        if local_metadata.get("assign_to_params_buffers"):
+            warn("assign=True does not apply to embedkit's tables, which keep their memory and format and get a copy")
+        arrays = {prefix + name: array for name, array in self._arrays().items()}
+        unused = (f"{prefix}training.",) if self.trainer is None else ()  # a frozen module has no optimizer state
+        unexpected_keys[:] = [name for name in unexpected_keys if name not in arrays and not name.startswith(unused)]
         missing_keys += [name for name in arrays if name not in state_dict]
-        for name in [name for name in state_dict if name.startswith(prefix)]:
-            if name not in arrays:
-                if self.trainer is not None or not name.startswith(f"{prefix}training."):
-                    unexpected_keys.append(name)
+        error_msgs += self._overwrite({name: arrays[name] for name in arrays if name in state_dict}, state_dict, prefix)
+
+    def _overwrite(self, arrays: Mapping[str, Array], tensors: Mapping[str, Any], prefix: str) -> list[str]:
+        """Copy the tensors into the arrays of their names, or copy nothing and return what is wrong."""
+        model, copies, errors = model_of(self.engine), {}, {}
+        for name, array in arrays.items():
+            try:
+                values = values_for(array, tensors[name], name)
+            except ValueError as error:
+                errors[name] = str(error)
                 continue
-            array, given = arrays[name], coerce.array(state_dict[name].cpu(), name)
-            if (given.shape, given.dtype) != (array.shape, array.dtype):
-                errors.append(f"{name} is {given.dtype}{list(given.shape)}, not {array.dtype}{list(array.shape)}")
-            elif array.flags.writeable and is_cpu_backend(model_of(self.engine).options.backend):
-                copies[name.removeprefix(prefix)] = given
-            elif not np.array_equal(array, given):
-                errors.append(f"{name} cannot be changed: it is read-only, or another backend has its own copy")
-        error_msgs += errors
+            if array.flags.writeable and is_cpu_backend(model.options.backend):
+                copies[name.removeprefix(prefix)] = values
+            elif not np.array_equal(array, values):
+                errors[name] = f"{name} cannot be changed: it is read-only, or another backend has its own copy"
         if not errors:
-            (model_of(self.engine) if self.trainer is None else run_of(self.trainer)).overwrite(copies)
+            (model if self.trainer is None else run_of(self.trainer)).overwrite(copies)
+        messages = list(errors.values())[:_MOST_ERRORS]
+        if others := list(errors)[_MOST_ERRORS:]:
+            messages.append(f"{listing(others)} cannot be loaded either")
+        return messages
 
     def extra_repr(self) -> str:
         return f"{len(self.engine.features)} features, width={self.engine.width}, {self.trainer or 'frozen'}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EmbeddingModule, (self.trainer or self.engine,)
