@@ -245,6 +245,13 @@ def test_a_state_dict_whose_rows_are_not_its_ids_is_refused(one_rank):
         from_checkpoint({"t.weight": distributed().weight}, config)
 
 
+def test_a_name_that_save_model_dropped_is_refused_without_its_stored_tensor():
+    whole = nn.Embedding(5, 4)
+    save_model(nn.ModuleDict({"all": whole, "t": nn.Embedding.from_pretrained(whole.weight[2:])}), "c.safetensors")
+    with pytest.warns(UserWarning, match="lost its offset"), pytest.raises(ValueError, match="lost its offset"):
+        ek.interop.from_checkpoint("c.safetensors", {"features": {"f": {"table": "t", "pooling": "sum"}}})
+
+
 def test_save_models_ties_are_followed(model):
     save_model(model, "c.safetensors")
     assert_imported(from_checkpoint("c.safetensors", CONFIG), model)
