@@ -4,6 +4,7 @@ PyTorch has no public way to act at the end of a backward pass. The private func
 its own `DistributedDataParallel` and `torch.utils.checkpoint` are built.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -59,7 +60,9 @@ def _current_pass() -> _Pass:
     task = torch._C._current_graph_task_id()  # noqa: SLF001
     if (current := _passes.get(task)) is None:
         current = _passes[task] = _Pass()
-        torch.autograd.Variable._execution_engine.queue_callback(current.finish)  # noqa: SLF001
+        queue = torch.autograd.Variable._execution_engine.queue_callback  # noqa: SLF001
+        # Queuing twice puts it behind the callbacks that are added later, such as a reduction over ranks that may fail.
+        queue(partial(queue, current.finish))
     return current
 
 

@@ -134,6 +134,13 @@ class _Gradient(torch.Tensor):  # type: ignore[misc]
                 return cls.of(targets[0].owner, result)  # a view, such as `grad.data`, must act as the gradient does
         return result
 
+    # A copy is a plain tensor with the norm.
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"<the tables' gradient, of norm {self.owner.accumulated.norm():g}>"
 

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from twins import ROWS, assert_alike, batches, ours, rows_of, theirs, with_gradients, with_top  # noqa: F401
@@ -64,6 +65,14 @@ def test_a_pass_that_fails_after_every_lookup_leaves_nothing(fused, checkpointed
     assert module.trainer.steps == module.trainer.gradient_norm() == 0
     module({"k": [1]}).sum().backward()
     assert finish(module) == [0, 1, 0, 0, 0, 0]
+
+
+def test_a_pass_whose_last_callback_fails_leaves_nothing(fused):
+    module, earlier = ours(fused=fused), torch.ones(1, requires_grad=True) * 1
+    earlier.register_hook(lambda grad: torch.autograd.Variable._execution_engine.queue_callback(lambda: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        (earlier * module({"k": [0]})).sum().backward()
+    assert not any(finish(module))
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
@@ -129,6 +138,7 @@ def test_several_ranks_get_one_warning_unless_the_backend_trains_across_them(fus
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         model = torch.nn.parallel.DistributedDataParallel(with_top(module), init_sync=False)
+        model.register_comm_hook(None, noop_hook)  # the fake group cannot reduce
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(3):

@@ -242,6 +242,14 @@ def test_other_ways_to_the_gradient_say_that_they_do_not_work():
         ek.interop.to_torch(module.engine, fused=False)
 
 
+def test_a_copy_of_the_gradient_is_a_plain_tensor():
+    module = ours(fused=False)
+    (2 * module({"k": [0]})[0, 0]).backward()
+    grad = next(module.parameters()).grad
+    for copied in (grad.clone(), copy.deepcopy(grad), pickle.loads(pickle.dumps(grad))):
+        assert copied.add_(1).tolist() == [3] and grad.tolist() == [2]
+
+
 def test_the_norm_is_measured_only_when_it_is_read_and_only_once(monkeypatch):
     module, calls, norm = ours(fused=False), [], ek.training.run.Run.norm
     monkeypatch.setattr(ek.training.run.Run, "norm", lambda run: calls.append(run) or norm(run))
