@@ -17,6 +17,7 @@ from .._system.text import parse_bytes, show_bytes, show_table
 from ..engine.engine import formats_by_table, model_of
 from ..engine.feature import tables_of
 from ..engine.model import Notes
+from ..engine.versions import VersionCell
 from ..interop.checkpoint import import_checkpoint
 from ..storage.model import load
 from ..storage.writer import write_model
@@ -70,7 +71,7 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
-    notes = Notes()
+    notes, version = Notes(), VersionCell()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
         imported = import_checkpoint(arguments.source, arguments.config, scratch, copy=False)
@@ -78,7 +79,7 @@ def convert(arguments: Namespace) -> Report:
         features = tuple(imported.features)
     else:
         engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
-        features, notes = engine.features, model_of(engine).notes
+        features, notes, version = engine.features, model_of(engine).notes, model_of(engine).version
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)
@@ -89,7 +90,15 @@ def convert(arguments: Namespace) -> Report:
                 errors[source.name].add(source, converted)
             advance(source.nbytes)
 
-        write_model(arguments.output, features, wanted, optimize=arguments.optimize, observe=observe, notes=notes)
+        write_model(
+            arguments.output,
+            features,
+            wanted,
+            optimize=arguments.optimize,
+            observe=observe,
+            notes=notes,
+            version=version,
+        )
     entries: list[dict[str, Any]] = [
         {
             "name": name,

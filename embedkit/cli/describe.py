@@ -1,5 +1,6 @@
 """`embedkit info` and `embedkit inspect`."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 
@@ -7,12 +8,16 @@ from .. import __version__
 from .._checks.errors import blaming
 from .._native.isa import selected as isa
 from .._native.runtime import threads
-from .._system.text import show_bytes, show_table
+from .._system.text import printable, show_bytes, show_table
 from ..engine.layout import OutputLayout
+from ..engine.versions import Version
 from ..interop.checkpoint_files import is_model, open_checkpoint
 from ..interop.state_dict import StateDict
 from ..plugins.registry import registry
 from ..storage.container import Container
+from ..storage.delta_file import Delta, read_delta
+from ..storage.file_kinds import is_safetensors, start_of
+from ..storage.manifest import DELTA_KEY
 from ..storage.reader import ModelFile
 from .common import Report
 
@@ -42,7 +47,7 @@ def info(arguments: Namespace) -> Report:
 
 
 def inspect_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", help="a model, or a checkpoint: safetensors, a folder of shards, .npz or .pt")
+    parser.add_argument("file", help="a model, a delta, or a checkpoint: safetensors, a folder of shards, .npz or .pt")
     parser.add_argument("--verify", action="store_true", help="read the whole model and check its checksums")
 
 
@@ -57,13 +62,49 @@ def _checkpoint_report(state: StateDict) -> Report:
     return Report({"tensors": data}, f"A checkpoint, not an embedkit model.\n\n{table}")
 
 
+def _is_delta(path: str) -> bool:
+    return os.path.isfile(path) and is_safetensors(start_of(path)) and DELTA_KEY in Container(path).metadata
+
+
+def _delta_report(delta: Delta) -> Report:
+    tables = [
+        {"name": spec.name, "rows": spec.rows, "changed": len(rows), "format": spec.format, "bytes": values.nbytes}
+        for spec, rows, values in delta.tables
+    ]
+    vocabularies = [
+        {"features": features, "admitted": int(arrays["occupied"].sum()), "freed": int((~arrays["occupied"]).sum())}
+        for features, _, arrays in delta.vocabularies
+    ]
+    version = str(Version.checked(delta.version))
+    rows = [
+        [t["name"], t["rows"], t["changed"], t["format"], show_bytes(its.values.nbytes)]
+        for t, its in zip(tables, delta.tables, strict=True)
+    ]
+    parts = [
+        f"A delta from version {printable(delta.since):.80} to {version}. Checksums are right.",
+        show_table(["table", "rows", "changed", "format", "size"], rows),
+    ]
+    if vocabularies:
+        counts = [
+            [", ".join(its.features), v["admitted"], v["freed"]]
+            for v, its in zip(vocabularies, delta.vocabularies, strict=True)
+        ]
+        parts.append(show_table(["vocabulary of", "rows with a new id", "rows freed"], counts))
+    if delta.parameters:
+        parts.append(show_table(["learned parameter", "values"], [[n, v.size] for n, v in delta.parameters.items()]))
+    data = {"since": delta.since, "version": version, "tables": tables, "vocabularies": vocabularies}
+    return Report(data | {"parameters": list(delta.parameters)}, "\n\n".join(parts))
+
+
 def _keys(key: str | list[str]) -> str:
     return key if isinstance(key, str) else ", ".join(map(str, key))
 
 
 def inspect(arguments: Namespace) -> Report:
-    """List a model's tables and features, or a checkpoint's tensors."""
+    """List a model's tables and features, a delta's changes, or a checkpoint's tensors."""
     with blaming(arguments.file):
+        if _is_delta(arguments.file):
+            return _delta_report(read_delta(Container(arguments.file)))
         if not arguments.verify and not is_model(arguments.file):
             return _checkpoint_report(open_checkpoint(arguments.file))
         model = ModelFile(Container(arguments.file))
@@ -92,7 +133,8 @@ def inspect(arguments: Namespace) -> Report:
         for f in features
     ]  # fmt: skip
     parts = [
-        f"Format version {model.version}. Checksums {'are right' if arguments.verify else 'were not checked'}.",
+        f"Format version {model.format_version}, model version {model.version}. "
+        f"Checksums {'are right' if arguments.verify else 'were not checked'}.",
         show_table(["table", "rows", "dim", "format", "size"], table_rows),
         show_table(["feature", "columns", "table", "key", "pooling", "padding", "processors"], feature_rows),
     ]
@@ -103,7 +145,13 @@ def inspect(arguments: Namespace) -> Report:
         parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.notes.metadata.items()]))
     total = sum(entry["bytes"] for entry in [*tables, *processors])
     parts.append(f"Tables and processors take {show_bytes(total)}.")
-    data = {"format_version": model.version, "verified": arguments.verify, "tables": tables, "features": features}
+    data = {
+        "format_version": model.format_version,
+        "version": str(model.version),
+        "verified": arguments.verify,
+        "tables": tables,
+        "features": features,
+    }
     return Report(
         data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.notes.metadata}, "\n\n".join(parts)
     )

@@ -139,7 +139,15 @@ class CpuTraining:
         gradients = self._written_out([name for name, count in self._touched.items() if count]).values()
         return math.sqrt(sum(float(np.einsum("ij,ij->", grads, grads, dtype=np.float64)) for _, grads in gradients))
 
-    def stage(self, step: int, seed: int) -> Callable[[], object]:
+    def _stamps_of(self, name: str, stamps: Mapping[str, Array]) -> Array:
+        array = stamps[name]
+        if array.nbytes != 4 * self._tables[name].spec.rows or not array.flags.carray:
+            raise ValueError(f"the stamps of table {name!r} must be a uint32 for each row")
+        return array
+
+    def stage(
+        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
+    ) -> Callable[[], object]:
         backward = self._backward.get()
         if not backward.largest_sum() <= LARGEST_SUM:
             raise ValueError(
@@ -164,5 +172,8 @@ class CpuTraining:
                 optimizing.run_update(optimizer, values, grads, touched, step, rows, largest)
             updates[name] = TableUpdate("assign", (values,), noise=in_python[name])
             stores += [partial(setitem, state[n], rows, array) for n, array in touched.items()]
+        if stamps is not None:
+            arrays = [self._stamps_of(name, stamps[1]) if name in updates else None for name in self._touched]
+            stores.append(partial(backward.stamp, arrays, stamps[0]))
         apply = partial(backward.apply, [updates.get(name) for name in self._touched])
         return partial(run_together, [apply, *stores, backward.release])

@@ -9,13 +9,16 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.names import listing
+from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..plugins.protocols import Backend
 from ..tables.table import Table
+from .applying import apply_delta
 from .feature import Feature, changed
 from .model import Model, Notes, Options
 from .updating import with_update
+from .versions import Version, VersionCell
 
 
 class Engine:
@@ -93,7 +96,7 @@ class Engine:
             >>> engine.prepare({"seen": [["Alien", "Up"]]})["seen"].ids.tolist()
             [1]
         """
-        return self._view.prepare(batch, shared)
+        return self._view.intake.prepare(batch, shared)
 
     def select(self, *names: str) -> "Engine":
         """A view with only these features, in this order. It reads only their keys.
@@ -151,7 +154,7 @@ class Engine:
             [['Up', 'Alien', None]]
         """
         self._require_feature(feature)
-        return self._view.recommender(feature).top_k(queries, k, metric, exclude, allow)
+        return self._model.gate.read(lambda: self._view.recommender(feature).top_k(queries, k, metric, exclude, allow))
 
     def read(self, columns: Frame, weights: Mapping[str, str] | None = None) -> Batch:
         """The batch that `lookup` would make of raw columns, with weights if you name their columns.
@@ -165,7 +168,7 @@ class Engine:
         """
         if isinstance(columns, Batch):
             raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
-        batch, _, skipped_nulls = self._view.reader(columns, None, weights)
+        batch, _, skipped_nulls = self._view.intake.reader(columns, None, weights)
         self._model.counts.skipped += skipped_nulls
         return batch
 
@@ -175,9 +178,14 @@ class Engine:
         Returns:
             `{feature: {"ids": n, "unknown": n}}`: the ids in its key, or its first key, apart from
             padding; and those that a vocabulary, such as a `Remap`, did not know. A shared sample counts once.
+            A feature with a `Vocabulary` also has that one's counts of ids that were `"admitted"`, and of those that
+            were `"evicted"`, expired or forgotten.
         """
         ids, unknown, places = self._model.counts.ids.tolist(), self._model.counts.unknown.tolist(), self._model.places
-        return {name: {"ids": ids[places[name]], "unknown": unknown[places[name]]} for name in self._view.names}
+        stats = {name: {"ids": ids[places[name]], "unknown": unknown[places[name]]} for name in self._view.names}
+        for name, live in self._view.intake.live.items():
+            stats[name] |= {"admitted": live.entries.admitted, "evicted": live.entries.evicted}
+        return stats
 
     def to_arrow(self, pooled: ArrayLike) -> Any:
         """A lookup's result as a `pyarrow.RecordBatch`, with a float32 column `FEATURE_embedding` for each feature."""
@@ -213,6 +221,25 @@ class Engine:
         """What `save` was given for the file that this engine came from."""
         return dict(self._model.notes.metadata)
 
+    @property
+    def version(self) -> str:
+        """An opaque name for the model as it is now. Training changes it, and `save`, `load` and `astype` keep it."""
+        return str(self._model.version.settle())
+
+    def apply(self, path: StrPath) -> bool:
+        """Bring the model up to date from a file that `Trainer.save_delta` wrote, in place, while other threads serve.
+
+        Each `lookup` and `top_k` sees all of the delta or none of it. A mapped file is never written to.
+
+        Returns:
+            Whether anything changed: False for a delta that is already in.
+
+        Raises:
+            ValueError: The delta is damaged, is for another model, or follows one that is missing; or the backend
+                keeps its own copy of the tables. Nothing has changed then.
+        """
+        return apply_delta(self._model, path)
+
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
         """An engine whose tables are copies in other formats.
 
@@ -222,13 +249,15 @@ class Engine:
             optimize: As in `prepack`.
 
         Returns:
-            An engine with the same options and metadata, and its own copy of the processors that can learn.
+            An engine with the same options, metadata and version, and its own copy of each processor that can change.
         """
         with self._model.lock:
             tables = self.tables
             for name, wanted in formats_by_table(format, tables).items():
                 tables[name] = tables[name].astype(wanted, optimize=optimize)
-            return self._of(self._model.derive([changed(f, table=tables[f.table.name]) for f in self.features]))
+            model = self._model.derive([changed(f, table=tables[f.table.name]) for f in self.features])
+            model.version = self._model.version
+        return self._of(model)
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":
         """A new engine in which some rows of one table are replaced or added. This one does not change.
@@ -269,12 +298,14 @@ class Engine:
         model = self._model
         model.changes_when_pickled = model.changes
         state = {"token": model.recipe.token, "shares": dict(model.shares), **model.notes._asdict()}
+        state["version"] = model.version.settle().ends
         return partial(Engine, **model.options._asdict()), (model.features,), state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         model = self._model
         model.notes = Notes(state["metadata"], state.get("vocabulary_kin", {}))
         model.recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
+        model.version = VersionCell(Version(state["version"]) if "version" in state else None)
         for table, share in state.get("shares", {}).items():
             model.join(table, share)
 

@@ -15,7 +15,8 @@ from ..batch.jagged import with_keys_from
 from ..plugins.members import can_learn
 from .chains import place_of, run_checked, sequence_stage
 from .feature import Feature, changed
-from .preparation import LearnerInputs, Preparation, PreparedBatch
+from .live import entries_of
+from .preparation import LearnerInputs, PreparedBatch
 
 # This is replaced whenever any model's parameters change, since a user may put one processor in several engines.
 _latest_change = object()
@@ -26,13 +27,14 @@ def note_changed_parameters() -> None:
     _latest_change = object()
 
 
-def with_own_learners(features: Sequence[Feature]) -> list[Feature]:
-    """With a copy of each processor that can learn, so that training one engine does not change another."""
+def with_own_state(features: Sequence[Feature]) -> list[Feature]:
+    """With a copy of each processor that training can change, so that training one engine does not change another."""
     copies: dict[int, Any] = {}
-    return [
-        changed(feature, processors=tuple(deepcopy(p, copies) if can_learn(p) else p for p in feature.processors))
-        for feature in features
-    ]
+
+    def own(processor: Any) -> Any:
+        return deepcopy(processor, copies) if can_learn(processor) or entries_of(processor) is not None else processor
+
+    return [changed(feature, processors=tuple(map(own, feature.processors))) for feature in features]
 
 
 def first_learner(feature: Feature) -> int:
@@ -87,6 +89,7 @@ class Reweighter:
                 batch = run_checked(feature.processors[place], batch, combined_key)
             results.append(batch if feature.pooling else sequence_stage([feature], self._skip_bad_ids).run(batch))
         # The copy is kept, so that a step sees the very weights that the lookup before it saw.
-        copy = Preparation(prepared.preparation.recipe, inputs, moment).mark(with_keys_from(prepared.plain, results))
+        preparation = prepared.preparation._replace(learner_inputs=inputs, moment=moment)
+        copy = preparation.mark(with_keys_from(prepared.plain, results))
         prepared.reweighted = copy
         return copy

@@ -1,9 +1,10 @@
-"""The one owner of a model's changing state: its rows, its vocabularies and its learned parameters.
+"""The one owner of a model's changing state: its rows, its vocabularies, its learned parameters and its version.
 
 `Engine`, `Trainer`, storage and interop all go through a `Model`:
 
-    to read many rows at one moment      with model.lock: ...
-    to change rows or parameters         with model.changing(tables): ...; model.commit(actions)
+    to read it between two changes       with model.lock: ...
+    to read it without waiting           model.gate.read(function), which sees whole deltas and admissions
+    to change it                         with model.changing(tables): ...; model.commit(actions, changed)
     to make a related model              model.derive(features)
 
 Related models share their unchanged tables. When one of them is about to change such a table, it is copied, and the
@@ -14,11 +15,11 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import setitem
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._checks import require
 from .._checks.coerce import Array
@@ -29,14 +30,17 @@ from .._native.runtime.threads import check_threads
 from ..plugins.members import parameters_of
 from ..plugins.protocols import Backend
 from ..plugins.registry import registry
-from ..tables.table import Table
+from ..tables.table import Table, writable_copy
 from .chains import check_chains
 from .feature import Feature, changed, tables_of
-from .learning import note_changed_parameters, with_own_learners
+from .learning import note_changed_parameters, with_own_state
+from .live import find_live
 from .preparation import Recipe
-from .request import Counts
+from .request import Counts, Gate
+from .versions import Action, Tracker, VersionCell
 from .view import Context, View
 
+PARAMETERS = "parameters"  # the name under which the learned parameters are tracked, all as one row
 KEPT_VIEWS = 16  # a server may select the same few sets of features for every request
 
 
@@ -81,7 +85,7 @@ class _Commits:
     def __init__(self) -> None:
         self.condition, self.running, self.forking = threading.Condition(), set[int](), 0
 
-    def run(self, actions: list[Callable[[], object]]) -> None:
+    def run(self, actions: list[Action]) -> None:
         try:
             with self.condition:
                 self.condition.wait_for(lambda: not self.forking)
@@ -120,12 +124,18 @@ class Model:
         self.options, self.notes = options, Notes()
         self.recipe, self.counts = Recipe(features, options.bad_ids == "skip"), Counts(len(features))
         self.places = {feature.name: place for place, feature in enumerate(features)}
-        self.changes = 0  # how many commits there have been
+        self.live, self.gate = find_live(features), Gate()
+        self.vocabularies = list({live.name: live for live in self.live.values()}.values())
+        self.version, self.tracker = VersionCell(), cast(Tracker | None, None)
+        self.runs = weakref.WeakSet[Any]()  # that train it, and so have optimizer state for its rows
+        self.changes = 0  # how many commits have ended
         self.changes_when_pickled = 0
         self.shares: dict[str, Share] = {}  # by table
         # It is reentrant so that a signal handler can save in the middle of a step, before that step's commit.
         self._lock = PerProcess(threading.RLock)
-        self._context = Context(self.backend, options.bad_ids, options.threads, self.recipe, self.counts, self.places)
+        self.context = Context(
+            self.backend, options.bad_ids, options.threads, self.recipe, self.counts, self.gate, self.places, self.live
+        )
         self._views = weakref.WeakValueDictionary[tuple[str, ...], View]()
         self._recent_views = deque[View](maxlen=KEPT_VIEWS)
 
@@ -143,17 +153,17 @@ class Model:
         """The path of a request through these features. It follows the model when that moves to other tables."""
         if (view := self._views.get(names)) is None:
             with self.lock:
-                view = self._views.setdefault(names, View(list(map(self.feature, names)), self._context))
+                view = self._views.setdefault(names, View(list(map(self.feature, names)), self.context))
                 self._recent_views.append(view)
         return view
 
     def derive(self, features: Sequence[Feature], backend: str | Backend | None = None) -> "Model":
         """A related model with these features. Hold `lock` from reading the tables for them until this returns."""
         options = self.options if backend is None else self.options._replace(backend=backend)
-        model = Model(with_own_learners(features), options)
+        model = Model(with_own_state(features), options)
         model.notes = self.notes
         if Recipe(features, options.bad_ids == "skip").agrees_with(self.recipe, model.places):
-            model.recipe.token = self.recipe.token  # its learners are only copies, so it prepares batches alike
+            model.recipe.token = self.recipe.token  # its processors are only copies, so it prepares batches alike
         for name, table in model.tables.items():
             if table is self.tables.get(name):
                 if name not in self.shares:
@@ -174,6 +184,8 @@ class Model:
         self.tables = tables_of(self.features)
         for view in list(self._views.values()):
             view.rebind(list(map(self.feature, view.names)))
+        with self.gate.lock:  # this waits for the readers that are starting over, and tells the others to
+            self.gate.open()
 
     def _shared_among(self, tables: Collection[str]) -> dict[str, list["Model"]]:
         """Those of the tables that a related model also holds, with all their holders."""
@@ -187,7 +199,7 @@ class Model:
             if self._shared_among(shared) != shared:
                 return  # another thread got there first, and the caller will look again
             movers = {name: models[1:] if models[0] is self else [self] for name, models in shared.items()}
-            copies = {name: self.tables[name].astype(self.tables[name].format) for name in shared}
+            copies = {name: writable_copy(self.tables[name]) for name in shared}
             for model in {model for models in movers.values() for model in models}:
                 model.move_to({name: copies[name] for name, models in movers.items() if model in models})
             for name, models in movers.items():
@@ -195,6 +207,26 @@ class Model:
                 share = Share()
                 for model in models:
                     model.join(name, share)
+
+    def make_writable(self, tables: Collection[str]) -> None:
+        """Move to writable copies of the read-only ones. A mapped table is copied page by page, as it changes."""
+        with self.lock:
+            if read_only := [name for name in tables if not self.tables[name].data.flags.writeable]:
+                self.move_to({name: writable_copy(self.tables[name]) for name in read_only})
+                for name in read_only:
+                    self.shares.pop(name, Share()).leave([self])
+
+    def track_changes(self, start: int | None = None) -> None:
+        """From now on, or for a checkpoint, whose stamps are then filled in, from the version number `start`."""
+        with self.lock:
+            if self.tracker is None:
+                sizes = {f"tables.{name}": table.rows for name, table in self.tables.items()} | {PARAMETERS: 1}
+                sizes |= {live.name: live.entries.capacity for live in self.vocabularies}
+                self.tracker = Tracker(self.version.settle().number if start is None else start, sizes)
+
+    def next_stamp(self) -> int | None:
+        """What the next commit will write for the rows that it changes, if changes are tracked."""
+        return None if self.tracker is None else self.tracker.stamp_for(self.version.settle())
 
     @contextmanager
     def changing(self, tables: Collection[str]) -> Iterator[None]:
@@ -206,27 +238,73 @@ class Model:
                     return
             self._stop_sharing(shared)
 
-    def commit(self, actions: list[Callable[[], object]], *, parameters: bool) -> None:
-        """Inside `changing`, run actions that cannot fail as one change. `parameters` says if any of those change."""
-        self.changes += 1
+    def commit(
+        self,
+        actions: list[Action],
+        changed: Mapping[str, Any],
+        *,
+        whole: bool,
+        alters_lookups: bool = True,
+        version: VersionCell | None = None,
+    ) -> None:
+        """Inside `changing`, run actions that cannot fail as one change.
+
+        Args:
+            actions: Compiled callables, so that Ctrl-C cannot come between them.
+            changed: The rows that they change, by their names in the tracker, apart from those that they stamp.
+            whole: Whether lookups must see all of the change or none. A step does not ask that, to be quick.
+            alters_lookups: False for a change to nothing but a vocabulary's counts and times, which keeps the version.
+            version: The one that the change leads to, if it is not this model's own.
+        """
+        if not alters_lookups:
+            version, whole = self.version, False
+        elif self.tracker is not None and (stamp := self.next_stamp()) is not None:
+            actions = [*actions, *self.tracker.stamping(changed, stamp)]
+            version = self.version.after_change(self.recipe)
+        actions = [*actions, partial(setattr, self, "version", version or VersionCell())]
         try:
-            _commits.get().run(actions)
+            if whole:
+                with self.gate.lock:
+                    _commits.get().run([self.gate.close, *actions, self.gate.open])
+            else:
+                _commits.get().run(actions)
         finally:
-            if parameters:
+            self.changes += 1
+            if PARAMETERS in changed:
                 note_changed_parameters()
 
     def arrays(self, features: Sequence[Feature]) -> dict[str, Array]:
-        """By name, all that training can change in these features: their rows, and their processors' parameters."""
+        """By name, all that can change in these features. Only the arrays of vocabularies are copies."""
         features = [self.feature(feature.name) for feature in features]
-        arrays = {f"tables.{name}": table.data for name, table in tables_of(features).items()}
-        for feature in features:
-            for place, processor in enumerate(feature.processors):
-                for name, values in parameters_of(processor).items():
-                    arrays[f"processors.{feature.name}.{place}.{name}"] = values
+        arrays = {f"tables.{name}": table.data for name, table in tables_of(features).items()} | self.parameters(
+            features
+        )
+        for live in self.vocabularies:
+            if any(feature.name in live.features for feature in features):
+                arrays |= {f"{live.name}.{name}": array for name, array in live.entries.snapshot().items()}
         return arrays
 
+    def parameters(self, features: Sequence[Feature]) -> dict[str, Array]:
+        return {
+            f"processors.{feature.name}.{place}.{name}": values
+            for feature in features
+            for place, processor in enumerate(feature.processors)
+            for name, values in parameters_of(processor).items()
+        }
+
     def overwrite(self, values: Mapping[str, Array], others: Mapping[str, Array] = {}) -> None:
-        """Copy `values` into the `arrays` of those names, or into a trainer's arrays in `others`, as one change."""
-        with self.changing([name for name in self.tables if f"tables.{name}" in values]):
-            targets = {**self.arrays(self.features), **others}
-            self.commit([partial(setitem, targets[name], ..., new) for name, new in values.items()], parameters=True)
+        """Give these `values` to the `arrays` of those names, or to a trainer's arrays in `others`, as one change."""
+        tables = [name for name in self.tables if f"tables.{name}" in values]
+        with self.changing(tables):
+            targets = {f"tables.{name}": self.tables[name].data for name in tables}
+            changed: dict[str, Any] = dict.fromkeys([*targets, PARAMETERS], slice(None))
+            targets |= self.parameters(self.features) | dict(others)
+            actions: list[Action] = [
+                partial(setitem, targets[name], ..., values[name]) for name in targets if name in values
+            ]
+            for live in self.vocabularies:
+                parts = (name.rpartition(".") for name in values)
+                if snapshot := {part: values[f"{owner}.{part}"] for owner, _, part in parts if owner == live.name}:
+                    actions.insert(0, live.entries.stage_restore(snapshot))
+                    changed[live.name] = slice(None)
+            self.commit(actions, changed, whole=True)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import coerce
+from .._checks.coerce import Array
 from ..batch import Batch, picking
 from ..batch.jagged import view_as
 from .feature import Feature
@@ -42,6 +44,9 @@ class Preparation(NamedTuple):
     recipe: Recipe
     learner_inputs: LearnerInputs | None  # None once the bags have been changed, and so no longer follow from these
     moment: object = None  # stands for the learned parameters from which the weights came; see `learning.py`
+    # By feature, the state in which its Vocabulary was. A batch that was joined from several has one for each part.
+    stamps: Sequence[Mapping[str, Any]] = ()
+    stamp_of_sample: Array | None = None  # None unless there are several
 
     def mark(self, bags: Batch) -> "PreparedBatch":
         prepared = view_as(PreparedBatch, bags)
@@ -61,7 +66,10 @@ class PreparedBatch(Batch):
         raise TypeError("only Engine.prepare makes a prepared batch; use Batch")
 
     def __rewrap__(self, result: Batch) -> Any:
-        return Preparation(self.preparation.recipe, None).mark(result)
+        preparation = self.preparation._replace(learner_inputs=None)
+        if preparation.stamp_of_sample is not None and result.size != self.size:
+            preparation = preparation._replace(stamp_of_sample=None)  # each stamp then counts for every sample
+        return preparation.mark(result)
 
     def replace(self, **arrays: Any) -> Any:
         return self.__rewrap__(self.plain.replace(**arrays))
@@ -78,6 +86,9 @@ class PreparedBatch(Batch):
                 for name, each in preparation.learner_inputs.items()
             }
             preparation = preparation._replace(learner_inputs=inputs)
+        if preparation.stamp_of_sample is not None:
+            places = samples if isinstance(samples, slice) else coerce.integers(samples, "samples").reshape(-1)
+            preparation = preparation._replace(stamp_of_sample=preparation.stamp_of_sample[places])
         return preparation.mark(bags)  # type: ignore[return-value]
 
     def __concat_batches__(self, batches: Sequence[Batch]) -> "PreparedBatch":
@@ -89,7 +100,7 @@ class PreparedBatch(Batch):
                 raise ValueError(f"batches[{index}] was prepared by an engine with other features or processors")
             parts.append(batch)
         bags = picking.concat([part.plain for part in parts])
-        return Preparation(recipe, _joined_inputs(parts)).mark(bags)
+        return Preparation(recipe, _joined_inputs(parts), None, *_joined_stamps(parts)).mark(bags)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Preparation.mark, (self.preparation._replace(moment=None), self.plain)
@@ -104,3 +115,19 @@ def _joined_inputs(parts: Sequence[PreparedBatch]) -> LearnerInputs | None:
             repeated = [given if given.size == part.size else given.take(np.zeros(part.size, int)) for given in each]
             columns.setdefault(name, []).append(repeated)
     return {name: [picking.concat(list(same)) for same in zip(*rows, strict=True)] for name, rows in columns.items()}
+
+
+def _joined_stamps(parts: Sequence[PreparedBatch]) -> tuple[Sequence[Mapping[str, Any]], Array | None]:
+    if all(
+        part.preparation.stamp_of_sample is None and part.preparation.stamps == parts[0].preparation.stamps
+        for part in parts
+    ):
+        return parts[0].preparation.stamps, None
+    stamps, of_samples = list[Mapping[str, Any]](), []
+    for part in parts:
+        own = part.preparation.stamp_of_sample
+        if own is None and len(part.preparation.stamps) > 1:
+            return [stamp for part in parts for stamp in part.preparation.stamps], None
+        of_samples.append(len(stamps) + (np.zeros(part.size, int) if own is None else own))
+        stamps += part.preparation.stamps
+    return stamps, np.concatenate(of_samples)

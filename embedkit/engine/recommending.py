@@ -53,7 +53,9 @@ def _bags(value: Any, what: str, one_bag: bool) -> Batch:
             raise ValueError(f"{what} must be a batch with one key, not {len(value.keys)}; pass batch[key]")
         return renamed(value, (what,), [0])
     if isinstance(value, str | bytes) or (isinstance(value, Set) and value and not one_bag):
-        raise TypeError(f"{what} must be a list of ids{'' if one_bag else ' for each query'}, not one {type(value).__name__}")
+        raise TypeError(
+            f"{what} must be a list of ids{'' if one_bag else ' for each query'}, not one {type(value).__name__}"
+        )
     if isinstance(value, Set) or (hasattr(value, "compressed") and value.ndim == 1 and one_bag):
         value = _as_bag(value)
     if isinstance(value, list | tuple) or hasattr(value, "compressed"):
@@ -69,7 +71,9 @@ class Recommender:
         self._feature, self._threads = feature, threads
         self._vocabularies: list[Any] = []  # the processors that turn ids into others, in order
         if isinstance(feature.key, tuple):
-            raise ValueError(f"it reads several keys; search table {feature.table.name!r} through a feature that reads one")
+            raise ValueError(
+                f"it reads several keys; search table {feature.table.name!r} through a feature that reads one"
+            )
         for processor in feature.processors:
             if member(processor, "ids_of"):
                 self._vocabularies.append(processor)
@@ -82,7 +86,11 @@ class Recommender:
     def _ids_of(self, rows: Array) -> Array:
         for vocabulary in reversed(self._vocabularies):
             ids = vocabulary.ids_of(rows)
-            ids = np.array(ids, object) if isinstance(ids, list) and ids and isinstance(ids[0], str | bytes) else np.asarray(ids)
+            ids = (
+                np.array(ids, object)
+                if isinstance(ids, list) and ids and isinstance(ids[0], str | bytes)
+                else np.asarray(ids)
+            )
             if ids.shape != rows.shape:
                 place = place_of(vocabulary, [self._feature.name])
                 raise ValueError(f"{place}: ids_of returned the shape {ids.shape} for rows of shape {rows.shape}")
@@ -103,7 +111,9 @@ class Recommender:
     @cached_property
     def _probed_rows(self) -> Array:
         stated = member(self._vocabularies[-1], "table_rows")
-        return _rows_with_ids(self._ids_of, min(self._feature.table.rows, self._feature.table.rows if stated is None else stated))
+        return _rows_with_ids(
+            self._ids_of, min(self._feature.table.rows, self._feature.table.rows if stated is None else stated)
+        )
 
     def _candidates(self, allow: Any) -> Array | None:
         """Which rows may be returned, or None for all."""
@@ -111,7 +121,9 @@ class Recommender:
         if len(self._vocabularies) == 1 and (row_mask := member(self._vocabularies[0], "row_mask")):
             mask = np.asarray(row_mask())
             if mask.dtype != bool or mask.ndim != 1:
-                raise ValueError(f"{place_of(self._vocabularies[0], [feature.name])}: row_mask must return 1-D booleans")
+                raise ValueError(
+                    f"{place_of(self._vocabularies[0], [feature.name])}: row_mask must return 1-D booleans"
+                )
         elif self._vocabularies:
             mask = self._probed_rows
         if allow is None and feature.padding_id is None and (mask is None or (len(mask) == feature.table.rows)):
@@ -129,7 +141,9 @@ class Recommender:
             candidates &= allowed
         if feature.padding_id is not None:
             padding = Batch.from_lists({"padding_id": [feature.padding_id]})
-            if not self._vocabularies or padding.kinds["padding_id"] in (members.kinds_taken(feature.processors) or ["id", "text"]):
+            if not self._vocabularies or padding.kinds["padding_id"] in (
+                members.kinds_taken(feature.processors) or ["id", "text"]
+            ):
                 candidates[self._rows_of(padding).ids] = False
         return candidates
 

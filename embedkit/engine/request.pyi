@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from threading import RLock
+from typing import Any, TypeVar
 
 from .._checks.coerce import Array
 from .._checks.loans import Loan
@@ -7,6 +8,8 @@ from ..batch import Batch
 from ..batch.jagged import Selection
 from ..plugins.protocols import Processor
 from .feature import Feature
+
+_T = TypeVar("_T")
 
 class Stage:
     def __init__(
@@ -43,6 +46,8 @@ class Match:
 class Request:
     @property
     def batch(self) -> Batch: ...
+    @property
+    def sources(self) -> tuple[Batch, ...]: ...
 
 class Counts:
     skipped: int
@@ -51,6 +56,14 @@ class Counts:
     def ids(self) -> Array: ...
     @property
     def unknown(self) -> Array: ...
+
+class Gate:
+    def __init__(self) -> None: ...
+    @property
+    def lock(self) -> RLock: ...
+    def close(self) -> None: ...
+    def open(self) -> None: ...
+    def read(self, function: Callable[[], _T]) -> _T: ...
 
 class Preparer:
     def __init__(
@@ -63,7 +76,8 @@ class Preparer:
         prepared_type: type[Batch],
         unwrap: Callable[[Any], Batch],
     ) -> None: ...
-    def prepare(self, batch: object, shared: object, trace: list[Any] | None = None) -> Request: ...
+    def receive(self, batch: object, shared: object) -> Request: ...
+    def process(self, request: Request, trace: list[Any] | None = None) -> int: ...
     def count(self, request: Request) -> int: ...
 
 class Runner:
@@ -71,6 +85,7 @@ class Runner:
     def __init__(
         self,
         preparer: Preparer,
+        gate: Gate,
         lookup: Callable[[Batch, Any], int],
         out_types: tuple[type, ...],
         columns: tuple[slice, ...],
@@ -79,7 +94,7 @@ class Runner:
     ) -> None: ...
     @property
     def preparer(self) -> Preparer: ...
-    def run(self, request: object, shared_request: object, out: object) -> Array: ...
+    def run(self, batch: object, shared: object, out: object) -> Array: ...
 
 def has_bad_ids(batch: Batch, features: Sequence[Feature]) -> bool: ...
 def hides_unsigned_ids(batch: Batch) -> bool: ...

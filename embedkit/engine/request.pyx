@@ -12,8 +12,11 @@ from .._native.runtime.arrays cimport FixedInputs, check_out, data_of
 from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
+from threading import RLock
+
 import numpy as np
 
+from .._native.runtime.forks import PerProcess
 from ..batch.kinds import reject_kind
 from ..plugins.protocols import label
 from .feature import padding_of
@@ -46,9 +49,9 @@ cdef class Request:
 
     cdef readonly Jagged batch
     cdef Match match  # None if it was prepared, and so counted, before
-    cdef tuple sources
+    cdef readonly tuple sources  # the batch, and then the shared sample if there is one
     cdef list tallies  # of (the features' indexes, a kernel's tally)
-    cdef int64_t skipped_nulls
+    cdef int64_t skipped_nulls, skipped_by_backend
 
 
 cdef class Counts:
@@ -59,6 +62,45 @@ cdef class Counts:
 
     def __init__(self, features):
         self.ids, self.unknown = np.zeros(features, np.int64), np.zeros(features, np.int64)
+
+
+cdef class Gate:
+    """Lets readers see all of a change or none of it, without taking a lock while nothing changes.
+
+    `sequence` is odd during a change, and never the same after one. A reader notes it, reads, and looks again. If it
+    has moved, the reader starts over while holding `lock`, which a writer holds too. So a writer waits only for readers
+    that an earlier change has interrupted, and a reader is interrupted at most once.
+    """
+
+    cdef int64_t sequence
+    cdef object locks
+
+    def __init__(self):
+        self.locks = PerProcess(RLock)
+
+    @property
+    def lock(self):
+        return self.locks.get()
+
+    def close(self):
+        self.sequence = (self.sequence + 2) | 1
+
+    def open(self):
+        self.sequence = (self.sequence | 1) + 1
+
+    def read(self, function):
+        """The result of `function()`, from a time without a change. It may be called twice."""
+        cdef int64_t before = self.sequence
+        if not before & 1:
+            try:
+                result = function()
+                if self.sequence == before:
+                    return result
+            except Exception:
+                if self.sequence == before:
+                    raise
+        with self.lock:
+            return function()
 
 
 cdef struct Counted:  # what counting needs to know of one feature
@@ -130,22 +172,30 @@ cdef class Preparer:
             sources.append((<Chain>match.chains[i]).run(given, request, trace))
         return view(tuple(sources), match.features, size)
 
-    cpdef Request prepare(self, batch, shared, list trace=None):
-        """With `trace`, each stage that can learn appends (the features' indexes, its place in them, its input)."""
+    cpdef Request receive(self, batch, shared):
+        """The request as batches. This part does not depend on the model's state, and a stream allows it only once."""
         cdef Request request = Request.__new__(Request)
         if shared is not None or not isinstance(batch, Jagged) or (<Jagged>batch).keys is None:
             batch, shared, request.skipped_nulls = self.read(batch, shared)
-        request.batch = <Jagged?>batch
-        if request.batch.selection is not None and isinstance(batch, self.prepared_type):  # each is a view
-            request.batch = self.unwrap(batch)
+        request.sources = (<Jagged?>batch,) if shared is None else (<Jagged?>batch, <Jagged?>shared)
+        return request
+
+    cpdef int process(self, Request request, list trace=None) except -1:
+        """Set the request's `batch`.
+
+        With `trace`, each stage that can learn appends (the features' indexes, its place in their chains, its input).
+        """
+        request.batch, request.tallies = <Jagged>request.sources[0], None
+        if request.batch.selection is not None and isinstance(request.batch, self.prepared_type):  # each is a view
+            request.batch = self.unwrap(request.batch)
         else:
-            request.match = self.match_for(request.batch.keys, None if shared is None else (<Jagged?>shared).keys)
-            request.sources = (batch,) if shared is None else (batch, shared)
+            shared_keys = None if len(request.sources) == 1 else (<Jagged>request.sources[1]).keys
+            request.match = self.match_for(request.batch.keys, shared_keys)
             if request.match.features is not None:
                 request.batch = self.run_chains(request, trace)
         if request.batch.has_kinds():
             self.require_rows(request.batch)
-        return request
+        return 0
 
     cdef int64_t ids_reaching(self, Jagged source, Py_ssize_t key, Counted feature) except -1:
         cdef Bags bags
@@ -160,6 +210,7 @@ cdef class Preparer:
 
     cpdef int count(self, Request request) except -1:
         """Add a request to the totals. No lock is needed, because nothing here lets go of the GIL."""
+        self.counts.skipped += request.skipped_by_backend
         if request.match is None:
             return 0
         cdef int64_t* ids = <int64_t*>data_of(self.counts.ids)
@@ -209,18 +260,19 @@ cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
 cdef class Runner:
     """Looks up requests with a backend's function.
 
-    When a related engine is about to train a table that this one reads, the model moves to a copy of that table, and
-    gives the old runner a `successor`. A lookup that was under way may have read changing rows, so it runs again there.
+    When the model moves to copies of its tables, it gives the old runner a `successor`. A lookup that was under way
+    then sees that the gate has moved, and runs again there.
     """
 
     cdef readonly Preparer preparer
     cdef public Runner successor
+    cdef Gate gate
     cdef FixedInputs tables
     cdef tuple loans, foreign_outs, columns
     cdef object width, lookup
 
-    def __init__(self, Preparer preparer not None, lookup, out_types, columns, tables, loans):
-        self.preparer, self.lookup, self.foreign_outs = preparer, lookup, out_types
+    def __init__(self, Preparer preparer not None, Gate gate not None, lookup, out_types, columns, tables, loans):
+        self.preparer, self.gate, self.lookup, self.foreign_outs = preparer, gate, lookup, out_types
         self.tables, self.loans = FixedInputs(tables), loans
         self.columns, self.width = columns, columns[len(columns) - 1].stop
 
@@ -245,13 +297,30 @@ cdef class Runner:
             out[:, self.columns[key]] = row[:, self.columns[key]]
         return skipped
 
-    def run(self, request, shared_request, out):
-        return self.run_prepared(self.preparer.prepare(request, shared_request), out)
+    def run(self, batch, shared, out):
+        """This is `Gate.read`, written out because a function object would show in a small request's time."""
+        cdef Request request = self.preparer.receive(batch, shared)
+        cdef int64_t before = self.gate.sequence
+        cdef bint whole = not before & 1 and self.successor is None
+        if whole:
+            try:
+                result = self.look_up(request, out)
+            except Exception:
+                if self.gate.sequence == before:
+                    raise
+        if not whole or self.gate.sequence != before:
+            with self.gate.lock:
+                result = self.latest().look_up(request, out)
+        self.preparer.count(request)
+        return result
 
-    cdef run_prepared(self, Request prepared, out):
-        cdef Jagged batch = prepared.batch
+    cdef Runner latest(self):
+        return self if self.successor is None else self.successor.latest()
+
+    cdef look_up(self, Request request, out):
+        self.preparer.process(request)
+        cdef Jagged batch = request.batch
         cdef list shared = self.shared_features(batch)
-        cdef int64_t skipped
         for loan in self.loans:  # here, because any backend may have kept a view of a table
             loan.check()
         if out is None:
@@ -261,11 +330,10 @@ cdef class Runner:
         else:
             self.tables.check_apart(check_out(out, (batch.size, self.width), None))
             batch.check_out_apart(out)
-        skipped = (self.lookup(batch, out) or 0) if shared is None else self.run_with_shared(batch, shared, out)
-        if self.successor is not None:
-            return self.successor.run_prepared(prepared, out)
-        self.preparer.count(prepared)
-        self.preparer.counts.skipped += skipped
+        if shared is None:
+            request.skipped_by_backend = self.lookup(batch, out) or 0
+        else:
+            request.skipped_by_backend = self.run_with_shared(batch, shared, out)
         return out
 
 

@@ -1,23 +1,23 @@
 """The path of a request through some of a model's features: reading, preparing and looking up."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._checks.errors import blaming
 from .._checks.names import listing
-from ..batch import Batch
 from ..plugins.protocols import Backend
 from ..tables.table import storage_of
 from .adapting import compile_for
 from .feature import Feature, tables_of
 from .layout import OutputLayout
 from .learning import Reweighter
+from .live import Live, require_fresh, stamps_of
 from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
 from .reading import Reader
-from .._checks.errors import blaming
 from .recommending import Recommender
-from .request import Counts, Preparer, Runner
+from .request import Counts, Gate, Preparer, Request, Runner
 
 
 class Context(NamedTuple):
@@ -28,18 +28,55 @@ class Context(NamedTuple):
     threads: int | None
     recipe: Recipe
     counts: Counts
-    places: dict[str, int]  # of each feature, in the model and in `counts`
+    gate: Gate
+    places: Mapping[str, int]  # of each feature, in the model and in `counts`
+    live: Mapping[str, Live]
 
 
-def _accepted(recipe: Recipe, reweighter: Reweighter, names: tuple[str, ...], prepared: PreparedBatch) -> PreparedBatch:
-    if not recipe.agrees_with(prepared.preparation.recipe, prepared.keys):
+def _accepted(context: Context, reweighter: Reweighter, names: tuple[str, ...], batch: PreparedBatch) -> PreparedBatch:
+    if not context.recipe.agrees_with(batch.preparation.recipe, batch.keys):
         raise ValueError("this batch was prepared by an engine with other features or processors; prepare it again")
-    if prepared.keys != names:
+    if batch.keys != names:
         raise ValueError(
             f"a prepared batch needs a key for each feature, {listing(names)}, but this one has "
-            f"{listing(prepared.keys)}; look it up in the selection that prepared it"
+            f"{listing(batch.keys)}; look it up in the selection that prepared it"
         )
-    return reweighter.up_to_date(prepared)
+    if batch.preparation.stamps:
+        require_fresh(context.live, batch)
+    return reweighter.up_to_date(batch)
+
+
+class Intake:
+    """The first half of the path, which reads no table: from raw columns to a prepared batch."""
+
+    def __init__(self, features: tuple[Feature, ...], context: Context) -> None:
+        skip = context.bad_ids == "skip"
+        self.names, self._context = tuple(feature.name for feature in features), context
+        self.live = {name: context.live[name] for name in self.names if name in context.live}
+        self.reader, self._reweighter = Reader(features, skip), Reweighter(features, skip, context.recipe)
+        # These functions must not refer to `self`: a cycle would keep the tables alive until a garbage collection.
+        self.accept = accept = partial(_accepted, context, self._reweighter, self.names)
+        places, matcher = [context.places[name] for name in self.names], Matcher(features, skip)
+        self.preparer = Preparer(
+            features, places, context.counts, matcher, self.reader, PreparedBatch, lambda batch: accept(batch).plain
+        )
+
+    def process(self, request: Request, *, owning: bool = True) -> PreparedBatch:
+        """Without `owning`, the result may view the caller's ids."""
+        trace, moment, stamps = list[Any](), self._reweighter.moment(), (stamps_of(self.live),) if self.live else ()
+        self.preparer.process(request, trace)
+        preparation = Preparation(self._context.recipe, self._reweighter.inputs_in(trace, self.names), moment, stamps)
+        return preparation.mark(request.batch.take(slice(None)) if owning else request.batch)
+
+    def prepare(self, batch: object, shared: object, *, counted: bool = True, owning: bool = True) -> PreparedBatch:
+        """`counted` adds the request to the model's counts."""
+        if isinstance(batch, PreparedBatch) and shared is None:
+            return self.accept(batch)
+        request = self.preparer.receive(batch, shared)
+        prepared = self._context.gate.read(partial(self.process, request, owning=owning))
+        if counted:
+            self.preparer.count(request)
+        return prepared
 
 
 class View:
@@ -51,30 +88,18 @@ class View:
         self._bind(tuple(features))
 
     def _bind(self, features: tuple[Feature, ...]) -> None:
-        backend, bad_ids, threads, recipe, counts, places = self._context
-        skip, tables = bad_ids == "skip", tables_of(features)
-        reader, reweighter = Reader(features, skip), Reweighter(features, skip, recipe)
-        # These functions must not refer to the view: a cycle would keep the tables alive until a garbage collection.
-        accept = partial(_accepted, recipe, reweighter, self.names)
-        preparer = Preparer(
-            features,
-            [places[name] for name in self.names],
-            counts,
-            Matcher(features, skip),
-            reader,
-            PreparedBatch,
-            lambda prepared: accept(prepared).plain,
-        )
+        context, tables = self._context, tables_of(features)
+        intake = Intake(features, context)
         self.runner = Runner(
-            preparer,
-            *compile_for(backend, features, bad_ids, threads),
+            intake.preparer,
+            context.gate,
+            *compile_for(context.backend, features, context.bad_ids, context.threads),
             tuple(self.layout.columns.values()),
             tuple(table.data for table in tables.values()),
             tuple(loan for table in tables.values() if (loan := storage_of(table).loan)),
         )
-        self.features, self.tables, self.reader = features, tables, reader
+        self.features, self.tables, self.intake = features, tables, intake
         self._recommenders: dict[str, Recommender] = {}
-        self._reweighter, self._accept = reweighter, accept
 
     def rebind(self, features: Sequence[Feature]) -> None:
         """Move to the same features over other tables. Lookups that are under way finish on the new tables."""
@@ -83,20 +108,8 @@ class View:
         retired.successor = self.runner
 
     def recommender(self, name: str) -> Recommender:
-        if (recommender := self._recommenders.get(name)) is None:
+        recommenders = self._recommenders  # before the features, so that a rebind cannot leave an old table in here
+        if name not in recommenders:
             with blaming(f"feature {name!r}"):
-                feature = self.features[self.names.index(name)]
-                recommender = self._recommenders[name] = Recommender(feature, self._context.threads)
-        return recommender
-
-    def prepare(self, batch: object, shared: object, *, counted: bool = True, owning: bool = True) -> PreparedBatch:
-        """`counted` adds the request to the model's counts. Without `owning`, the result may view the caller's ids."""
-        preparer, trace, moment = self.runner.preparer, list[Any](), self._reweighter.moment()
-        if isinstance(batch, PreparedBatch) and shared is None:
-            return self._accept(batch)
-        request = preparer.prepare(batch, shared, trace)
-        bags: Batch = request.batch.take(slice(None)) if owning else request.batch
-        inputs = self._reweighter.inputs_in(trace, self.names)
-        if counted:
-            preparer.count(request)
-        return Preparation(self._context.recipe, inputs, moment).mark(bags)
+                recommenders[name] = Recommender(self.features[self.names.index(name)], self._context.threads)
+        return recommenders[name]

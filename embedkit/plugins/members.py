@@ -11,8 +11,8 @@ import numpy as np
 
 from .._checks import require
 from .._checks.coerce import Array
-from ..batch import Batch
 from .._checks.errors import blaming
+from ..batch import Batch
 from ..batch.jagged import kind_codes
 from ..batch.kinds import reject_kind
 from .protocols import Processor, label

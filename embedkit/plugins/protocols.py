@@ -102,8 +102,13 @@ class Training(Protocol):
     def norm(self) -> float:
         """The L2 norm of the gradient that is held."""
 
-    def stage(self, step: int, seed: int) -> Callable[[], object]:
-        """Do all of the update that can fail, changing nothing. Returns the function that makes the change."""
+    def stage(
+        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
+    ) -> Callable[[], object]:
+        """Do all of the update that can fail, changing nothing. Returns the function that makes the change.
+
+        `stamps` is a number, and by table a uint32 array in which the change writes it at each row that it updates.
+        """
 
 
 class Backend(Protocol):

@@ -9,6 +9,7 @@ from .._system.files import StrPath
 from ..engine import Engine
 from ..engine.engine import model_of
 from ..engine.feature import tables_of
+from ..engine.versions import VersionCell
 from .container import Container
 from .reader import ModelFile
 from .writer import write_model
@@ -37,7 +38,7 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     model = model_of(engine)
     with model.lock:  # so that the file has whole steps of a trainer on another thread
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        write_model(path, engine.features, {}, notes=notes)
+        write_model(path, engine.features, {}, notes=notes, version=model.version)
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
@@ -59,6 +60,7 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
             model.verify()
         features = tuple(model.features(mmap))
         tables_of(features)
-    engine = Engine(features, **engine_options)
-    model_of(engine).notes = model.notes
+    with blaming(os.fspath(path)):
+        engine = Engine(features, **engine_options)
+    model_of(engine).notes, model_of(engine).version = model.notes, VersionCell(model.version)
     return engine

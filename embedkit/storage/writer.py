@@ -1,24 +1,27 @@
 """Writes a model file, a chunk of rows at a time."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from .._checks import coerce
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
-from .._system.files import StrPath, replacing
+from .._system.files import StrPath
 from ..engine.feature import Feature, tables_of
 from ..engine.model import Notes
+from ..engine.versions import Version, VersionCell
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
 from ..tables.table import Table, TableSpec, TrainingHints, storage_of
-from .container import build_header, dtype_code
-from .reader import CHECKSUM_KEY, MANIFEST_KEY, VERSION_KEY, checked_metadata, checksum
+from .container import dtype_code
+from .manifest import MODEL_KEY, Pending, digest, write_file
+from .reader import checked_metadata
 
 # Called with each chunk of a table, as it was and as it is written.
 Observer = Callable[[Table, Table], None]
@@ -28,26 +31,22 @@ class TrainingState(NamedTuple):
     settings: Mapping[str, Any]
     arrays: Mapping[str, Array]
     trained_tables: Collection[str]
+    format_version: int  # the oldest that can hold it
 
 
-class _Pending(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: Iterable[Array]
-
-
-def _first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
+def first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
     """Among float rows. It compares bits, since NumPy is slow to convert 16-bit floats."""
     magnitudes = rows.view(f"u{layout.itemsize}") & ((1 << layout.bits - 1) - 1)
     infinity = np.array([np.inf], layout.dtype).view(magnitudes.dtype)[0]
     return coerce.first_true(magnitudes.max(axis=1) >= infinity) if magnitudes.max() >= infinity else None
 
 
-def _report_not_finite(table: Table, row: int, trained: bool) -> None:
-    fault = f"row {row} of table {table.name!r} is not finite"
-    if trained:  # the file may replace the last good checkpoint
-        raise ValueError(f"{fault}, so training has diverged; go back to an earlier checkpoint, and lower the rate")
-    warn(f"{fault}, and is saved as it is")
+def refuse_diverged(table: Table, row: int) -> NoReturn:
+    """The file might replace the last good checkpoint, or reach the servers."""
+    raise ValueError(
+        f"row {row} of table {shown(table.name)} is not finite, so training has diverged; "
+        "go back to an earlier checkpoint, and lower the rate"
+    )
 
 
 def _table_chunks(
@@ -57,8 +56,10 @@ def _table_chunks(
     checking = not source.quantized and not target.quantized  # quantizing refuses such rows by itself
     for part in formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim)):
         rows = written = table.data[part]
-        if checking and (row := _first_not_finite(rows, source)) is not None:
-            _report_not_finite(table, part.start + row, trained)
+        if checking and (row := first_not_finite(rows, source)) is not None:
+            if trained:
+                refuse_diverged(table, part.start + row)
+            warn(f"row {part.start + row} of table {shown(table.name)} is not finite, and is saved as it is")
             checking = False
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
@@ -69,7 +70,7 @@ def _table_chunks(
         yield written
 
 
-def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, _Pending]) -> tuple[dict[str, Any], bool]:
+def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, Pending]) -> tuple[dict[str, Any], bool]:
     """Its entry in the manifest, and whether it has an index."""
     if not hasattr(processor, "state"):
         raise ValueError("it has no state() method, so it cannot be saved; give it one, or leave it out")
@@ -81,14 +82,11 @@ def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, _P
         raise ValueError("index_arrays must return {name: array}, with other names than those of state()")
     arrays = {**arrays, **index}
     for key, value in arrays.items():
-        array = coerce.array(value, key)
-        tensors[f"{prefix}.{key}"] = _Pending(
-            dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="), copy=False)]
-        )
+        tensors[f"{prefix}.{key}"] = Pending.of(coerce.array(value, key))
     return {"name": name, "options": dict(options), "arrays": {key: f"{prefix}.{key}" for key in arrays}}, bool(index)
 
 
-def _describe_features(features: Sequence[Feature], tensors: dict[str, _Pending]) -> dict[str, Any]:
+def _describe_features(features: Sequence[Feature], tensors: dict[str, Pending]) -> dict[str, Any]:
     processors: list[dict[str, Any]] = []
     indexed: list[int] = []
     places: dict[int, int] = {}  # a shared processor is stored once, and so is still shared after loading
@@ -131,9 +129,10 @@ def write_model(
     observe: Observer | None = None,
     training: TrainingState | None = None,
     notes: Notes,
+    version: VersionCell,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
-    tensors: dict[str, _Pending] = {}
+    tensors: dict[str, Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
     manifest["metadata"] = checked_metadata(notes.metadata, TypeError)
     if notes.vocabulary_kin:
@@ -142,7 +141,7 @@ def write_model(
         spec = TableSpec(name, table.rows, table.dim, table_formats.get(name, table.format))
         layout = formats.LAYOUTS[spec.format]
         manifest["tables"].append({"name": name, "rows": spec.rows, "dim": spec.dim, "format": spec.format})
-        tensors[f"tables.{name}"] = _Pending(
+        tensors[f"tables.{name}"] = Pending(
             dtype_code(layout.dtype),
             (spec.rows, layout.row_items(spec.dim)),
             _table_chunks(table, spec, optimize, observe, training is not None and name in training.trained_tables),
@@ -152,31 +151,17 @@ def write_model(
     if training is not None:
         manifest["training"] = training.settings
         for name, array in training.arrays.items():
-            tensors[f"training.{name}"] = _Pending(dtype_code(array.dtype), array.shape, [array])
-    manifest["tensors"] = {
-        name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": checksum([])} for name, tensor in tensors.items()
-    }
+            tensors[f"training.{name}"] = Pending.of(array)
+    manifest["version"] = (version.known or Version.first(digest({}))).ends  # for now, any version of the right length
 
-    def header() -> bytes:
-        text = json.dumps(manifest, separators=(",", ":"))
-        strings = {
-            VERSION_KEY: str(_format_version(features)),
-            MANIFEST_KEY: text,
-            CHECKSUM_KEY: checksum([text.encode()]),
-        }
-        return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
+    def name_by_contents() -> None:
+        manifest["version"] = version.settle(digest(manifest)).ends
 
-    with replacing(path) as file:
-
-        def written(chunks: Iterable[Array]) -> Iterator[Array]:
-            for chunk in chunks:
-                raw = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
-                file.write(raw.data)
-                yield raw
-
-        file.write(header())
-        for name, tensor in tensors.items():
-            file.write(bytes(-file.tell() % formats.ALIGNMENT))
-            manifest["tensors"][name]["crc32"] = checksum(written(tensor.chunks))
-        file.seek(0)
-        file.write(header())  # the same size: checksums have a fixed width
+    write_file(
+        path,
+        MODEL_KEY,
+        max(_format_version(features), training.format_version if training else 0),
+        manifest,
+        tensors,
+        name_by_contents,
+    )

@@ -14,7 +14,7 @@ from .._checks.errors import blaming, warn
 from .._checks.loans import Loan
 from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
 from .._native.runtime.forks import PerProcess
-from .._system.files import OpenFile
+from .._system.files import OpenFile, private_copy
 from . import formats
 from .random_rows import check_std, random_rows
 
@@ -295,6 +295,13 @@ def described(table: Table, **fields: Any) -> Table:
 def with_rows(table: Table, rows: Array, format: str) -> Table:
     """A table with the same name and training hints, over other rows."""
     return described(Table(table.name, rows, format), hints=storage_of(table).hints)
+
+
+def writable_copy(table: Table) -> Table:
+    """A copy in the same format. That of a table from a mapped file takes memory only for the pages that change."""
+    if storage_of(table).mapped_from is None:
+        return table.astype(table.format)
+    return with_rows(table, private_copy(table.data), table.format)
 
 
 def _unpickle(name: str, data: Array, format: str, hints: tuple[Any, ...] = ()) -> Table:

@@ -1,14 +1,16 @@
 """A model file with a training run's state in it. docs/formats.md describes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._checks import coerce, require
+from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
-from ..engine.model import Model, Options
+from ..engine.model import PARAMETERS, Model, Options
+from ..engine.versions import VersionCell
 from ..plugins.optimizing import settings_of
 from ..plugins.protocols import Optimizer
 from ..storage.container import Container
@@ -19,11 +21,11 @@ from .optimizers import make_optimizer
 from .run import Run, Settings
 
 _REQUIRED: dict[str, Any] = {"optimizers": list, "tables": int | dict, "processors": int | None, "bad_ids": str}
-_FIELDS = _REQUIRED | {"fixed_rows": list}
+_FIELDS = _REQUIRED | {"fixed_rows": list, "init": float, "tracked_from": int}
 
 
 def _described(run: Run) -> dict[str, Any]:
-    optimizer, processors, fixed_rows = run.settings
+    optimizer, processors, fixed_rows, init = run.settings
     indexes: dict[int, int] = {}  # an optimizer that is used twice is still one after loading, with one `lr`
     entries: list[dict[str, Any]] = []
 
@@ -35,9 +37,25 @@ def _described(run: Run) -> dict[str, Any]:
     tables = (
         {name: index(its) for name, its in optimizer.items()} if isinstance(optimizer, Mapping) else index(optimizer)
     )
-    described = {"tables": tables, "processors": None if processors is None else index(processors)}
-    described |= {"optimizers": entries, "bad_ids": run.model.options.bad_ids}  # type: ignore[dict-item]
-    return described | {"fixed_rows": list(fixed_rows)} if fixed_rows else described
+    described: dict[str, Any] = {"tables": tables, "processors": None if processors is None else index(processors)}
+    described |= {"optimizers": entries, "bad_ids": run.model.options.bad_ids}
+    if fixed_rows:
+        described["fixed_rows"] = list(fixed_rows)
+    if run.vocabularies:
+        described["init"] = init
+    if run.model.tracker is not None:
+        described["tracked_from"] = run.model.tracker.start
+    return described
+
+
+def _stamps(model: Model, names: Sequence[str]) -> dict[str, Array]:
+    """The tracker's arrays that a checkpoint of these features holds, by their names in it."""
+    if model.tracker is None:
+        return {}
+    tracked = {PARAMETERS: PARAMETERS} | {(name := f"tables.{model.feature(f).table.name}"): name for f in names}
+    # A vocabulary is named after its first feature, which may be another in a selection.
+    tracked |= {model.live[name].name: f"vocabularies.{name}" for name in reversed(names) if name in model.live}
+    return {f"changes.{stored}": model.tracker.stamps[name] for name, stored in tracked.items()}
 
 
 def _require_finite_state(run: Run) -> None:
@@ -58,9 +76,14 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
         run.require_nothing_pending("save")
         _require_finite_state(run)
         arrays = run.arrays() | {f"fixed_rows.{name}": rows for name, rows in run.settings.fixed_rows.items()}
+        arrays |= _stamps(model, run.names)
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        training = TrainingState(_described(run), arrays, run.optimizers)
-        write_model(path, list(map(model.feature, run.names)), {}, notes=notes, training=training)
+        training = TrainingState(
+            described := _described(run), arrays, run.optimizers, 2 if described.keys() == _REQUIRED.keys() else 3
+        )
+        write_model(
+            path, list(map(model.feature, run.names)), {}, notes=notes, version=model.version, training=training
+        )
 
 
 def _optimizer(entry: object) -> Optimizer:
@@ -87,10 +110,13 @@ def read(path: StrPath, threads: int | None) -> Run:
         {name: chosen(index) for name, index in tables.items()} if isinstance(tables, dict) else chosen(tables),
         None if described["processors"] is None else chosen(described["processors"]),
         {name: file.array(f"training.fixed_rows.{name}") for name in described.get("fixed_rows", ())},
+        described.get("init", 0.01),
     )
     model = Model(file.features(mmap=False), Options(bad_ids=described["bad_ids"], threads=threads))
-    model.notes = file.notes
+    model.notes, model.version = file.notes, VersionCell(file.version)
+    if "tracked_from" in described:
+        model.track_changes(require.whole_number(described["tracked_from"], "tracked_from", 0, file.version.number))
     run = Run(model, tuple(model.places), settings, 0)
-    for name, array in run.arrays().items():
+    for name, array in (run.arrays() | _stamps(model, run.names)).items():
         file.read_into(array, f"training.{name}")
     return run

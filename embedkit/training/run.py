@@ -9,7 +9,7 @@ Run.step        take the model's lock, and stop sharing the tables              
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import setitem
@@ -25,14 +25,17 @@ from .._native.runtime.forks import PerProcess
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
 from ..engine.cpu import check_batch
-from ..engine.model import Model
+from ..engine.live import Live, require_fresh
+from ..engine.model import PARAMETERS, Model
 from ..engine.preparation import PreparedBatch
 from ..engine.request import has_bad_ids
 from ..ops.gradients import as_gradient, require_finite
 from ..plugins.members import can_train, member
 from ..plugins.optimizing import require_optimizer
 from ..plugins.protocols import Example, Optimizer, Training, label
+from ..tables.random_rows import check_std
 from ..tables.table import Table, checked_rows, storage_of
+from .admitting import Admitter, FreshRows, free_rows, require_admissible
 from .examples import ExampleMaker
 from .learners import Learners
 from .optimizers import FusedOptimizer
@@ -46,6 +49,7 @@ class Settings(NamedTuple):
     optimizer: Optimizer | Mapping[str, Optimizer]
     processors: Optimizer | None = None
     fixed_rows: Mapping[str, Any] = {}
+    init: float = 0.01
 
 
 class Observation(NamedTuple):
@@ -88,7 +92,7 @@ class Run:
             name = backend if isinstance(backend, str) else label(backend)
             raise ValueError(f"the backend {name} cannot train; build the engine with the CPU backend")
         self.model, self.names, self._view = model, names, model.view(names)
-        optimizer, processors, fixed_rows = settings
+        optimizer, processors, fixed_rows, init = settings
         tables = self._view.tables
         self.optimizers = _optimizers_by_table(optimizer, tables)
         if not isinstance(fixed_rows, Mapping):
@@ -98,6 +102,7 @@ class Run:
             dict(optimizer) if isinstance(optimizer, Mapping) else optimizer,
             None if processors is None else require_optimizer(processors, "processors"),
             {name: checked_rows(tables[name], rows, "fixed_rows") for name, rows in fixed_rows.items()},
+            check_std(init, "init"),
         )
         self.counters = np.array([0, require.whole_number(seed, "seed")], np.int64)  # steps so far, and the seed
         self.pending: list[Observation] = []
@@ -106,12 +111,16 @@ class Run:
         self._impure = next(
             (place_of(p, [f.name]) for f in self._view.features for p in f.processors if not member(p, "pure")), None
         )
+        self.vocabularies = list({live.name: live for live in self._view.intake.live.values()}.values())
+        for live in self.vocabularies:
+            require_admissible(model, live, self._fixed_rows)
+        model.runs.add(self)
         self._busy = PerProcess(list[bool])  # not empty during a step; a child forked during one starts idle
 
     def _compile(self, state: Mapping[str, Mapping[str, Array]]) -> None:
         model, features = self.model, self._view.features
         pooled, _ = as_backend_features(model.backend, features)
-        fixed_rows = {
+        self._fixed_rows = {
             name: np.union1d(self.settings.fixed_rows.get(name, ()), storage_of(table).hints.fixed_rows).astype(
                 np.int64
             )
@@ -120,11 +129,12 @@ class Run:
         }
         options = {"bad_ids": model.options.bad_ids, "threads": model.options.threads}
         self.training: Training = model.backend.compile_training(  # type: ignore[union-attr]
-            tuple(pooled), self.optimizers, **options, fixed_rows=fixed_rows, state=state
+            tuple(pooled), self.optimizers, **options, fixed_rows=self._fixed_rows, state=state
         )
         slot_names = (feature.name for feature in pooled)
         self._slots = {f.name: [next(slot_names) for _ in range(f.length or 1)] for f in features}
         self._compiled_for, self._makers = features, dict[tuple[str, ...], ExampleMaker]()
+        self._admitters: dict[tuple[str, ...], Admitter] = {}
 
     def _maker(self, names: tuple[str, ...]) -> ExampleMaker:
         if (maker := self._makers.get(names)) is None:
@@ -146,12 +156,17 @@ class Run:
                 view = self.model.view(batch.keys)
         else:
             view = self._view
+            if self.vocabularies:
+                raise ValueError(
+                    f"feature {self.vocabularies[0].features[0]!r} has a Vocabulary, so a step takes only a prepared "
+                    "batch; pass trainer.prepare(batch) to both lookup and step"
+                )
             if self._impure:
                 warn(
                     f"{self._impure} does not say that it is pure, and a step on a raw batch runs it again. If it can "
                     "give another result, other rows are trained: pass engine.prepare(batch) to both lookup and step"
                 )
-        prepared = view.prepare(batch, shared, counted=False, owning=owning)  # the lookup has counted it
+        prepared = view.intake.prepare(batch, shared, counted=False, owning=owning)  # the lookup has counted it
         if self.learners is not None and prepared.preparation.learner_inputs is None:
             raise ValueError(
                 "this batch was changed after it was prepared, or was pickled by an earlier release, so its processors "
@@ -167,9 +182,12 @@ class Run:
         return Observation(prepared, grad)
 
     @contextmanager
-    def turn(self, *, changing: bool = False) -> Iterator[None]:
-        """Keep other threads out, and a signal handler or a plugin from beginning a step inside this one."""
-        with self.model.changing(self.optimizers if changing else ()):
+    def turn(self, tables: Collection[str] = ()) -> Iterator[None]:
+        """Keep other threads out, and a signal handler or a plugin from beginning a step inside this one.
+
+        `tables` are those that will change.
+        """
+        with self.model.changing(tables):
             if busy := self._busy.get():
                 raise RuntimeError("a step cannot begin inside another")
             try:
@@ -192,6 +210,8 @@ class Run:
         """Leave the summed gradients with the backend and with the learners."""
         learners, examples, described = self.learners, list[Example](), []
         for batch, grad in observations:
+            if batch.preparation.stamps:
+                require_fresh(self.model.live, batch)
             maker = self._maker(batch.keys)
             weighted = [name for name in batch.keys if name in learners.chains] if learners else []
             first = len(examples)
@@ -214,24 +234,56 @@ class Run:
             self._collect(self.pending)
             return math.hypot(self.training.norm(), self.learners.norm() if self.learners else 0)
 
+    def _stamps(self) -> tuple[tuple[int, dict[str, Array]], ...]:
+        """The argument with which a step records the rows that it changes, if the model tracks them."""
+        if (tracker := self.model.tracker) is None:
+            return ()
+        return ((self.model.next_stamp() or 0, {name: tracker.stamps[f"tables.{name}"] for name in self.optimizers}),)
+
     def step(self, observations: Sequence[Observation] = (), scale: float = 1) -> None:
         """One update from the pending gradients and these, times `scale`. All that can fail comes before any change."""
-        with self.turn(changing=True):
+        with self.turn(self.optimizers):
             if not (observations := [*self.pending, *observations]):
                 return
             if scale != 1:
                 observations = [Observation(batch, grad * np.float32(scale)) for batch, grad in observations]
             self._collect(observations)
             step, seed = self.counters.tolist()
-            actions = [self.training.stage(step + 1, seed)]
+            actions = [self.training.stage(step + 1, seed, *self._stamps())]
             if self.learners is not None:
                 actions.append(self.learners.stage(step + 1))
             actions += [partial(setitem, self.counters, 0, step + 1), self.pending.clear]
-            self.model.commit(actions, parameters=self.learners is not None)
+            self.model.commit(actions, {} if self.learners is None else {PARAMETERS: 0}, whole=False)
+
+    def prepare(self, batch: object, shared: object, names: tuple[str, ...], now: float | None) -> PreparedBatch:
+        intake = self.model.view(names).intake
+        if not intake.live or isinstance(batch, PreparedBatch):
+            return intake.prepare(batch, shared)
+        with self.turn([table for live in intake.live.values() for table in live.tables]):
+            if names not in self._admitters:
+                if len(self._admitters) >= KEPT_MAKERS:
+                    self._admitters.clear()
+                self._admitters[names] = Admitter(self.model, names)
+            fresh = FreshRows(int(self.counters[1]), self.settings.init)
+            return self._admitters[names].prepare(self.model, batch, shared, self.steps if now is None else now, fresh)
+
+    def expire(self, before: float) -> int:
+        with self.turn([table for live in self.vocabularies for table in live.tables]):
+            return free_rows(
+                self.model, [(live, live.entries.admissions.seen_before(before), None) for live in self.vocabularies]
+            )
+
+    def forget(self, live: Live, ids: Array) -> int:
+        with self.turn(live.tables):
+            rows = live.entries.rows_of(ids)
+            return free_rows(self.model, [(live, np.unique(rows[rows >= 0]), ids)])
 
     def arrays(self) -> dict[str, Array]:
-        """By their names in a checkpoint, all the arrays that a step changes outside the model."""
+        """By their names in a checkpoint, all the arrays that training changes and that serving does not need."""
         arrays = {"counters": self.counters}
+        for live in self.vocabularies:
+            owner = f"vocabularies.{next(name for name in self.names if name in live.features)}"
+            arrays |= {f"{owner}.{name}": array for name, array in live.entries.admissions.arrays().items()}
         for name, state in self.training.state.items():
             arrays |= _stored_names(f"tables.{name}", self.optimizers[name], state)
         if self.learners is not None and self.settings.processors is not None:

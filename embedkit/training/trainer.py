@@ -1,11 +1,15 @@
 """The trainer, as its users see it. `run.py` has the step."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from copy import deepcopy
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
@@ -13,10 +17,15 @@ from ..batch import Batch
 from ..batch.arrow import Frame
 from ..engine import Engine
 from ..engine.engine import engine_of, model_of
+from ..engine.live import entries_of
 from ..engine.updating import with_update
+from ..engine.versions import Tracker, Version, VersionCell
+from ..plugins.members import known_ids
 from ..plugins.optimizing import initial_state
 from ..plugins.protocols import Optimizer
+from ..storage.delta_file import write_delta
 from . import checkpoint
+from .deltas import gather
 from .run import Observation, Run, Settings
 
 
@@ -28,8 +37,10 @@ class Trainer:
         optimizer: One for every table, or `{table name: optimizer}`; other tables then stay fixed. A table that was
             imported from a frozen module is trained only if it is named.
         processors: An optimizer for the processors that can learn, such as `PositionWeighted`.
-        seed: Of the stochastic rounding in float16 and bfloat16 tables.
-        fixed_rows: `{table name: rows}` that never change. So it is with an imported `padding_idx`.
+        seed: Of the stochastic rounding in float16 and bfloat16 tables, and of the rows of new ids.
+        fixed_rows: `{table name: rows}` that never change. Nor does an imported `padding_idx`.
+        init: The standard deviation of a row that a `Vocabulary` has just given to an id.
+        track_changes: Record which rows change, for `save_delta`. That takes 4 bytes a row, or 8 with a vocabulary.
 
     Raises:
         ValueError: A table to train is quantized or read-only, the backend cannot train, or a
@@ -51,11 +62,15 @@ class Trainer:
         processors: Optimizer | None = None,
         seed: int = 0,
         fixed_rows: Mapping[str, ArrayLike] | None = None,
+        init: float = 0.01,
+        track_changes: bool = False,
     ) -> None:
         if not isinstance(engine, Engine):
             raise TypeError(f"a Trainer takes an Engine, not {type(engine).__name__}")
-        settings = Settings(optimizer, processors, {} if fixed_rows is None else fixed_rows)
+        settings = Settings(optimizer, processors, {} if fixed_rows is None else fixed_rows, init)
         self._engine, self._run = engine, Run(model_of(engine), tuple(engine.columns), settings, seed)
+        if track_changes:
+            model_of(engine).track_changes()
 
     @property
     def engine(self) -> Engine:
@@ -77,6 +92,89 @@ class Trainer:
     def steps(self) -> int:
         """How many steps have been made."""
         return self._run.steps
+
+    def prepare(
+        self,
+        batch: Batch | Frame,
+        *,
+        shared: Batch | Frame | None = None,
+        features: str | Iterable[str] | None = None,
+        now: float | None = None,
+    ) -> Batch:
+        """As `engine.select(*features).prepare`, but new ids first get rows in each `Vocabulary`.
+
+        Args:
+            batch: As for `Engine.lookup`. Text must come as raw columns, since a `Batch` has only its hashes.
+            shared: As for `Engine.lookup`.
+            features: The names of those to prepare; by default, all.
+            now: The time at which the ids count as seen, in any unit; by default, `steps`.
+
+        Returns:
+            A prepared batch, which stays good until one of its rows is freed.
+
+        Raises:
+            TypeError: A key holds another kind of id than its vocabulary. After any error, nothing has changed.
+
+        Example:
+            >>> users = ek.processors.Vocabulary(100, min_count=2)
+            >>> user = ek.Feature("user", ek.Table.random("users", users.table_rows, 8), processors=[users])
+            >>> trainer = ek.training.Trainer(ek.Engine([user]), ek.training.SGD(0.1))
+            >>> trainer.prepare({"user": ["ann", "bob", "ann"]}).lengths.tolist(), users.count
+            ([1, 0, 1], 1)
+        """
+        names = self._run.names
+        if features is not None:
+            names = (features,) if isinstance(features, str) else tuple(require.ordered(features, "features"))
+            self._engine.select(*names)  # checks them
+        return self._run.prepare(batch, shared, names, now)
+
+    def expire(self, before: float) -> int:
+        """Free the rows of all ids last seen before this time, on the clock of `prepare`. Returns how many."""
+        return self._run.expire(before)
+
+    def forget(self, feature: str, ids: ArrayLike) -> int:
+        """Erase ids from a feature's `Vocabulary`, with their text, rows and optimizer state.
+
+        No later file has them, and the next delta erases them on the servers.
+
+        Args:
+            feature: The name of a feature that has a `Vocabulary`.
+            ids: Integers or strings, as they reach that vocabulary. Those that have no row are ignored.
+
+        Returns:
+            How many rows were freed.
+        """
+        self._engine.select(feature)  # checks the name
+        if (live := self._run.model.live.get(feature)) is None:
+            raise ValueError(f"feature {feature!r} has no Vocabulary")
+        if isinstance(ids, str | bytes):
+            raise TypeError(f"ids must be a list, such as [{shown(ids)}]")
+        batch = Batch.from_lists({feature: list(ids) if isinstance(ids, Set) else ids})
+        vocabulary = next(one for one in self._run.model.feature(feature).processors if entries_of(one) is live.entries)
+        known_ids(vocabulary, batch)  # refuses the wrong kind
+        return self._run.forget(live, batch.ids.astype(np.int64))
+
+    def save_delta(self, path: StrPath, since: str, *, format: str | Mapping[str, str] | None = None) -> str:
+        """Write the rows, vocabulary entries and learned parameters that changed after a version, for `Engine.apply`.
+
+        Args:
+            path: An old file there stays whole until the new one is.
+            since: Any earlier `Engine.version` of this run, from when `track_changes` was first on.
+            format: As for `Engine.astype`. Rows that are sent as floats are converted on arrival.
+
+        Returns:
+            The version that the delta leads to.
+
+        Raises:
+            ValueError: Changes are not tracked, `since` did not lead to this model, or a changed row is not finite.
+        """
+        run = self._run
+        with run.model.lock:
+            if run.learners is not None:
+                run.learners.require_finite()
+            delta = gather(run.model, since, format)
+        write_delta(path, delta)
+        return delta.version[-1]
 
     def step(
         self, batch: Batch | Frame | None = None, grad: ArrayLike | None = None, *, shared: Batch | Frame | None = None
@@ -127,7 +225,7 @@ class Trainer:
         """A new trainer, whose engine is `engine.updated(feature, ids, vectors)`. This one does not change.
 
         The rows that were given start with new optimizer state, and all others keep a copy of theirs. The two
-        trainers have the same optimizer objects.
+        trainers have the same optimizer objects. No delta leads from the old engine to the new one.
 
         Raises:
             ValueError: Gradients are accumulated, or `Engine.updated` refuses the arguments.
@@ -144,6 +242,8 @@ class Trainer:
             fresh = initial_state(optimizer, len(update.rows), update.model.tables[update.table].dim)
             for name, array in new.training.state[update.table].items():
                 array[update.rows] = fresh[name]
+        if old.model.tracker is not None:
+            update.model.track_changes()
         return Trainer._of(new)
 
     @classmethod
@@ -176,17 +276,15 @@ class Trainer:
             if cls.__init__ is Trainer.__init__:
                 return cls._of(saved)
             # A subclass may set up more than this class does.
-            optimizer, processors, fixed_rows = saved.settings
-            options: dict[str, Any] = {"fixed_rows": fixed_rows} if fixed_rows else {}
-            trainer = cls(engine_of(saved.model), optimizer, processors=processors, **options)
-            run_of(trainer).overwrite({f"training.{name}": array for name, array in saved.arrays().items()})
+            trainer = cls(engine_of(saved.model), saved.settings.optimizer, processors=saved.settings.processors)
+            trainer._run = saved
         return trainer
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._run
         with run.model.lock:
-            optimizer, processors, fixed_rows = run.settings
-            rest = run.arrays(), fixed_rows, list(run.pending), _ChangesWhilePickled(run)
+            optimizer, processors, fixed_rows, init = run.settings
+            rest = run.arrays(), fixed_rows, init, run.model.tracker, list(run.pending), _ChangesWhilePickled(run)
         return _restored, (self._engine, optimizer, processors, *rest)
 
     def __repr__(self) -> str:
@@ -212,8 +310,13 @@ class _ChangesWhilePickled(dict[str, Any]):
         with model.lock:
             if model.changes == self._changes == model.changes_when_pickled:
                 return dict, ()
-            arrays = {name: array.copy() for name, array in run.all_arrays().items() if array.flags.writeable}
-            return dict, ({"arrays": arrays, "pending": list(run.pending)},)
+            arrays = {
+                name: array.copy()
+                for name, array in run.all_arrays().items()
+                if array.flags.writeable or not name.startswith("tables.")
+            }
+            later = {"arrays": arrays, "pending": list(run.pending), "tracker": deepcopy(model.tracker)}
+            return dict, (later | {"version": model.version.settle().ends},)
 
 
 def _restored(
@@ -222,14 +325,18 @@ def _restored(
     processors: Optimizer | None,
     arrays: Mapping[str, Array],
     fixed_rows: Mapping[str, Array] | None = None,
+    init: float = 0.01,
+    tracker: Tracker | None = None,
     pending: Sequence[Observation] = (),
     later: Mapping[str, Any] = {},
 ) -> Trainer:
-    trainer = Trainer(engine, optimizer, processors=processors, fixed_rows=fixed_rows)
+    trainer = Trainer(engine, optimizer, processors=processors, fixed_rows=fixed_rows, init=init)
     run = run_of(trainer)
     for name, array in run.arrays().items():
         array[...] = arrays[name]
     if later:
         run.overwrite(later["arrays"])
+        run.model.version = VersionCell(Version(later["version"]))
+    run.model.tracker = later.get("tracker", tracker)
     run.pending += later.get("pending", pending)
     return trainer

@@ -7,11 +7,11 @@ Threads collect whole tables, the one with the most ids first, and share a table
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport sqrt
-from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 
 from ..isa.selected cimport kernels
-from ..runtime.abi cimport CACHE_LINE, bag_stop, id_at
+from ..runtime.abi cimport CACHE_LINE, bag_stop, id_at, prefetch
 from ..runtime.training_abi cimport (
     TERMS_AHEAD, Gradient, Term, Update, Use, backward_scratch_bytes, source_count, source_pitch,
 )
@@ -113,6 +113,13 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
             if status < 0:
                 return status
     return 0
+
+
+cdef void stamp_rows(uint32_t* stamps, const Gradient* gradient, uint32_t value) noexcept nogil:
+    cdef int64_t j, last = gradient.row_count - 1
+    for j in range(gradient.row_count):
+        prefetch(<uintptr_t>(stamps + gradient.terms[gradient.starts[min(j + TERMS_AHEAD, last)]].row))
+        stamps[gradient.terms[gradient.starts[j]].row] = value
 
 
 cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:
@@ -331,6 +338,21 @@ cdef class Backward:
         cdef Team team = team_for(self.threads, self.call.cost * (NANOSECONDS_PER_TERM / 4.0))
         team.parts, team.interruptible = 1 if team.parts == 1 else team.threads * PARTS_PER_THREAD, False
         run_parts(update_part, &self.call, team, backward_scratch_bytes(self.widest))
+
+    def stamp(self, list stamps not None, uint32_t value):
+        """For each table, write `value` at its distinct rows in a uint32 array with an item for each row, if not None."""
+        cdef const Table* table
+        cdef int64_t index, which
+        cdef uint32_t* target
+        if not self.collected:
+            raise ValueError("there is no collected gradient")
+        for index in range(self.call.count):
+            table = self.call.tables + index
+            if stamps[table.index] is not None:
+                target = <uint32_t*>data_of(stamps[table.index])
+                with nogil:
+                    for which in range(table.range_count):
+                        stamp_rows(target, table.ranges + which, value)
 
     def release(self):
         """Let go of the batches and gradients that were collected."""

@@ -1,0 +1,110 @@
+"""A model's version, and the record of which rows have changed since any earlier one.
+
+A version is a branch and a number, such as "9f2c41d07a6be358-120". Each tracked change adds one to the number. The
+first change in any copy of a model, be it loaded, unpickled or forked, begins a new branch, so two copies that go
+separate ways never have the same version. A model remembers where each of its earlier branches ended.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from operator import setitem
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._checks import require
+from .._checks.brevity import shown
+from .._checks.coerce import Array
+from .._native.runtime.threads import fork_depth
+
+Action = Callable[[], object]
+_TEXT = re.compile(r"([0-9a-f]{16})-(0|[1-9][0-9]{0,17})")
+MOST_TRACKED_CHANGES = 2**32 - 1
+
+
+def parse(text: object) -> tuple[str, int]:
+    if not isinstance(text, str) or not (match := _TEXT.fullmatch(text)):
+        raise ValueError(f"{shown(text)} is not a version, such as an engine's `version` gives")
+    return match[1], int(match[2])
+
+
+class Version(NamedTuple):
+    ends: tuple[str, ...]  # the last version on each branch that led here, oldest first; the last one is this version
+
+    @classmethod
+    def checked(cls, ends: object) -> Self:
+        """From a file."""
+        if not require.typed(ends, list, "its version"):
+            raise ValueError("its version is empty")
+        for text in ends:  # type: ignore[attr-defined]
+            parse(text)
+        return cls(tuple(ends))  # type: ignore[arg-type]
+
+    @classmethod
+    def first(cls, branch: str) -> Self:
+        return cls((f"{branch}-0",))
+
+    @property
+    def number(self) -> int:
+        return parse(self.ends[-1])[1]
+
+    def includes(self, text: str) -> bool:
+        """Whether that version is this one, or one that led to it."""
+        branch, number = parse(text)
+        return any(own == branch and number <= last for own, last in map(parse, self.ends))
+
+    def __str__(self) -> str:
+        return self.ends[-1]
+
+
+class VersionCell:
+    """One state of a model, which its copies from `astype` share. It gets a version only when one is needed.
+
+    If that is when it is saved, the version is a digest of the file. Saving the same model then gives the same bytes.
+    """
+
+    def __init__(self, version: Version | None = None, writer: object = None) -> None:
+        self._named = {} if version is None else {"version": version}
+        self._writer = writer  # who made this version, and so may go on along its branch
+
+    @property
+    def known(self) -> Version | None:
+        return self._named.get("version")
+
+    def settle(self, branch: str | None = None) -> Version:
+        """Its version. If it has none yet, that is the first on this branch, or on a random one."""
+        return self.known or self._named.setdefault("version", Version.first(branch or os.urandom(8).hex()))
+
+    def after_change(self, by: object) -> "VersionCell":
+        ends, writer = self.settle().ends, (by, fork_depth())
+        branch, number = parse(ends[-1])
+        if writer == self._writer:
+            return VersionCell(Version((*ends[:-1], f"{branch}-{number + 1}")), writer)
+        return VersionCell(Version((*ends, f"{os.urandom(8).hex()}-{number + 1}")), writer)
+
+
+class Tracker:
+    """For each row of each table and vocabulary, the last change to it, counted from version number `start`."""
+
+    def __init__(self, start: int, sizes: Mapping[str, int]) -> None:
+        self.start = start
+        self.stamps = {name: np.zeros(rows, np.uint32) for name, rows in sizes.items()}
+
+    def stamp_for(self, version: Version) -> int:
+        """The stamp of the change that follows `version`."""
+        if (stamp := version.number + 1 - self.start) > MOST_TRACKED_CHANGES:
+            raise ValueError(f"one run can track {MOST_TRACKED_CHANGES:,} changes; export the model, and start anew")
+        return stamp
+
+    def stamping(self, changed: Mapping[str, Any], stamp: int) -> list[Action]:
+        """`changed` has rows, or a slice, by name."""
+        return [partial(setitem, self.stamps[name], rows, stamp) for name, rows in changed.items()]
+
+    def changed_since(self, since: str, now: Version, names: Collection[str]) -> dict[str, Array]:
+        if not now.includes(since):
+            raise ValueError(f"version {since} did not lead to this model's version, {now}; export the whole model")
+        if (number := parse(since)[1]) < self.start:
+            raise ValueError(f"version {since} is from before changes were tracked; export the whole model")
+        return {name: np.flatnonzero(self.stamps[name] > number - self.start) for name in names}

@@ -1,0 +1,129 @@
+"""What model files and deltas share: a safetensors file whose manifest lists every tensor with its checksum."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._checks import require
+from .._checks.brevity import shown
+from .._checks.coerce import Array
+from .._system.files import StrPath, replacing
+from ..tables import formats
+from .container import Container, Tensor, build_header, dtype_code, parse_json
+
+MODEL_KEY, DELTA_KEY = "embedkit_version", "embedkit_delta_version"  # each gives the version of its format
+MANIFEST_KEY, CHECKSUM_KEY = "embedkit_manifest", "embedkit_manifest_crc32"
+
+
+def checksum(chunks: Iterable[Any]) -> str:
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
+def digest(manifest: Mapping[str, Any]) -> str:
+    """Sixteen hex digits that stand for a whole file, since its manifest has its tensors' checksums."""
+    from hashlib import blake2s  # this loads OpenSSL, which a server rarely needs
+
+    return blake2s(json.dumps(manifest).encode(), digest_size=8).hexdigest()
+
+
+class ManifestFile:
+    """A file whose manifest is intact and agrees with its header. `key` has the version of its format."""
+
+    def __init__(self, container: Container, key: str, newest: int) -> None:
+        self.container, metadata = container, container.metadata
+        if metadata[key] not in [str(version) for version in range(1, newest + 1)]:
+            raise ValueError(
+                f"it has format version {metadata[key]!r:.20}, and this embedkit reads up to {newest}; upgrade embedkit"
+            )
+        self.format_version = int(metadata[key])
+        text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
+        if checksum([text.encode(errors="replace")]) != metadata.get(CHECKSUM_KEY):
+            raise ValueError("damaged: its manifest does not match its checksum")
+        self.manifest = parse_json(text, "its manifest")
+        for name, entry in require.typed(self.manifest.get("tensors"), dict, "the manifest's tensors").items():
+            tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {shown(name)}")
+            if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
+                raise ValueError(f"tensor {shown(name)} is {tensor or 'missing'}, but the manifest says {entry!r:.200}")
+
+    def tensor(self, name: object) -> Tensor:
+        if not isinstance(name, str) or name not in self.manifest["tensors"]:
+            raise ValueError(f"the manifest does not list the tensor {shown(name)}")
+        return self.container.tensors[name]
+
+    def _require_checksum(self, name: str, chunks: Iterable[Any]) -> None:
+        if checksum(chunks) != self.manifest["tensors"][name].get("crc32"):
+            raise ValueError(f"damaged: tensor {shown(name)} does not match its checksum")
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        for name in self.manifest["tensors"] if names is None else names:
+            tensor = self.tensor(name)
+            parts = formats.row_ranges(tensor.nbytes, 1)
+            self._require_checksum(
+                name, (self.container.file.read(tensor.offset + p.start, p.stop - p.start) for p in parts)
+            )
+
+    def array(self, name: str) -> Array:
+        """A tensor in private memory, checked against its checksum."""
+        self.tensor(name)
+        array = self.container.array(name, mmap=False)
+        self._require_checksum(name, [array.reshape(-1).view(np.uint8)])
+        return array
+
+    def read_into(self, out: Array, name: str) -> None:
+        tensor = self.tensor(name)
+        if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), out.shape):
+            raise ValueError(f"tensor {shown(name)} is {tensor}, not {dtype_code(out.dtype)}{list(out.shape)}")
+        self.container.file.read_into(out, tensor.offset)
+
+
+class Pending(NamedTuple):
+    """A tensor that is yet to be written."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: Iterable[Array]
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        return cls(dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="), copy=False)])
+
+
+def write_file(
+    path: StrPath,
+    key: str,
+    format_version: int,
+    manifest: dict[str, Any],
+    tensors: Mapping[str, Pending],
+    finish: Callable[[], None] = lambda: None,
+) -> None:
+    """Replace `path` in one step. `finish` may change the manifest once it has the checksums, but not its length."""
+    manifest["tensors"] = {
+        name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": checksum([])} for name, tensor in tensors.items()
+    }
+
+    def header() -> bytes:
+        text = json.dumps(manifest, separators=(",", ":"))
+        strings = {key: str(format_version), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
+        return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
+
+    with replacing(path) as file:
+
+        def written(chunks: Iterable[Array]) -> Iterator[Array]:
+            for chunk in chunks:
+                raw = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+                file.write(raw.data)
+                yield raw
+
+        file.write(header())
+        for name, tensor in tensors.items():
+            file.write(bytes(-file.tell() % formats.ALIGNMENT))
+            manifest["tensors"][name]["crc32"] = checksum(written(tensor.chunks))
+        finish()
+        file.seek(0)
+        file.write(header())  # the same size: checksums have a fixed width

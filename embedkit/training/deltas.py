@@ -1,0 +1,54 @@
+"""`Trainer.save_delta`: gathering what changed after a version."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .._checks.brevity import shown
+from .._checks.coerce import Array
+from .._checks.errors import RowError
+from ..engine.engine import formats_by_table
+from ..engine.model import PARAMETERS, Model
+from ..storage.delta_file import Delta, TableRows, VocabularyRows
+from ..storage.writer import first_not_finite, refuse_diverged
+from ..tables import formats
+from ..tables.table import Table
+
+
+def _table_rows(table: Table, rows: Array, format: str) -> TableRows:
+    spec, values, source = (
+        replace(table.spec, format=format),
+        table.data.take(rows, axis=0),
+        formats.LAYOUTS[table.format],
+    )
+    if len(rows) and not source.quantized and (place := first_not_finite(values, source)) is not None:
+        refuse_diverged(table, int(rows[place]))
+    if (target := formats.LAYOUTS[format]) is source:
+        return TableRows(spec, rows, values)
+    converted = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
+    try:
+        formats.convert(values, source, converted, target, table.dim)
+    except RowError as error:
+        raise ValueError(f"table {shown(table.name)}: row {rows[error.row]} {error.cause}") from None
+    return TableRows(spec, rows, converted)
+
+
+def gather(model: Model, since: str, format: str | Mapping[str, str] | None) -> Delta:
+    """Copies of all that changed after `since`. Hold the model's lock."""
+    if model.tracker is None:
+        raise ValueError("changes are not tracked; build the Trainer with track_changes=True before the first export")
+    wanted, version = formats_by_table({} if format is None else format, model.tables), model.version.settle()
+    changed = model.tracker.changed_since(since, version, model.tracker.stamps)
+    tables = [
+        _table_rows(table, changed[f"tables.{name}"], wanted.get(name, table.format))
+        for name, table in model.tables.items()
+    ]
+    vocabularies = []
+    for live in model.vocabularies:
+        arrays = live.entries.read(changed[live.name])._asdict()
+        vocabularies.append(VocabularyRows(live.features, arrays.pop("form"), arrays))
+    parameters = model.parameters(model.features) if len(changed[PARAMETERS]) else {}
+    return Delta(
+        since, version.ends, tables, vocabularies, {name: values.copy() for name, values in parameters.items()}
+    )
