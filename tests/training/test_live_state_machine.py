@@ -1,0 +1,128 @@
+"""Random sequences of all that can happen to a live model, beside a plain Python model of it."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import reference
+from random_models import chance, pick
+
+import embedkit as ek
+from embedkit.processors import PositionWeighted, Vocabulary
+from embedkit.training import Adagrad, Trainer
+
+DIM, RATE, CAPACITY = 16, 0.5, 12
+
+
+def new_trainer(capacity, min_count):
+    ids = Vocabulary(capacity, min_count=min_count)
+    feature = ek.Feature("k", ek.Table.random("t", capacity, DIM), processors=[ids])
+    other = ek.Feature("n", ek.Table.random("u", 3, DIM), processors=[PositionWeighted([1])])
+    return Trainer(
+        ek.Engine([feature, other]), Adagrad(RATE, eps=0.1), processors=Adagrad(RATE), init=1, track_changes=True
+    )
+
+
+class PlainModel:
+    """Dicts by id. The vocabulary chooses which old id to evict; this checks that choice, and then follows it."""
+
+    def __init__(self, universe, min_count):
+        self.min_count, self.vectors, self.squares, self.seen, self.counts = min_count, {}, {}, {}, Counter()
+        roomy = new_trainer(len(universe), 1)
+        fresh = roomy.engine.select("k").lookup(roomy.prepare({"k": universe}, features=["k"]))
+        self.fresh = dict(zip(universe, fresh.astype(float), strict=True))
+
+    def free(self, ids):
+        for id in ids:
+            del self.vectors[id], self.squares[id], self.seen[id]
+        return len(ids)
+
+    def prepare(self, ids, now, known_after):
+        self.counts.update(id for id in ids if id not in self.vectors)
+        wanted = {id for id in ids if id not in self.vectors and self.counts[id] >= self.min_count}
+        evicted, ages = self.vectors.keys() - known_after, sorted(t for id, t in self.seen.items() if id not in ids)
+        assert len(evicted) == max(0, len(self.vectors) + len(wanted) - CAPACITY) and not evicted & set(ids)
+        assert all(self.seen[id] <= ages[max(CAPACITY // 4, len(evicted)) - 1] for id in evicted)
+        self.free(evicted)
+        for id in wanted:
+            self.vectors[id], self.squares[id] = self.fresh[id].copy(), np.zeros(DIM)
+            del self.counts[id]
+        self.seen |= {id: now for id in ids if id in self.vectors}
+
+    def step(self, ids, grad):
+        for id in self.vectors.keys() & set(ids):
+            total = grad[[other == id for other in ids], :DIM].sum(axis=0, dtype=float)
+            self.squares[id] += total**2
+            self.vectors[id] -= RATE * total / (np.sqrt(self.squares[id]) + 0.1)
+
+
+def known(engine):
+    vocabulary = engine.features[0].processors[0]
+    return set(vocabulary.ids_of(np.flatnonzero(vocabulary.row_mask())).tolist())
+
+
+def run(seed, folder, length):
+    rng = np.random.default_rng(seed)
+    universe = (
+        [f"{'é' * i}." for i in range(30)] if seed % 2 else [2**64 - 1, *range(29)] if seed % 4 else list(range(-9, 21))
+    )
+    min_count, format = pick(rng, [1, 2]), reference.FORMATS[seed % len(reference.FORMATS)]
+    # `unbroken` never stops, and `trainer` is resumed now and then.
+    model, trainer, unbroken = (
+        PlainModel(universe, min_count),
+        new_trainer(CAPACITY, min_count),
+        new_trainer(CAPACITY, min_count),
+    )
+    ek.save(trainer.engine.astype(format), folder / "base")
+    served, versions = ek.load(folder / "base", mmap=chance(rng, 0.5)), [trainer.engine.version]
+    for now in range(length):
+        action = pick(rng, ["step"] * 5 + ["prepare", "expire", "forget", "resume", "delta", "delta"])
+        ids = [universe[i] for i in rng.integers(len(universe), size=rng.integers(1, 5))]
+        if action in ("step", "prepare"):
+            grad = rng.standard_normal((len(ids), 2 * DIM), np.float32)
+            for its in (trainer, unbroken):
+                prepared = its.prepare({"k": ids, "n": [now % 3] * len(ids)}, now=now)
+                if action == "step":
+                    its.step(prepared, grad)
+            model.prepare(ids, now, known(trainer.engine))
+            if action == "step":
+                model.step(ids, grad)
+        elif action == "expire":
+            freed = model.free([id for id, seen in model.seen.items() if seen < now - 12])
+            assert trainer.expire(now - 12) == unbroken.expire(now - 12) == freed
+        elif action == "forget":
+            model.counts -= Counter(dict.fromkeys(ids, 9))
+            assert trainer.forget("k", ids) == unbroken.forget("k", ids) == model.free(model.vectors.keys() & set(ids))
+        elif action == "resume":
+            trainer.save(folder / "checkpoint")
+            trainer = Trainer.load(folder / "checkpoint") if chance(rng, 0.7) else pickle.loads(pickle.dumps(trainer))
+        else:
+            since = pick(rng, versions) if chance(rng, 0.3) else served.version
+            versions.append(trainer.save_delta(folder / "delta", since, format=pick(rng, [None, format])))
+            assert served.apply(folder / "delta") == (versions[-1] != versions[-2]) and served.version == versions[-1]
+            ek.save(served, folder / "served")
+            ek.save(trainer.engine.astype(format), folder / "fresh")
+            assert (folder / "served").read_bytes() == (folder / "fresh").read_bytes()
+            if chance(rng, 0.1):
+                served = ek.load(folder / "served")
+        everyone = {"k": universe, "n": [i % 3 for i in range(len(universe))]}
+        result = trainer.engine.lookup(everyone)
+        assert (
+            known(trainer.engine) == model.vectors.keys()
+            and result.tobytes() == unbroken.engine.lookup(everyone).tobytes()
+        )
+        np.testing.assert_allclose(
+            result[:, :DIM], [model.vectors.get(id, np.zeros(DIM)) for id in universe], atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("seed", range(7))
+def test_a_live_model_agrees_with_a_plain_one(seed, tmp_path):
+    run(seed, tmp_path, 80)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(7, 14))
+def test_hundreds_of_deltas_in_each_format(seed, tmp_path):
+    run(seed, tmp_path, 1200)
