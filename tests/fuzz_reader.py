@@ -1,4 +1,4 @@
-"""Damages a model file at random. Each must be refused with a ValueError, or give the right answer.
+"""Damages a model file or a delta at random. Each must be refused with a ValueError, or give the right answer.
 
 Usage: python tests/fuzz_reader.py SECONDS
 """
@@ -11,11 +11,22 @@ import sys
 import tempfile
 import time
 import warnings
+import zlib
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from models import BATCH, FIRST_COLUMNS, RAW_FIRST_COLUMNS, RAW_REQUEST, split_file, with_header, with_manifest
+from models import (
+    BATCH,
+    FIRST_COLUMNS,
+    LIVE_FIRST_COLUMNS,
+    LIVE_REQUEST,
+    RAW_FIRST_COLUMNS,
+    RAW_REQUEST,
+    split_file,
+    with_header,
+    with_manifest,
+)
 
 import embedkit as ek
 from embedkit.storage import reader
@@ -24,12 +35,14 @@ DATA = Path(__file__).parent / "data"
 ORIGINALS = [  # a file, a request and the first sample's result
     ((DATA / "version-1.safetensors").read_bytes(), BATCH, np.repeat(FIRST_COLUMNS, 4)),
     ((DATA / "version-2.safetensors").read_bytes(), RAW_REQUEST, np.repeat(RAW_FIRST_COLUMNS, 16)),
+    ((DATA / "version-3.safetensors").read_bytes(), LIVE_REQUEST, np.repeat(LIVE_FIRST_COLUMNS["base"], 16)),
 ]
 VALUES = [
     *(None, True, -1, 0, 1, 3, 2**31, 2**63, 10**30, 1.5, float("nan")),
     *("", "x", "int4", "BF16", "F8_E4M3", "\ud800", "tables.int8", "processors.2.weights", "remap"),
     *("start", "hash", "cross", "bucketize", "title", "price", ["title", "price"], 16384),
     *(f"processors.0.{name}" for name in ("slots", "text", "text_offsets", "largest_row")),
+    *("vocabulary", "text", "bytes", "signed", "word", "id", "words", "0123456789abcdef-1"),
     *("processors.1.slots", "processors.1.rows", "processors.2.ids"),
     *([], [0], [0, 2**62], [2**40] * 40, [[]], {}, {"a": {}}),
 ]
@@ -94,9 +107,43 @@ def try_one(seed, path):
     else:
         assert other_model or (result[0] == expected).all(), seed
     for processor in (processor for feature in engine.features for processor in feature.processors):
-        if isinstance(processor, ek.processors.Remap):
+        if hasattr(processor, "ids_of"):
             with contextlib.suppress(ValueError, IndexError):
                 processor.ids_of([2])
+    return False
+
+
+def _with_right_checksums(raw):
+    """So that damage to a delta's tensors gets as far as the checks of their contents."""
+    header, data = split_file(bytes(raw))
+
+    def mend(manifest):
+        for name, entry in manifest["tensors"].items():
+            entry["crc32"] = f"{zlib.crc32(data[slice(*header[name]['data_offsets'])]):08x}"
+
+    return with_manifest(bytes(raw), mend)
+
+
+def try_a_delta(seed, path):
+    """Whether the damaged delta was refused, in which case the engine must be as it was."""
+    rng, original = random.Random(seed), (DATA / "version-3.delta").read_bytes()
+    raw, other_delta = _damaged(rng, original)
+    if rng.random() < 0.2:
+        raw, other_delta = _with_right_checksums(_change_tensors(rng, original)), True
+    path.write_bytes(raw)
+    engine = ek.load(DATA / "version-3.safetensors", mmap=rng.random() < 0.5)
+    version = engine.version
+    try:
+        engine.apply(path)
+    except ValueError as error:
+        assert str(path) in str(error) and engine.version == version, seed
+        assert engine.lookup(LIVE_REQUEST)[0, ::16].tolist() == LIVE_FIRST_COLUMNS["base"], seed
+        return True
+    if other_delta:
+        with contextlib.suppress(ValueError, TypeError), np.errstate(all="ignore"):
+            engine.lookup(LIVE_REQUEST)
+    else:
+        assert engine.lookup(LIVE_REQUEST)[0, ::16].tolist() == LIVE_FIRST_COLUMNS["delta"], seed
     return False
 
 
@@ -105,5 +152,5 @@ if __name__ == "__main__":
     deadline, refused = time.monotonic() + float(sys.argv[1]), []
     with tempfile.TemporaryDirectory() as folder:
         for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
-            refused.append(try_one(seed, Path(folder, "model")))
+            refused.append((try_a_delta if seed % 3 == 0 else try_one)(seed, Path(folder, "model")))
     print(f"{len(refused):,} files, {sum(refused):,} refused, no wrong answer")

@@ -7,7 +7,17 @@ import numpy as np
 from reference import RELEASED_FORMATS
 
 import embedkit as ek
-from embedkit.processors import Bucketize, Cross, Hash, Modulo, PositionWeighted, Remap, Truncate, Unweighted
+from embedkit.processors import (
+    Bucketize,
+    Cross,
+    Hash,
+    Modulo,
+    PositionWeighted,
+    Remap,
+    Truncate,
+    Unweighted,
+    Vocabulary,
+)
 from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
 
 BATCH = ek.Batch.from_lists({"k": [[0, 1, 2], []]}, {"k": [[1, 2, 4], []]})
@@ -68,6 +78,35 @@ def small_trainer():
 
 def train(trainer, request=TRAINING_REQUEST):
     trainer.step(request, trainer.engine.lookup(request) - 1)
+
+
+LIVE_REQUEST = {"word": [["new", "é", "gone", ""]], "id": [[2**64 - 1, 5]]}
+LIVE_FIRST_COLUMNS = {"base": [7, 3], "delta": [11.5, 3.5]}
+
+
+def write_live_model(folder):
+    """What version 3 added: a model with vocabularies and padding of text, a delta for it, and a checkpoint."""
+    words = ek.Feature(
+        "word",
+        ek.Table("words", np.zeros((3, 16))),
+        padding_id="",
+        processors=[Vocabulary(3), PositionWeighted([1, 1, 1])],
+    )
+    ids = ek.Feature("id", ek.Table("ids", np.zeros((3, 16))), processors=[Vocabulary(2, min_count=2, unknown=2)])
+    trainer = Trainer(
+        ek.Engine([words, ids]), SGD(1), processors=SGD(0), fixed_rows={"ids": [2]}, init=0, track_changes=True
+    )
+
+    def add(words, ids, amounts):
+        trainer.step(trainer.prepare({"word": words, "id": ids}), -np.repeat(amounts, 16, axis=1))
+
+    add(["é", "gone"], [2**64 - 1] * 2, [[3, 1], [4, 2]])
+    ek.save(trainer.engine.astype({"ids": "int8"}), folder / "version-3.safetensors")
+    since = trainer.engine.version
+    trainer.forget("word", ["gone"])
+    add(["new", "é"], [2**64 - 1, 5], [[8, 0.5], [0.5, 9]])
+    trainer.save_delta(folder / "version-3.delta", since, format={"ids": "int8"})
+    trainer.save(folder / "version-3-checkpoint.safetensors")
 
 
 def split_file(raw):

@@ -100,7 +100,10 @@ def test_an_earlier_result_gives_the_next_page():
 def test_it_has_the_scores_of_the_search_in_rows(rng, metric):
     table, queries = ek.Table.random("t", 300, 20, std=1, format="int8"), rng.normal(size=(40, 20))
     engine = ek.Engine([ek.Feature("f", table, processors=[Remap(np.arange(300) * 7)])])
-    (ids, scores), (rows, expected) = engine.top_k("f", queries, 9, metric=metric), ek.top_k(table, queries, 9, metric=metric)
+    (ids, scores), (rows, expected) = (
+        engine.top_k("f", queries, 9, metric=metric),
+        ek.top_k(table, queries, 9, metric=metric),
+    )
     assert (ids == rows * 7).all() and scores.tobytes() == expected.tobytes()
 
 

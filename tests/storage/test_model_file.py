@@ -9,13 +9,18 @@ import safetensors
 from models import (
     BATCH,
     FIRST_COLUMNS,
+    LIVE_FIRST_COLUMNS,
+    LIVE_REQUEST,
     METADATA,
     RAW_FIRST_COLUMNS,
     RAW_REQUEST,
     small_model,
     small_raw_model,
+    small_trainer,
+    split_file,
     with_header,
     with_manifest,
+    write_live_model,
 )
 from reference import ROOT, T
 
@@ -45,6 +50,28 @@ def test_a_version_2_file_still_opens_whole(mmap):
     assert repr(engine) == repr(small_raw_model()) and engine.metadata == METADATA
     titles, same, binary, ids = (feature.processors[0] for feature in engine.features[:4])
     assert titles is same and (titles.ids_of(1), binary.ids_of(0), ids.ids_of(2)) == ("Amélie", b"\xff", 2**64 - 1)
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_version_3_file_its_delta_and_its_checkpoint_still_open_whole(mmap, tmp_path):
+    engines = [ek.load(VERSION_1.with_name("version-3.safetensors"), mmap=mmap, verify=True) for _ in range(2)]
+    assert engines[0].lookup(LIVE_REQUEST)[0, ::16].tolist() == LIVE_FIRST_COLUMNS["base"]
+    trainer = ek.training.Trainer.load(VERSION_1.with_name("version-3-checkpoint.safetensors"))
+    trainer.save_delta(tmp_path / "delta", engines[1].version)
+    for engine, delta in zip(engines, [VERSION_1.with_name("version-3.delta"), tmp_path / "delta"], strict=True):
+        assert engine.apply(delta) and engine.version == trainer.engine.version
+        assert engine.lookup(LIVE_REQUEST)[0, ::16].tolist() == LIVE_FIRST_COLUMNS["delta"]
+    assert trainer.prepare({"id": [5]}, features=["id"]).ids.tolist() == [1], "its first sighting was kept"
+
+
+def test_only_what_is_new_needs_version_3(tmp_path):
+    write_live_model(tmp_path)
+    ek.save(small_raw_model(), tmp_path / "model")
+    small_trainer().save(tmp_path / "checkpoint")
+    names = ["model", "checkpoint", "version-3.safetensors", "version-3-checkpoint.safetensors"]
+    assert [split_file((tmp_path / n).read_bytes())[0]["__metadata__"]["embedkit_version"] for n in names] == list(
+        "2233"
+    )
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -193,3 +220,4 @@ def test_serving_imports_nothing_heavy(tmp_path, python):
 
 def test_random_damage_is_refused_or_harmless(tmp_path):
     assert sum(fuzz_reader.try_one(seed, tmp_path / "m") for seed in range(1000)) > 700
+    assert sum(fuzz_reader.try_a_delta(seed, tmp_path / "d") for seed in range(400)) > 300
