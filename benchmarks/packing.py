@@ -39,7 +39,7 @@ def packing():
         yield _prepack(values, format, target=3)
     for other_shape in (values.reshape(-1, 16), values.reshape(-1, 256), values[:2000]):
         for format in ("int8", "int4"):
-            yield _prepack(other_shape, format)
+            yield _prepack(other_shape, format, 1.5 if (format, other_shape.shape[1]) == ("int4", 256) else None)
 
     some = values[:4096]
     ours = partial(ek.prepack, some, "int4", optimize=True, threads=1)

@@ -1,6 +1,8 @@
-"""What Truncate and PositionWeighted cost on all 26 tables."""
+"""What processors cost on all 26 tables: Truncate and PositionWeighted, and a plugin."""
 
+import runpy
 import statistics
+from pathlib import Path
 
 import numpy as np
 
@@ -51,3 +53,26 @@ def processors():
         for shape, longest in [("one-hot", 100), ("multi-hot", 100), ("multi-hot", 50)]:
             name = f"batch {size}, {shape}, {'nothing to cut' if longest == 100 else 'cut to 50'}"
             yield _row(name, tables, requests(tables, BAG_LENGTHS[shape], size), longest, target)
+
+
+def merged_plugin():
+    """The example plugin on 26 features: an instance for each, against one instance for all."""
+    recency = runpy.run_path(str(Path(__file__).parents[1] / "plugins/embedkit-recency/embedkit_recency.py"))["Recency"]
+    tables, one = dlrm_tables("int8"), recency(10)
+    engines = {
+        name: ek.Engine(
+            [ek.Feature(key, table, processors=[make()]) for key, table in zip(KEYS, tables, strict=True)], threads=1
+        )
+        for name, make in {"one": lambda: one, "each": lambda: recency(10)}.items()
+    }
+    for size, target in [(1, 0.5), (2048, None)]:
+        some = [ek.Batch(KEYS, *request) for request in requests(tables, BAG_LENGTHS["multi-hot"], size)]
+        times = race(peers.agree({name: lookups(engine, some) for name, engine in engines.items()}), rounds=7)
+        ratio = Ratio.of(times["one"], times["each"])
+        yield {
+            "Workload": f"batch {size}, multi-hot",
+            "One instance": duration(statistics.median(times["one"])),
+            "26 instances": duration(statistics.median(times["each"])),
+            "Ratio (range)": ratio,
+            "Target": verdict(ratio.median, target),
+        }

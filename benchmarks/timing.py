@@ -19,8 +19,8 @@ def race(contenders, rounds=ROUNDS, replay=0):
     """
     repeats = {}
     for name, calls in contenders.items():
-        _time(calls, 1)
-        repeats[name] = max(1, round(replay / (_time(calls, 1) * len(calls)))) if replay else 1
+        time_calls(calls, 1)
+        repeats[name] = max(1, round(replay / (time_calls(calls, 1) * len(calls)))) if replay else 1
     times, turns = {name: [] for name in contenders}, itertools.count()
     gc.disable()
     try:
@@ -29,13 +29,13 @@ def race(contenders, rounds=ROUNDS, replay=0):
             for name in list(contenders)[:: -1 if round_number % 2 else 1]:
                 calls = contenders[name]
                 share = calls if replay or len(calls) < SHARES else calls[next(turns) % SHARES :: SHARES]
-                times[name].append(_time(share, repeats[name]))
+                times[name].append(time_calls(share, repeats[name]))
     finally:
         gc.enable()
     return times
 
 
-def _time(calls, repeats):
+def time_calls(calls, repeats=1):
     start = time.perf_counter()
     for _ in range(repeats):
         for call in calls:

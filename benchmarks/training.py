@@ -15,15 +15,15 @@ TARGETS = {"SGD": (3, 2), "RowwiseAdagrad": (2, 1.5), "Adagrad": (5, 3), "Adam":
 SIZES = 128, 2048
 
 
-def _tables(format="float32", dim=64):
+def training_tables(format="float32", dim=64):
     return [random_table(f"t{i}", min(rows, 250_000), dim, format, i) for i, rows in enumerate(DLRM_ROWS)]
 
 
-def _gradient(tables, size):
+def gradient_for(tables, size):
     return np.random.default_rng(0).standard_normal((size, sum(table.dim for table in tables)), np.float32)
 
 
-def _steps(trainer, arrays, grad):
+def steps_of(trainer, arrays, grad):
     """A call for each batch."""
     batches = [ek.Batch(KEYS, *request) for request in arrays]
     out = trainer.engine.lookup(batches[0])
@@ -39,19 +39,19 @@ def _trainer(tables, optimizer, threads=1):
     return ek.training.Trainer(engine_of(tables, threads=threads), getattr(ek.training, optimizer)(RATE))
 
 
-def _requests(tables, lengths, size):
+def training_requests(tables, lengths, size):
     """The peers take seconds for a turn of 16,384 samples, so a turn here has 4,096, which far outgrow the cache."""
     return requests(tables, lengths, size, SHARES * 4096 // size, np.int64)
 
 
 def training():
     for optimizer, targets in TARGETS.items():
-        tables = _tables()
+        tables = training_tables()
         peer, peer_step, peer_tables = peers.training_peer(tables, optimizer, RATE)
         trainer = _trainer(tables, optimizer)
         for size, target in zip(SIZES, targets, strict=True):
-            arrays, grad = _requests(tables, MULTI_HOT, size), _gradient(tables, size)
-            ours = _steps(trainer, arrays, grad)
+            arrays, grad = training_requests(tables, MULTI_HOT, size), gradient_for(tables, size)
+            ours = steps_of(trainer, arrays, grad)
             contenders = {"embedkit": ours, peer: peers.calls(peer_step, arrays, peers.tensor(grad))}
             if not trainer.steps:
                 for calls in contenders.values():
@@ -65,9 +65,11 @@ def training_shapes():
     """Other formats, widths and bags, and a second thread, with rowwise Adagrad at batch 2048."""
     cases = [("float32", 64, "multi-hot"), ("float32", 64, "one-hot"), ("float32", 20, "multi-hot")]
     for format, dim, shape in [*cases, ("bfloat16", 64, "multi-hot"), ("float16", 64, "multi-hot")]:
-        tables = _tables(format, dim)
-        arrays, grad = _requests(tables, BAG_LENGTHS[shape], 2048), _gradient(tables, 2048)
-        contenders = {threads: _steps(_trainer(tables, "RowwiseAdagrad", threads), arrays, grad) for threads in (1, 2)}
+        tables = training_tables(format, dim)
+        arrays, grad = training_requests(tables, BAG_LENGTHS[shape], 2048), gradient_for(tables, 2048)
+        contenders = {
+            threads: steps_of(_trainer(tables, "RowwiseAdagrad", threads), arrays, grad) for threads in (1, 2)
+        }
         if format == "float32":
             peer_step = peers.training_tbe(tables, "RowwiseAdagrad", RATE)[0]
             contenders["FBGEMM"] = peers.calls(peer_step, arrays, peers.tensor(grad))
