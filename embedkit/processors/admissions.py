@@ -19,14 +19,14 @@ from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
 from ..batch import Batch, id_map
 from ..batch.jagged import kind_codes
-from ..batch.kinds import Kind, reject_kind
 from .changes import KINDS, Action, Change, check_texts, checked_edit, checked_vector, flat_int64
 from .kernels import RemapKernel
 from .known_ids import Texts
+from .remap import Unknown
 from .vocabulary_core import Edit, Sighting, Store, Usage, tally_unknown
+from .vocabulary_lookup import check_kinds
 
 FEWEST_BUCKETS = 1024  # so that a small vocabulary still remembers the ids of a few batches
-TAKERS = {"id": "a Vocabulary of integers", "text": "a Vocabulary of strings", None: "a Vocabulary"}
 
 Search = tuple[float, int, int, int]  # as `Usage.search`
 
@@ -58,39 +58,28 @@ def _checked_time(time: Any, what: str) -> float:
     return float(time)
 
 
-def kind_of(part: Batch) -> Kind:
-    """What a batch of one key holds."""
-    if (codes := kind_codes(part)) is not None:
-        return Kind(codes[0])
-    return Kind.UNSIGNED_IDS if part.ids.dtype == np.uint64 else Kind.SIGNED_IDS
-
-
 def _form_of(part: Batch) -> str:
-    return ("signed", "unsigned", "text")[kind_of(part)]
+    if (codes := kind_codes(part)) is not None:
+        return ("signed", "unsigned", "text")[codes[0]]
+    return "unsigned" if part.ids.dtype == np.uint64 else "signed"
 
 
-def _check_kinds(parts: Sequence[Batch], settled: str | None) -> None:
-    filled = []
+def _check_parts(parts: Sequence[Batch], store: Store) -> None:
     for part in parts:
         if not isinstance(part, Batch) or len(part.keys) != 1:
             raise TypeError(f"each part must be a Batch of one key, not {part!r:.80}")
-        if len(part.ids):
-            filled.append((part.keys[0], kind_of(part)))
-    for key, kind in filled:
-        if kind is Kind.NUMBERS or settled not in (None, kind.public_name):
-            reject_kind(key, kind, TAKERS[settled])
-    for (key, kind), (other_key, other) in pairwise(filled):
-        if kind.public_name != other.public_name:
-            text, integers = (key, other_key) if kind is Kind.TEXT else (other_key, key)
-            raise TypeError(
-                f"{shown(text)} holds text and {shown(integers)} holds integers, but one Vocabulary takes only one kind"
-            )
+        check_kinds(part, [store])
+    if store.form:
+        return
+    keys = {KINDS[_form_of(part)]: shown(part.keys[0]) for part in parts if len(part.ids)}
+    if len(keys) > 1:
+        raise TypeError(f"{keys['text']} holds text and {keys['id']} holds integers, but a Vocabulary takes one kind")
 
 
 class Admissions:
     """The policy of one vocabulary. Every action on its `Entries` keeps this state in step."""
 
-    def __init__(self, store: Store, min_count: int, unknown: str | int | range) -> None:
+    def __init__(self, store: Store, min_count: int, unknown: Unknown) -> None:
         self._store, self._min_count, self._unknown = store, min_count, unknown
         self._unknown_rows = RemapKernel([(id_map.empty(0), unknown, None)])
         buckets = 0 if min_count == 1 else max(FEWEST_BUCKETS, store.capacity // 2)
@@ -111,7 +100,7 @@ class Admissions:
             counted: For each part, whether its ids count as sightings. By default, all do.
         """
         store, now = self._store, _checked_time(now, "now")
-        _check_kinds(parts, KINDS[store.form])
+        _check_parts(parts, store)
         sizes = [len(part.ids) for part in parts]
         bounds = list(pairwise(accumulate(sizes, initial=0)))
         bits = np.concatenate([part.ids for part in parts] or [np.empty(0)], dtype=np.int64, casting="unsafe")

@@ -11,6 +11,7 @@ from .._checks.coerce import Array
 from .._native.runtime.forks import cached_property
 from .admissions import Admissions
 from .changes import KINDS, Action, Change, checked_edit, checked_vector, flat_int64
+from .remap import Unknown
 from .vocabulary_core import Store
 
 __all__ = ["Action", "Change", "Entries", "Stamp"]
@@ -28,7 +29,7 @@ class Entries:
     objects can change together or not at all. An action must run before any other action on the same entries.
     """
 
-    def __init__(self, store: Store, min_count: int, unknown: str | int | range) -> None:
+    def __init__(self, store: Store, min_count: int, unknown: Unknown) -> None:
         self._store, self._min_count, self._unknown = store, min_count, unknown
 
     @property

@@ -13,15 +13,13 @@ from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
 from .._system.files import private_copy
 from ..batch import Batch, id_map
-from ..batch.kinds import Kind, reject_kind
 from ..plugins.protocols import Processor, ProcessorState
-from .admissions import TAKERS
 from .changes import KINDS, checked_vector
 from .entries import Entries
-from .kernels import RemapKernel
 from .known_ids import Texts
 from .remap import Remap, Unknown
 from .vocabulary_core import Store, built_slots, digest
+from .vocabulary_lookup import check_kinds, kernel_for
 
 MOST_SIGHTINGS = 2**31 - 1
 
@@ -65,7 +63,7 @@ class Vocabulary:
     def _use(self, store: Store) -> None:
         self._store = store
         self.__entries__ = Entries(store, self._min_count, self._unknown)
-        self._kernel = _merged_kernel([(store, self._unknown)])
+        self._kernel = kernel_for([(store, self._unknown)])
 
     @classmethod
     def _restored(
@@ -117,11 +115,11 @@ class Vocabulary:
         """One processor that gives key `k` of a batch the work of `processors[k]`, and follows their changes."""
         if not processors or not all(isinstance(processor, cls) for processor in processors):
             raise TypeError(f"merged takes a list of instances of {cls.__name__}")
-        return _merged_kernel([(one._store, one._unknown) for one in processors])  # noqa: SLF001
+        return kernel_for([(one._store, one._unknown) for one in processors])  # noqa: SLF001
 
     def known_mask(self, batch: Batch) -> Array:
         """For each id of the batch, whether it has a row of its own."""
-        _check_kinds(batch, [self._store] * len(batch.keys))
+        check_kinds(batch, [self._store])
         return self.__entries__.rows_of(batch.ids) >= 0
 
     def row_mask(self) -> Array:
@@ -248,38 +246,3 @@ def _stored(
     require.whole_number(count, "its count of ids", 0, capacity if form else 0)
     # The hash names the history's first branch, so processes that load the same ids understand each other's stamps.
     return Store(slots, ids, occupied, text, text_offsets, form, count, high_ids, contents_hash)
-
-
-def _check_kinds(batch: Batch, stores: Sequence[Store]) -> None:
-    for (key, kind), store in zip(batch.kinds.items(), stores, strict=False):
-        settled = KINDS[store.form]
-        if (kind == "number" or settled not in (None, kind)) and len(batch[key].ids):
-            reject_kind(key, next(code for code in Kind if code.public_name == kind), TAKERS[settled])
-
-
-class _SettlingKernel(RemapKernel):
-    """For vocabularies of which some have no kind yet. A `RemapKernel` fixes the kinds when it is made."""
-
-    def __init__(self, options: list[Any]) -> None:
-        self.stores: list[Store] = []
-        self.settled: RemapKernel | None = None
-        self.options = options
-
-    def __call__(self, batch: Any) -> Any:
-        if self.settled is None and all(store.form for store in self.stores):
-            pairs = zip(self.options, self.stores, strict=True)
-            self.settled = RemapKernel([(table, unknown, KINDS[store.form]) for (table, unknown, _), store in pairs])
-        if self.settled is not None:
-            return self.settled(batch)
-        if isinstance(batch, Batch):
-            _check_kinds(batch, self.stores if len(self.stores) > 1 else self.stores * len(batch.keys))
-        return super().__call__(batch)
-
-
-def _merged_kernel(vocabularies: list[tuple[Store, Unknown]]) -> RemapKernel:
-    options = [(store.id_map, unknown, KINDS[store.form]) for store, unknown in vocabularies]
-    if all(store.form for store, _ in vocabularies):
-        return RemapKernel(options)
-    kernel = _SettlingKernel(options)
-    kernel.stores = [store for store, _ in vocabularies]
-    return kernel

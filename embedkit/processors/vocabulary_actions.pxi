@@ -62,6 +62,7 @@ cdef class Edit:
         for i in range(count):
             if i + AHEAD < count:
                 prefetch_far(<uintptr_t>(old_ids + rows[i + AHEAD]))
+                prefetch_far(<uintptr_t>first_slot(store.id_map.table, ids[i + AHEAD]))
             row = rows[i]
             if not occupied[i] and not was_occupied[row]:
                 continue
@@ -75,6 +76,8 @@ cdef class Edit:
                     old_text.size == new_text.size and memcmp(old_text.data, new_text.data, new_text.size) == 0
                 ):
                     continue
+            if occupied[i] and find_slot(store.id_map.table, ids[i], MOST_PROBES) == NULL:
+                raise ValueError(f"the id for row {row} and {MOST_PROBES} others fall in one place of the hash table")
             if occupied[i] and text is not None:
                 self.blocks[self.size] = new_block(new_text)
             (<int64_t*>data_of(self.row_array))[self.size] = row
@@ -168,7 +171,7 @@ cdef class Edit:
                 if counts:
                     prefetch_far(<uintptr_t>usage.bucket_of(ids[i + AHEAD]))
             row, slot = rows[i], find_slot(table, ids[i], MOST_PROBES) if occupied[i] else NULL
-            # Only a damaged table, or ids that were made to collide, can leave an id without a slot. It stays unknown.
+            # Staging found a slot for each id, so only ids that were made to collide can lack one. They stay unknown.
             if slot == NULL:
                 store.first_free = min(store.first_free, row)
                 continue

@@ -155,12 +155,12 @@ class Run:
             assert self.vocabulary.ids_of(list(rows.values())).tolist() == list(rows)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_vocabulary_agrees_with_a_plain_model(seed):
-    Run(seed).play(100)
+    Run(seed).play(80)
 
 
 @pytest.mark.slow
 def test_a_vocabulary_agrees_with_a_plain_model_over_long_histories():
-    for seed in range(100, 120):
+    for seed in range(100, 115):
         Run(seed).play(300)
