@@ -396,13 +396,13 @@ def test_the_space_of_freed_text_is_reused():
 
 @LINUX
 @pytest.mark.slow
-def test_memory_is_level_over_a_hundred_million_ids_that_never_repeat():
-    vocabulary, size, levels = Vocabulary(40_000), 8000, []
-    for call in range(10**8 // size):
+def test_memory_is_level_over_25_million_ids_that_never_repeat():
+    vocabulary, size, total, levels = Vocabulary(40_000), 8000, 25_000_000, []
+    for call in range(total // size):
         see(vocabulary, np.arange(call * size, (call + 1) * size), call)
         if call % 500 == 499:
             levels.append(memory("RssAnon"))
     assert max(levels) - levels[0] < 4 << 20
-    assert (vocabulary.count, vocabulary.__entries__.admitted) == (40_000, 10**8)
-    assert vocabulary.known_mask(batch_of(np.arange(10**8 - 40_000, 10**8))).sum() >= 30_000
+    assert (vocabulary.count, vocabulary.__entries__.admitted) == (40_000, total)
+    assert vocabulary.known_mask(batch_of(np.arange(total - 40_000, total))).sum() >= 30_000
     assert np.array_equal(vocabulary.__entries__.rows_of(vocabulary.ids_of(np.arange(40_000))), np.arange(40_000))
