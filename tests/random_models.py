@@ -66,12 +66,24 @@ def remap(rng, key, rows):
     known = [id for id in key.vocabulary + small if chance(rng, 0.7)]
     implicit = len(known) <= rows and chance(rng, 0.5)
     targets = list(range(len(known))) if implicit else rng.integers(0, rows, len(known)).tolist()
-    mapping, unknown = dict(zip(known, targets, strict=True)), pick(rng, ["drop", int(rng.integers(rows))])
-    return Step(
-        processors.Remap(known, None if implicit else targets, unknown=unknown),
-        lambda bag: [(mapping.get(id, unknown), weight) for id, weight in bag if id in mapping or unknown != "drop"],
-        mapping,
-    )
+    mapping, first = dict(zip(known, targets, strict=True)), int(rng.integers(rows))
+    spare, unknown = pick(rng, [((), "drop"), ([first], first), (range(first, rows), range(first, rows))])
+    arguments = [known] if implicit else pick(rng, [[known, targets], [mapping]])
+    return remap_step(processors.Remap(*arguments, unknown=unknown), mapping, spare)
+
+
+def remap_step(processor, mapping, spare_rows):
+    def row_of(id):
+        return mapping[id] if id in mapping else spare_rows[hashing.of_cross([id]) % len(spare_rows)]
+
+    return Step(processor, lambda bag: [(row_of(id), w) for id, w in bag if id in mapping or spare_rows], mapping)
+
+
+def fitted_remap(rng, key, rows):
+    values, spare = [pick(rng, key.vocabulary) for _ in range(30)], int(rng.integers(min(rows, 4)))
+    mapping = {id: row for row, (id, _) in enumerate(Counter(values).most_common(rows - spare))}
+    processor = processors.Remap.fit(values, max_size=rows - spare, unknown_rows=spare)
+    return remap_step(processor, mapping, range(len(mapping), len(mapping) + spare))
 
 
 def hashed(rng, key, rows):
@@ -79,25 +91,39 @@ def hashed(rng, key, rows):
     return Step(processors.Hash(buckets), lambda bag: [(hashing.of_text(id) % buckets, weight) for id, weight in bag])
 
 
-def bucketize(rng, key, rows):
+def draw_edges(rng, key, rows):
     values = [value for value in key.vocabulary if value == value]
-    edges = sorted(pick(rng, values) for _ in range(rng.integers(min(rows, 12))))
-    return Step(
-        processors.Bucketize(edges),
-        lambda bag: [(bisect.bisect_right(edges, value), weight) for value, weight in bag if value == value],
-    )
+    return sorted(pick(rng, values) for _ in range(rng.integers(min(rows, 12))))
 
 
-def cross(rng, rows):
+def bucket_numbers(bag, edges):
+    return [(bisect.bisect_right(edges, value), weight) for value, weight in bag if value == value]
+
+
+def bucketize(rng, key, rows):
+    edges = draw_edges(rng, key, rows)
+    processor = processors.Bucketize(edges)
+    if chance(rng, 0.3):
+        processor = processors.Bucketize.fit(key.vocabulary, len(edges) + 1)
+        edges = processor.edges.tolist()
+    return Step(processor, lambda bag: bucket_numbers(bag, edges))
+
+
+def cross(rng, keys, rows):
     """Its model takes a bag for each key."""
     buckets = int(rng.integers(1, rows + 1))
-    return Step(
-        processors.Cross(buckets),
-        lambda *bags: [
+    bucketized = [key for key in keys if key.kind == "number" or (key.kind == "id" and chance(rng, 0.2))]
+    edges = {key.name: draw_edges(rng, key, 12) for key in bucketized}
+
+    def model(*bags):
+        named = zip((key.name for key in keys), bags, strict=True)
+        factors = [bucket_numbers(bag, edges[name]) if name in edges else bag for name, bag in named]
+        return [
             (hashing.of_cross(id for id, _ in pairs) % buckets, math.prod(weight for _, weight in pairs))
-            for pairs in itertools.product(*bags)
-        ],
-    )
+            for pairs in itertools.product(*factors)
+        ]
+
+    return Step(processors.Cross(buckets, edges=edges), model)
 
 
 class OddIds:
@@ -111,7 +137,11 @@ def odd_ids(rng, key, rows):
     return Step(OddIds(), lambda bag: [(id, weight) for id, weight in bag if id % 2])
 
 
-GIVE_ROWS = {"id": [modulo, remap, bucketize], "text": [hashed, remap], "number": [bucketize]}
+GIVE_ROWS = {
+    "id": [modulo, remap, fitted_remap, bucketize],
+    "text": [hashed, remap, fitted_remap],
+    "number": [bucketize],
+}
 KEEP_KINDS = [truncate, truncate, position_weighted, position_weighted, unweighted]
 STEPS = [*KEEP_KINDS, *GIVE_ROWS["id"]]
 
@@ -181,7 +211,7 @@ def draw_model(rng):
         )
     fewest_rows, unsigned = min(table.rows for table in tables), chance(rng, 0.3)
     keys = [draw_key(rng, f"k{i}", fewest_rows, unsigned) for i in range(rng.integers(1, 5))]
-    crossable = [key for key in keys if key.kind != "number" and key.longest <= 12]
+    crossable = [key for key in keys if key.longest <= 12]
     model = Model(keys, [], {}, pick(rng, ["raise", "raise", "skip"]), savable=chance(rng, 0.8))
     kinds = STEPS if model.savable else [*STEPS, odd_ids, odd_ids]
     for i in range(rng.integers(1, 7)):
@@ -190,8 +220,9 @@ def draw_model(rng):
             table, key, padding_id, steps = twin.table, twin.key, twin.padding_id, model.chains[twin.name]
         elif crossable and chance(rng, 0.2):
             table, padding_id = pick(rng, tables), pick(rng, PADDINGS)
-            key = tuple(crossable[place].name for place in rng.permutation(len(crossable))[:2])
-            steps = [cross(rng, table.rows), *draw_steps_on_rows(rng, 12 * 12, table.rows, kinds)]
+            crossed = [crossable[place] for place in rng.permutation(len(crossable))[:2]]
+            key = tuple(one.name for one in crossed)
+            steps = [cross(rng, crossed, table.rows), *draw_steps_on_rows(rng, 12 * 12, table.rows, kinds)]
         else:
             table, source, padding_id = pick(rng, tables), pick(rng, keys), pick(rng, PADDINGS)
             key, steps = source.name, draw_chain(rng, source, table.rows, padding_id, model.bad_ids, kinds)

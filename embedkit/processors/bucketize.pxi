@@ -16,6 +16,7 @@ cdef struct Buckets:  # the edges, for each kind of value. An integer reaches an
     Edges for_numbers
     Edges for_signed
     Edges for_unsigned
+    const int64_t* near_misses  # the bits of two numbers for each bucket, from rounded_edges.py; or NULL
 
 
 cdef inline int64_t edges_reached(const value_type* edges, int64_t count, value_type value) noexcept nogil:
@@ -40,17 +41,23 @@ cdef inline int64_t bucket_of(const Buckets* buckets, int64_t bits, int kind) no
     return edges_reached(<const double*>buckets.for_numbers.values, buckets.for_numbers.count, number)
 
 
-cdef int64_t bucketize_bags(Clean out, Bags bags, int64_t size, const Buckets* buckets) noexcept nogil:
-    cdef int64_t bag, i, start = bags.begin, stop, count = out.offsets[0]
+cdef int64_t bucketize_bags(Clean out, Bags bags, int64_t size, const Buckets* buckets, int64_t* met) noexcept nogil:
+    """If a number is among the near misses, `met` gets its index there."""
+    cdef int64_t bag, i, bits, bucket, start = bags.begin, stop, count = out.offsets[0]
+    cdef const int64_t* misses = buckets.near_misses if bags.kind == NUMBERS else NULL
     for bag in range(size):
         stop = bag_stop(&bags, bag, start)
         if stop < 0:
             return BAD_INPUT
         for i in range(start, stop):
-            out.ids[count] = bucket_of(buckets, id_at(&bags, i), bags.kind)
+            bits = id_at(&bags, i)
+            out.ids[count] = bucket = bucket_of(buckets, bits, bags.kind)
+            if misses != NULL and bucket >= 0:
+                if unlikely(bits == misses[2 * bucket] or bits == misses[2 * bucket + 1]):
+                    met[0] = 2 * bucket + (bits != misses[2 * bucket])
             if bags.weights != NULL:
                 out.weights[count] = bags.weights[i]
-            count += out.ids[count] >= 0
+            count += bucket >= 0
         out.offsets[bag + 1] = count
         start = stop
     return size
@@ -65,19 +72,25 @@ cdef Edges edges_of(ndarray values):
 cdef class BucketizeKernel(ProcessorKernel):
     def __cinit__(self, list options):
         cdef Buckets* buckets = <Buckets*>self.allocate(options, sizeof(Buckets))
-        for i, (numbers, signed_ids, unsigned_ids) in enumerate(options):
+        for i, (numbers, signed_ids, unsigned_ids, near_misses) in enumerate(options):
             buckets[i].for_numbers = edges_of(numbers)
             buckets[i].for_signed, buckets[i].for_unsigned = edges_of(signed_ids), edges_of(unsigned_ids)
+            buckets[i].near_misses = <const int64_t*>data_of(near_misses)
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat = batch.flat()
         cdef Output out = Output(flat, False)
         cdef Bags bags
         cdef Py_ssize_t key
+        cdef int64_t met
         for key in range(len(flat.keys)):
             out.take_key(flat, key, &bags)
             if bags.kind != NUMBERS:
                 require_kind(flat, key, &bags, False, "Bucketize")
-            if bucketize_bags(out.rest, bags, flat.size, <Buckets*>self.options + key * self.per_key) < 0:
+            met = -1
+            if bucketize_bags(out.rest, bags, flat.size, <Buckets*>self.options + key * self.per_key, &met) < 0:
                 flat.reject_offsets(key)
+            if met >= 0:
+                edges, _, _, near_misses = self.owners[key * self.per_key]
+                warn_of_near_miss(flat.keys[key], float(edges[met // 2]), near_misses[met // 2], met % 2)
         return out.finish()

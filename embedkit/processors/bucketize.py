@@ -1,15 +1,19 @@
 """Turning numbers into rows."""
 
 import math
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import coerce
+from .._checks import coerce, require
+from .._checks.brevity import shortened
 from .._checks.coerce import Array
 from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn, frozen_vector
+from .fitting import quantile_edges
 from .kernels import BucketizeKernel
+from .rounded_edges import near_misses
 
 
 def _checked_edges(value: ArrayLike) -> Array:
@@ -17,7 +21,7 @@ def _checked_edges(value: ArrayLike) -> Array:
     all_whole = isinstance(value, list | tuple) and set(map(type, value)) == {int}
     edges = coerce.integers(value, "edges") if all_whole else coerce.array(value, "edges")
     if not coerce.is_float(edges.dtype) and edges.dtype.kind not in "iu":
-        raise TypeError(f"edges must be numbers, not {edges.dtype}")
+        raise TypeError(f"edges must be numbers, not {shortened(str(edges.dtype), 120)}")
     edges = frozen_vector(edges if edges.dtype.kind in "iu" else edges.astype(np.float64), "edges")
     if (i := coerce.first_true(np.isnan(edges))) is not None:
         raise ValueError(f"edges[{i}] is nan")
@@ -36,6 +40,7 @@ class Bucketize(BuiltIn):
     """Maps a number or an id `x` to the row `searchsorted(edges, x, side="right")`. NaN is left out.
 
     The table needs `len(edges) + 1` rows. A value equal to an edge goes to the bucket above it.
+    The comparison is exact, so it warns of a value that only rounding keeps below an edge, such as a float32 0.7.
 
     Raises:
         ValueError: The edges are not sorted.
@@ -51,8 +56,35 @@ class Bucketize(BuiltIn):
 
     def __init__(self, edges: ArrayLike) -> None:
         edges = _checked_edges(edges)
-        options = edges.astype(np.float64), _ceilings(edges, np.int64), _ceilings(edges, np.uint64)
+        numbers = edges.astype(np.float64)
+        options = numbers, _ceilings(edges, np.int64), _ceilings(edges, np.uint64), near_misses(numbers)
         super().__init__(ProcessorState("bucketize", {}, {"edges": edges}), options)
+
+    @classmethod
+    def fit(cls, values: Any, buckets: int) -> Self:
+        """A `Bucketize` whose edges are a column's quantiles, so that its buckets are about equally full.
+
+        Each edge is one of the values. Edges never repeat and no bucket is empty, so many equal values give fewer
+        buckets than were asked for; `table_rows` says how many.
+
+        Args:
+            values: A column as `lookup` takes it: numbers or times, or lists of them. NaN and nulls are ignored.
+            buckets: At most this many.
+
+        Raises:
+            ValueError: There is no value.
+
+        Example:
+            >>> ek.processors.Bucketize.fit([5, 1, 9, 3, 7, 2], 3).edges.tolist()
+            [3, 7]
+        """
+        return cls(quantile_edges(values, require.whole_number(buckets, "buckets", 1)))
+
+    @property
+    def edges(self) -> Array:
+        """The edges, read-only: float64, or integers if they were given as integers."""
+        edges: Array = self._state.arrays["edges"]
+        return edges
 
     @property
     def table_rows(self) -> int:

@@ -1,12 +1,11 @@
 """What the built-in processors share: each is a compiled kernel with options."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
 from .._checks.coerce import Array
 from ..batch import Batch
-from ..plugins.members import kinds_taken, rows_needed
 from ..plugins.protocols import Processor, ProcessorState
 from .kernels import ProcessorKernel
 
@@ -48,15 +47,6 @@ class BuiltIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._state.options, **self._state.arrays), ()
-
-
-def largest_id_after(chain: Iterable[Processor]) -> int | None:
-    return None if (rows := rows_needed(chain)) is None else rows - 1
-
-
-def kind_taken_by(chain: Iterable[Processor]) -> str | None:
-    kinds = kinds_taken(chain) or frozenset()
-    return "number" if "number" in kinds else next(iter(kinds)) if len(kinds) == 1 else None
 
 
 def frozen_vector(values: Array, what: str) -> Array:

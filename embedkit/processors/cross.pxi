@@ -2,9 +2,21 @@
 #
 # A sample's combinations are built in place, a key at a time: each partial hash so far is the seed for every id of
 # the next key. Working from the last one backwards overwrites only what has been used.
+#
+# Each key is read where it lies. So a shared bag, which counts for every sample, is never copied for each of them.
 
 MOST_IN_A_CROSS = 1_000_000  # combinations in one sample
 MOST_IN_CROSSES = 100_000_000  # in one batch
+
+
+cdef struct Factor:  # one key of a cross
+    Bags bags
+    const int64_t* offsets  # a checked copy, which nobody can change between counting combinations and making them
+    int64_t step  # from one sample's offset to the next; 0 for a shared key
+
+
+cdef inline int64_t length_in(const Factor* factor, int64_t sample) noexcept nogil:
+    return factor.offsets[sample * factor.step + 1] - factor.offsets[sample * factor.step]
 
 
 cdef inline int64_t widen_cross(
@@ -16,16 +28,14 @@ cdef inline int64_t widen_cross(
             id = id_at(bags, start + j)
             hashes[i * length + j] = xxh64(<const char*>&id, 8, hashes[i])
             if weights != NULL:
-                weights[i * length + j] = weights[i] * bags.weights[start + j]
+                weights[i * length + j] = weights[i] if bags.weights == NULL else weights[i] * bags.weights[start + j]
     return count * length
 
 
-cdef void cross_bags(
-    Clean out, Bags bags, const int64_t* offsets, int64_t keys, int64_t size, int64_t buckets
-) noexcept nogil:
-    """`offsets` are those of all the keys, and `out.offsets` were worked out from them."""
+cdef void cross_bags(Clean out, const Factor* factors, int64_t keys, int64_t size, int64_t buckets) noexcept nogil:
+    """`out.offsets` come from `count_combinations`."""
     cdef int64_t sample, key, i, count, first
-    cdef const int64_t* bag
+    cdef const Factor* factor
     for sample in range(size):
         first, count = out.offsets[sample], 1
         if first == out.offsets[sample + 1]:
@@ -34,56 +44,93 @@ cdef void cross_bags(
         if out.weights != NULL:
             out.weights[first] = 1
         for key in range(keys):
-            bag = offsets + key * size + sample
+            factor = factors + key
             count = widen_cross(
                 out.ids + first, out.weights + first if out.weights != NULL else NULL, count,
-                &bags, bag[0], bag[1] - bag[0],
+                &factor.bags, factor.offsets[sample * factor.step], length_in(factor, sample),
             )
         for i in range(first, first + count):
             out.ids[i] = remainder(out.ids[i], buckets)
 
 
-cdef ndarray offsets_of_cross(ndarray lengths):
-    """From the lengths of each key's bags, of shape (keys, samples)."""
-    with np.errstate(over="ignore"):
-        counts = np.prod(lengths * lengths.all(axis=0), axis=0, dtype=np.float64)
-    if counts.max(initial=0) > MOST_IN_A_CROSS:
-        sample = counts.argmax()
+cdef int64_t count_combinations(int64_t* offsets, const Factor* factors, int64_t keys, int64_t size) except -1:
+    """Fill the result's offsets and return the last, or raise if a limit is passed."""
+    cdef int64_t sample, key, count, most = MOST_IN_A_CROSS
+    offsets[0] = 0
+    for sample in range(size):
+        count = 1
+        for key in range(keys):  # capped so that it cannot overflow. A later empty bag still makes it 0
+            count = min(count * min(length_in(factors + key, sample), most + 1), most + 1)
+        if count > most:
+            lengths, rest = a_few([str(length_in(factors + key, sample)) for key in range(keys)])
+            raise ValueError(
+                f"sample {sample} crosses bags of {' and '.join(lengths)} ids{rest and f'{rest} bags'}, past the limit "
+                f"of {most:,} combinations; shorten the bags"
+            )
+        offsets[sample + 1] = offsets[sample] + count
+    if offsets[size] > MOST_IN_CROSSES:
         raise ValueError(
-            f"sample {sample} crosses bags of {' and '.join(map(str, lengths[:, sample]))} ids, past the limit of "
-            f"{MOST_IN_A_CROSS:,} combinations; shorten the bags"
+            f"the batch has {offsets[size]:,} combinations, past the limit of {MOST_IN_CROSSES:,}; split it"
         )
-    if counts.sum() > MOST_IN_CROSSES:
-        raise ValueError(
-            f"the batch has {counts.sum():,.0f} combinations, past the limit of {MOST_IN_CROSSES:,}; split it"
-        )
-    return np.concatenate([[0], counts.cumsum()]).astype(np.int64)
+    return offsets[size]
+
+
+cdef Jagged factor_from(Factor* factor, int64_t* offsets, Jagged batch, Py_ssize_t key, ProcessorKernel bucketize):
+    """Describe one key in `factor`, with `offsets` as the room for its copy. Returns the batch that owns its ids."""
+    cdef Jagged owner = batch
+    cdef Py_ssize_t place = key
+    cdef int64_t bag
+    while owner.selection is not None:
+        owner, place = owner.sources[owner.selection.origins[place].source], owner.selection.origins[place].key
+    if bucketize is not None:
+        owner = bucketize.apply(view((owner,), Selection((batch.keys[key],), [(0, place)]), owner.size))
+        place = 0
+    owner.bags(place, &factor.bags)
+    if factor.bags.kind != TEXT:
+        require_kind(batch, key, &factor.bags, False, "Cross")
+    factor.offsets, factor.step = offsets, owner.size == batch.size
+    offsets[0] = factor.bags.begin
+    for bag in range(owner.size):
+        offsets[bag + 1] = bag_stop(&factor.bags, bag, offsets[bag])
+        if offsets[bag + 1] < 0:
+            owner.reject_offsets(place)
+    return owner
 
 
 cdef class CrossKernel(ProcessorKernel):
+    """Its options are (buckets, {key: the kernel that bucketizes that key})."""
+
+    cdef dict bucketizers
+
     def __cinit__(self, list options):
-        (<int64_t*>self.allocate(options, sizeof(int64_t)))[0] = options[0]
+        (<int64_t*>self.allocate(options, sizeof(int64_t)))[0], self.bucketizers = options[0]
 
     cdef Jagged apply(self, Jagged batch):
-        cdef Jagged flat = batch.flat(), result = blank(plain_type(batch))
-        cdef Py_ssize_t key, keys = len(flat.keys)
-        cdef Bags bags
+        cdef Py_ssize_t key, keys = len(batch.keys)
+        cdef int64_t size = batch.size, stride = max(size, 1) + 1, buckets = (<int64_t*>self.options)[0]
+        for name in self.bucketizers:
+            if name not in batch.keys:
+                raise ValueError(f"it has edges for {shown(name)}, but crosses {listing(batch.keys, near=name)}")
+        cdef ndarray factor_room = new_vector(keys * sizeof(Factor), cnp.NPY_UINT8)
+        cdef ndarray offset_room = new_vector(keys * stride, cnp.NPY_INT64)
+        cdef Factor* factors = <Factor*>data_of(factor_room)
+        cdef int64_t* copies = <int64_t*>data_of(offset_room)
+        cdef list owners = []  # keeps the factors' ids alive
+        cdef bint weighted = False
         for key in range(keys):
-            flat.bags(key, &bags)
-            if bags.kind != TEXT:
-                require_kind(flat, key, &bags, False, "Cross")
-        # A copy, which nobody can change between counting the combinations and making them.
-        cdef ndarray given = as_offsets(flat.offset_array.astype(np.int64), flat.whole.end, "offsets", "ids")
-        cdef ndarray offsets = offsets_of_cross(np.diff(given).reshape(keys, flat.size))
-        cdef int64_t count = offsets[flat.size], buckets = (<int64_t*>self.options)[0]
+            bucketize = self.bucketizers.get(batch.keys[key])
+            owners.append(factor_from(factors + key, copies + key * stride, batch, key, bucketize))
+            weighted |= factors[key].bags.weights != NULL
+        cdef ndarray offsets = new_vector(size + 1, cnp.NPY_INT64)
+        cdef int64_t count = count_combinations(<int64_t*>data_of(offsets), factors, keys, size)
         cdef ndarray rows = new_vector(count, cnp.NPY_INT64)
-        cdef ndarray weights = None if flat.weight_array is None else new_vector(count, cnp.NPY_FLOAT32)
+        cdef ndarray weights = new_vector(count, cnp.NPY_FLOAT32) if weighted else None
         cdef Clean out = clean_of(rows, offsets, weights)
-        cdef const int64_t* starts = <const int64_t*>data_of(given)
         with nogil:
-            cross_bags(out, flat.whole, starts, keys, flat.size, buckets)
-        if weights is not None and not np.isfinite(weights).all():
+            cross_bags(out, factors, keys, size, buckets)
+        if weighted and not np.isfinite(weights).all():
             sample = np.searchsorted(offsets, np.isfinite(weights).argmin(), side="right") - 1
             raise ValueError(f"sample {sample}: a product of weights is too large for float32; weights must be finite")
-        result.hold(flat.keys[:1], rows, offsets, weights)
+        cdef Jagged result = blank(plain_type(batch))
+        result.hold(batch.keys[:1], rows, offsets, weights)
         return result

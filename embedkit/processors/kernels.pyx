@@ -9,23 +9,26 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.float cimport FLT_MAX
 from libc.math cimport fabsf
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 from numpy cimport ndarray
 
 from .._native.runtime.abi cimport (
     BAD_INPUT, NUMBERS, TEXT, UNSIGNED_IDS, Bags, bag_start, bag_stop, holds_ids, id_at, one_id_each,
-    prefetch_far, steps_within,
+    prefetch_far, steps_within, unlikely,
 )
-from .._native.runtime.arrays cimport as_offsets, data_of, new_vector, shortened
+from .._native.runtime.arrays cimport data_of, new_vector, shortened
 from ..batch.filtering cimport Clean, Filter, clean_of, compact, padding_bits
 from ..batch.id_map cimport IdMap, Slots, first_slot, row_of
-from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, blank, plain_type
+from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, Selection, blank, plain_type, view
 from ..batch.xxh64 cimport SEED, xxh64
 
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
+from .._checks.names import a_few, listing
 from ..batch.kinds import reject_kind
+from .rounded_edges import warn_of_near_miss
 
 cnp.import_array()
 
@@ -110,5 +113,6 @@ include "cross.pxi"
 include "padding.pxi"
 include "remap.pxi"
 include "sequence.pxi"
+include "texts.pxi"
 include "truncate.pxi"
 include "weights.pxi"

@@ -3,17 +3,22 @@
 All of it is flat arrays, so that a model file can hold it and many processes can map one copy.
 """
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._checks import coerce, require
+from .._checks import coerce
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
 from .._native.runtime.forks import cached_property
 from ..batch import builders, id_map
+from ..batch.arrow import exports_arrow
+from ..batch.raw_ids import PackedTexts, flat_values
 from .builtin import frozen_vector
+from .kernels import texts_at
 
 FULLEST = 2 / 3  # a hash table starts half full, so only one addition in many has to build it again
 
@@ -38,17 +43,45 @@ class Texts(NamedTuple):
 RawIds = Array | Texts
 
 
-def raw_ids(value: Any, what: str) -> RawIds:
-    """A private copy of a user's integers or strings."""
-    items = value if isinstance(value, list | tuple) else coerce.array(require.ordered(value, what), what)
-    if getattr(items, "ndim", 1) != 1 or not len(items) or not isinstance(items[0], str | bytes):
-        return frozen_vector(as_integers(items if isinstance(items, list | tuple) else value, what), what)
-    texts = tuple(items.tolist() if isinstance(items, np.ndarray) else items)
-    packed = builders.pack_texts(texts)
+def _frozen_texts(data: Array, offsets: Array, binary: bool) -> Texts:
+    data.flags.writeable = offsets.flags.writeable = False
+    return Texts(data, offsets, binary)
+
+
+def _from_sequence(items: Sequence[Any], what: str) -> RawIds:
+    """Python's own integers or strings need no reader of bags, which would be slow on a range or on NumPy's scalars."""
+    if not isinstance(items[0], str | bytes):
+        return frozen_vector(as_integers(items, what), what)
+    packed = builders.pack_texts(tuple(items))
     if isinstance(packed, int):
-        raise TypeError(f"{what}[{packed}] is {texts[packed]!r:.60}, which is not valid text, as {what}[0] is")
-    packed[0].flags.writeable = packed[1].flags.writeable = False
-    return Texts(*packed, binary=not all(issubclass(kind, str) for kind in set(map(type, texts))))
+        raise TypeError(f"{what}[{packed}] is {shown(items[packed])}, which is not valid text, as {what}[0] is")
+    return _frozen_texts(*packed, binary=not all(issubclass(kind, str) for kind in set(map(type, items))))
+
+
+def raw_ids(value: Any, what: str) -> RawIds:
+    """A private copy of a user's integers or strings, read by the rules by which `lookup` reads a column."""
+    if not isinstance(value, Collection) and hasattr(value, "__array__") and not exports_arrow(value):
+        value = coerce.array(value, what)
+    if isinstance(value, str | bytes | Mapping) or not (isinstance(value, Collection) or exports_arrow(value)):
+        raise TypeError(f"{what} must be a list of integers or of strings, not {type(value).__name__}")
+    if len(shape := getattr(value, "shape", (0,))) != 1:
+        raise ValueError(f"{what} must be 1-D, not of shape {tuple(shape)}")
+    if isinstance(value, Sequence) and len(value) and isinstance(value[0], int | np.integer | str | bytes):
+        return _from_sequence(value, what)
+    values, lengths, nulls_in_lists = flat_values(value, what)
+    if (place := coerce.first_true(lengths != 1)) is not None:
+        found = f"a list of {lengths[place]} ids" if lengths[place] else "None, NaN or an empty list"
+        raise ValueError(f"{what}[{place}] is {found}; each must be one integer or string")
+    if nulls_in_lists:
+        raise ValueError(f"{what} holds lists with missing values; each item must be one integer or string")
+    return _frozen_texts(*values) if isinstance(values, PackedTexts) else frozen_vector(values, what)
+
+
+def picked(ids: RawIds, places: Array) -> RawIds:
+    """A read-only copy of the ids at these places."""
+    if not isinstance(ids, Texts):
+        return frozen_vector(ids[places], "ids")
+    return _frozen_texts(*texts_at(ids.data, ids.offsets, np.ascontiguousarray(places, np.int64)), ids.binary)
 
 
 def count_of(ids: RawIds) -> int:
@@ -79,8 +112,7 @@ def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
     assert isinstance(added, Texts)
     data = np.concatenate([ids.data, added.data])
     offsets = np.concatenate([ids.offsets, added.offsets[1:] + len(ids.data)])
-    data.flags.writeable = offsets.flags.writeable = False
-    return Texts(data, offsets, ids.binary)
+    return _frozen_texts(data, offsets, ids.binary)
 
 
 def reject_repeat(ids: RawIds, repeat: int) -> None:
@@ -109,7 +141,7 @@ def checked_rows(value: Any, count: int) -> Array:
     rows = frozen_vector(as_integers(value, "rows"), "rows")
     if len(rows) != count:
         raise ValueError(f"there are {count} ids, but {len(rows)} rows")
-    if (i := coerce.first_true(rows.astype(np.int64) < 0)) is not None:
+    if (i := coerce.first_true(rows.astype(np.int64, copy=False) < 0)) is not None:
         raise ValueError(f"rows[{i}] is {rows[i]}, which is no row; leave a pruned id out of both arrays")
     return rows
 
@@ -143,11 +175,11 @@ class KnownIds:
     def build(cls, ids: RawIds, rows: Any) -> Self:
         count = count_of(ids)
         rows = None if rows is None else checked_rows(rows, count)
-        table, targets = id_map.empty(count), np.arange(count) if rows is None else rows.astype(np.int64)
+        table, targets = id_map.empty(count), None if rows is None else rows.astype(np.int64, copy=False)
         if (repeat := table.add(bits_of(ids), targets)) is not None:
             reject_repeat(ids, repeat)
         table.slots.flags.writeable = False
-        return cls(ids, rows, table, int(targets.max(initial=-1)))
+        return cls(ids, rows, table, count - 1 if targets is None else int(targets.max(initial=-1)))
 
     @classmethod
     def stored(cls, ids: RawIds, rows: Any, slots: Any, largest_row: Any) -> Self:
@@ -189,7 +221,7 @@ class KnownIds:
             rows.flags.writeable = False
         if count + len(new) > FULLEST * len(self.table.slots):
             return self.build(joined, rows)
-        table = id_map.IdMap(np.array(self.table.slots))
+        table = self.table.copy()
         table.add(bits[new], new_rows)
         table.slots.flags.writeable = False
         return type(self)(joined, rows, table, max(self.largest_row, int(new_rows.max())))

@@ -87,7 +87,7 @@ cdef class RemapKernel(ProcessorKernel):
                 missed = f"id {flat.alone(key).id_array[misses.last_place - bags.begin]}"
                 if bags.kind == TEXT:
                     missed = f"the text at position {misses.last_place - bag_start(&bags, bag)}"
-                raise IndexError(f"feature {flat.keys[key]!r}, sample {bag}: {missed} is not in the map")
+                raise IndexError(f"feature {shown(flat.keys[key])}, sample {bag}: {missed} is not in the map")
             if misses.count:
                 add_to_tally(out.batch, UNKNOWN_IDS, key, misses.count)
         return out.finish()

@@ -10,10 +10,13 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
+from .._checks.errors import warn
 from .._native.runtime.arrays import as_integers
 from ..batch import Batch
+from ..batch.arrow import is_a
 from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn
+from .fitting import frequent_ids
 from .kernels import RemapKernel
 from .known_ids import KnownIds, Texts, checked_rows, count_of, raw_ids, refuse_repeats, stored_texts
 
@@ -31,12 +34,27 @@ def _checked_unknown(unknown: Unknown) -> Unknown:
     return unknown if len(unknown) > 1 else unknown.start
 
 
+def _known_ids(ids: Any, rows: Any) -> KnownIds:
+    """From `Remap`'s first two arguments."""
+    if isinstance(ids, Mapping):
+        if rows is not None:
+            raise TypeError("ids is a dict, which already gives each id its row, so rows must be None")
+        ids, rows = list(ids), list(ids.values())
+    elif rows is None and is_a(ids, "pandas", "Series") and not ids.index.equals(ids.reset_index(drop=True).index):
+        warn(
+            "Remap ignores this Series' index: it takes the values as the ids, and gives them the rows 0, 1, 2 and so "
+            "on. If the index holds the ids, pass Remap(series.index, series); if it holds the rows, pass "
+            "Remap(series, series.index); and if it means nothing, pass Remap(series.array)"
+        )
+    return KnownIds.build(raw_ids(ids, "ids"), rows)
+
+
 class Remap(BuiltIn):
     """Maps the raw id `ids[i]` to `rows[i]`, or to `i`, through a hash table.
 
-    `ids` are all integers or all strings. Integers are compared by their 64 bits, so a hash matches
-    whether it was stored as int64 or as uint64. Strings are compared by their 64-bit hashes, and two with
-    the same one are refused.
+    `ids` are all integers or all strings, in any column that `lookup` takes, or are a dict `{id: row}`.
+    Integers are compared by their 64 bits, so a hash matches whether it was stored as int64 or as uint64.
+    Strings are compared by their 64-bit hashes, and two with the same one are refused.
 
     `unknown` says what becomes of any other id: "drop", "raise", the row to use, or a `range(a, b)` of rows.
     With a range, an id gets the row `a + hash % (b - a)`, where `hash` is the signed XXH64, with seed 42, of
@@ -52,8 +70,36 @@ class Remap(BuiltIn):
 
     _kernel_type = RemapKernel
 
-    def __init__(self, ids: ArrayLike, rows: ArrayLike | None = None, *, unknown: Unknown = "drop") -> None:
-        self._use(KnownIds.build(raw_ids(ids, "ids"), rows), unknown)
+    def __init__(
+        self, ids: ArrayLike | Mapping[Any, int], rows: ArrayLike | None = None, *, unknown: Unknown = "drop"
+    ) -> None:
+        self._use(_known_ids(ids, rows), unknown)
+
+    @classmethod
+    def fit(cls, values: Any, *, min_count: int = 1, max_size: int | None = None, unknown_rows: int = 0) -> Self:
+        """A `Remap` of a column's distinct values, the most frequent first. Ties are in order of first appearance.
+
+        Args:
+            values: A column as `lookup` takes it: integers or text, or lists of them. Missing values are ignored.
+            min_count: Values that occur less often stay unknown.
+            max_size: At most this many values get a row.
+            unknown_rows: How many rows follow those of the known values. Unknown ids are hashed over them, or with
+                0 are dropped.
+
+        Raises:
+            ValueError: There is no value, or none occurs `min_count` times.
+
+        Example:
+            >>> tags = ek.processors.Remap.fit([["jam"], ["tea", "egg"], None, ["tea"]], unknown_rows=2)
+            >>> tags.ids_of([0, 1, 2]).tolist(), tags.table_rows
+            (['tea', 'jam', 'egg'], 5)
+        """
+        min_count = require.whole_number(min_count, "min_count")
+        max_size = None if max_size is None else require.whole_number(max_size, "max_size", 1)
+        unknown_rows = require.whole_number(unknown_rows, "unknown_rows", high=2**62)
+        ids = frequent_ids(values, min_count, max_size)
+        unknown = range(count_of(ids), count_of(ids) + unknown_rows)
+        return cls._of(KnownIds.build(ids, None), unknown or "drop")
 
     def _use(self, known: KnownIds, unknown: Unknown) -> None:
         unknown = _checked_unknown(unknown)
@@ -165,9 +211,9 @@ def restore_remap(
     if unknown_rows is not None:
         first = require.whole_number(unknown, "unknown, the first of unknown_rows,")
         unknown = range(first, first + require.whole_number(unknown_rows, "unknown_rows", 1))
+    if text is None and slots is None:
+        return cls._of(_known_ids(ids, rows), unknown)
     if text is not None:
         ids = stored_texts(text, text_offsets, binary)
-    elif slots is None:
-        ids = raw_ids(ids, "ids")
     known = KnownIds.build(ids, rows) if slots is None else KnownIds.stored(ids, rows, slots, largest_row)
     return cls._of(known, unknown)

@@ -23,13 +23,14 @@ cdef class SequenceKernel(ProcessorKernel):
             out.take_key(flat, key, &bags)
             room, (feature, skip) = (<Room*>self.options)[key], self.owners[key]
             if not holds_ids(&bags):
-                reject_kind(flat.keys[key], bags.kind, f"table {feature.table.name!r}")
+                reject_kind(flat.keys[key], bags.kind, f"table {shown(feature.table.name)}")
             bad = compact(out.rest, bags, flat.size, Filter(padding_id=0, rows=room.rows, padded=False))
             if bad < 0:
                 flat.reject_offsets(key)
             if bad and not skip:
-                given, owner = flat.alone(key), f"feature {feature.name!r}, "
-                faults.check_ids(given.ids, given.offsets, room.rows, None, owner, f"table {feature.table.name!r}")
+                given, owner = flat.alone(key), f"feature {shown(feature.name)}, "
+                table = f"table {shown(feature.table.name)}"
+                faults.check_ids(given.ids, given.offsets, room.rows, None, owner, table)
                 faults.reject_changed()
             if bad:
                 add_to_tally(out.batch, SKIPPED_IDS, key, bad)

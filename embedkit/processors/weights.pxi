@@ -78,7 +78,7 @@ cdef class PositionKernel(ProcessorKernel):
             if bag < flat.size:
                 length = bag_start(&bags, bag + 1) - bag_start(&bags, bag)
                 raise ValueError(
-                    f"feature {flat.keys[key]!r}, sample {bag} has {length} ids, but "
+                    f"feature {shown(flat.keys[key])}, sample {bag} has {length} ids, but "
                     f"there are only {positions.count} position weights; put Truncate({positions.count}) first"
                 )
             if bags.weights != NULL and not positions.replace:
