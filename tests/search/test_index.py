@@ -1,14 +1,12 @@
 """`Index` as an object, and the choice between the paths. tests/native/kernels/test_screening.py attacks the bounds."""
 
 import pickle
-import signal
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import reference
+from search_interrupts import work_after_ctrl_c
 
 import embedkit as ek
 from embedkit.search.probe import probing
@@ -84,20 +82,7 @@ def test_the_path_that_is_chosen(rng, indexed, count, screens):
 @pytest.mark.parametrize("delay", [0.05, 0.4])
 @pytest.mark.parametrize("work", ["build", "search"])
 def test_ctrl_c(rng, work, delay):
-    """CPU time is counted, since other programs do not add to it."""
-    values, sent = np.broadcast_to(rng.standard_normal(32, np.float32), (8_000_000, 32)), []
+    values = np.broadcast_to(rng.standard_normal(32, np.float32), (8_000_000, 32))
     index = ek.Index(values[:200_000])
-
-    def interrupt():
-        sent.append(time.process_time())
-        signal.raise_signal(signal.SIGINT)
-
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(delay, interrupt).start()
-            while True:
-                ek.Index(values, threads=1) if work == "build" else index.top_k(values[:20_000], 5, threads=1)
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert time.process_time() - sent[0] < 0.5
+    calls = {"build": lambda: ek.Index(values, threads=1), "search": lambda: index.top_k(values[:20_000], 5, threads=1)}
+    assert work_after_ctrl_c(calls[work], delay) < 0.5

@@ -1,12 +1,10 @@
 """The ends of the scores' range, and very large k."""
 
-import signal
-import threading
-import time
 import tracemalloc
 
 import numpy as np
 import pytest
+from search_interrupts import work_after_ctrl_c
 
 import embedkit as ek
 from embedkit.tables import formats
@@ -73,18 +71,6 @@ def test_ranking_every_row_of_a_converted_table_keeps_one_set_of_heaps(rng, monk
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_with_a_large_k(threads):
-    """Rising scores make every row enter the heaps. CPU time is counted, since other programs do not add to it."""
-    values, sent = np.arange(4_000_000, dtype=np.float32)[:, None], []
-
-    def interrupt():
-        sent.append(time.process_time())
-        signal.raise_signal(signal.SIGINT)
-
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.5, interrupt).start()
-            ek.top_k(values, np.ones((256, 1)), 100_000, threads=threads)
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert time.process_time() - sent[0] < 0.5 * threads
+    """Rising scores make every row enter the heaps."""
+    values, queries = np.arange(4_000_000, dtype=np.float32)[:, None], np.ones((256, 1))
+    assert work_after_ctrl_c(lambda: ek.top_k(values, queries, 100_000, threads=threads), 0.5) < 0.5 * threads

@@ -53,7 +53,7 @@ cdef enum:
     PRODUCTS_IN_A_STEP = 1 << 29
     SCORES_IN_A_STEP = 1 << 23
     SMALL_HEAP = 256  # ranks; entering a larger heap costs cache misses, up to LARGE_HEAP_COST times as much
-    LARGE_HEAP_COST = 64
+    LARGE_HEAP_COST = 256
     RANKS_SORTED_AT_ONCE = 1 << 20
     TURN_NANOSECONDS = 40_000_000
 
@@ -213,7 +213,8 @@ cdef class BestRows:
         self.team.parts = self.team.threads
         call.own_heaps = self.team.threads > 1 and count < least_for_a_thread * self.team.threads
         cdef int64_t sharers = 1 if call.own_heaps else self.team.threads
-        group = max(1, min(group, PRODUCTS_IN_A_STEP // (SCORED_ROWS * dim)))
+        group = min(group, PRODUCTS_IN_A_STEP // (SCORED_ROWS * dim), RANKS_IN_A_GROUP // max(call.task.k, 1))
+        group = max(group, 1)
         call.groups = min(count, divided_up(count, group * sharers) * sharers)
         if path == SCAN:
             self.scratch_bytes = score_scratch_bytes(call.task.queries, True)

@@ -13,6 +13,7 @@ cdef enum:  # Which path a search takes.
 cdef enum:  # How queries are grouped.
     QUERIES_IN_A_SCAN = 128  # enough to repay unpacking, and few enough that their heaps stay in cache
     QUERIES_IN_A_SCREEN = 512  # coding a row costs more than unpacking it, so more queries share it
+    RANKS_IN_A_GROUP = 1 << 19  # a large k makes groups smaller, or every step through a heap would wait for memory
     # With fewer queries for each thread, threads divide the rows instead, so that each row is read only once.
     QUERIES_FOR_A_SCANNING_THREAD = 16
     QUERIES_FOR_A_SCREENING_THREAD = 32
