@@ -13,7 +13,8 @@ def to_torch(source: Trainer | Engine, *, fused: bool = True) -> Any:
     gradients. A loss that is scaled by 65,536 then makes an SGD step that is 65,536 times too large.
 
     `module(batch, shared=None)` takes what `Engine.lookup` takes, or a `KeyedJaggedTensor`, and returns the result
-    without a copy. Its `state_dict` has the tables, what the processors learn and the optimizers' state.
+    without a copy. In training mode, a raw batch goes through `Trainer.prepare`, so a `Vocabulary` admits its new ids.
+    The `state_dict` has the tables, those vocabularies, what the processors learn and the optimizers' state.
 
     Args:
         source: A trainer, or an engine for a frozen module.

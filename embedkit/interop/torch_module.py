@@ -18,7 +18,7 @@ from ..engine.cpu import is_cpu_backend
 from ..engine.engine import model_of
 from ..engine.preparation import PreparedBatch
 from ..training.trainer import Trainer, run_of
-from .torch_backward import Lookup, Recipient
+from .torch_backward import Lookup, Recipient, in_backward_pass
 from .torch_gradient import StandIn, stand_in_for
 from .torch_optimizer import TableOptimizer
 from .torch_state import tensor_of, values_for
@@ -32,6 +32,10 @@ def _as_request(batch: Any) -> Any:
     if torch.is_grad_enabled() and getattr(batch.weights_or_none(), "requires_grad", False):
         raise ValueError("the KeyedJaggedTensor's weights need a gradient, which only a processor can get; detach them")
     return Batch.from_torchrec(batch)
+
+
+def _is_of_vocabulary(name: str, prefix: str) -> bool:
+    return name.removeprefix(prefix).removeprefix("training.").startswith("vocabularies.")
 
 
 def _locals_of_caller(function: Any) -> Mapping[str, Any] | None:
@@ -70,7 +74,9 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
             self._warn_of_other_ranks()
             if isinstance(self.stand_in, StandIn):
                 self.stand_in.note_lookup()
-            prepared = engine.prepare(batch, shared=shared)
+            # A forward pass inside a backward pass is activation checkpointing's repeat, and must not count ids again.
+            admits = self.training and engine is self.engine and not in_backward_pass()
+            prepared = (self.trainer if admits else engine).prepare(batch, shared=shared)
             result = Lookup.apply(self.stand_in, Recipient(run_of(self.trainer), self._fused), engine, prepared)
         else:
             result = torch.from_numpy(engine.lookup(batch, shared=shared))
@@ -172,7 +178,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         model, copies, errors = model_of(self.engine), {}, {}
         for name, array in arrays.items():
             try:
-                values = values_for(array, tensors[name], name)
+                values = values_for(array, tensors[name], name, of_vocabulary=_is_of_vocabulary(name, prefix))
             except ValueError as error:
                 errors[name] = str(error)
                 continue
@@ -181,7 +187,10 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
             elif not np.array_equal(array, values):
                 errors[name] = f"{name} cannot be changed: it is read-only, or another backend has its own copy"
         if not errors:
-            (model if self.trainer is None else run_of(self.trainer)).overwrite(copies)
+            try:
+                (model if self.trainer is None else run_of(self.trainer)).overwrite(copies)
+            except (ValueError, TypeError) as error:  # a vocabulary checks its own arrays, and their kind of id
+                return [f"{prefix}vocabularies cannot be loaded: {error}"]
         messages = list(errors.values())[:_MOST_ERRORS]
         if others := list(errors)[_MOST_ERRORS:]:
             messages.append(f"{listing(others)} cannot be loaded either")

@@ -16,13 +16,15 @@ def tensor_of(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def values_for(array: Array, tensor: Any, name: str) -> Array:
+def values_for(array: Array, tensor: Any, name: str, *, of_vocabulary: bool) -> Array:
     """A tensor's values in the dtype of the array that they will replace. Raises `ValueError` unless they fit."""
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor")
     dtype = getattr(torch, array.dtype.name)
-    packed = torch.uint8 in (dtype, tensor.dtype)  # the bytes of quantized rows are not numbers to convert
-    if tensor.shape != array.shape or tensor.is_complex() or (packed and dtype != tensor.dtype):
+    # Ids and the bytes of quantized rows are not quantities, so a change of dtype may already have damaged them.
+    convertible = not (of_vocabulary or tensor.is_complex() or torch.uint8 in (dtype, tensor.dtype))
+    any_length = of_vocabulary and name.endswith(".text") and tensor.ndim == 1
+    if not (tensor.shape == array.shape or any_length) or not (tensor.dtype == dtype or convertible):
         found = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
         raise ValueError(f"{name} is {found}, not {array.dtype}{list(array.shape)}")
     if tensor.dtype == dtype or tensor.is_meta or tensor.is_quantized:
