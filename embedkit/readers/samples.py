@@ -8,6 +8,7 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._checks.errors import RowError
+from .._checks.extensions import check_field
 from .._checks.names import listing
 from ..batch.arrow import pyarrow
 from .cells import Cells
@@ -107,6 +108,8 @@ class Samples:
             with reading(file):
                 self._parts.append(part := _Part(file, partition, wanted, options))
                 self._refuse_shared_column(part, [name for name in self._read if name not in renamed])
+                for name in self._read:
+                    check_field(part.schema.field(self._source[name]), f"column {self._source[name]!r:.80}")
             if len(found.parts) > 1 and isinstance(part.file, CsvFile):
                 part.file.close()
         text_columns = set[str]().union(*(part.text_columns for part in self._parts))

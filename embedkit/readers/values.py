@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._checks.errors import warn
+from .._checks.extensions import check_field
 from .._checks.names import listing
 from . import lists, scalars
 from .csv_file import NO_ID, CsvFile
@@ -80,6 +81,7 @@ def _text_column(file: CsvFile, place: int, kind: str | None, options: Options) 
 
 
 def _parquet_column(file: ParquetFile, column: str, kind: str | None, options: Options) -> list[Any]:
+    check_field(file.schema.field(0), f"column {column!r:.80}")
     items: list[Any] = [item for table in file.batches(1 << 16) for item in table[0].to_pylist()]
     if None in items:
         raise ValueError(f"row {items.index(None)} of {column!r} is null")
