@@ -12,7 +12,7 @@ from typing import NoReturn
 from .. import __version__
 from .._checks.brevity import shortened
 from .._system.text import printable
-from . import convert, describe, lookup, plan, terminal
+from . import apply, convert, describe, lookup, plan, recommend, terminal
 from .common import Report
 
 
@@ -37,6 +37,8 @@ def build_parser() -> argparse.ArgumentParser:
     describe.inspect_arguments(command(describe.inspect))
     convert.arguments(command(convert.convert))
     lookup.arguments(command(lookup.lookup))
+    recommend.arguments(command(recommend.recommend))
+    apply.arguments(command(apply.apply))
     plan.arguments(command(plan.plan))
     return parser
 

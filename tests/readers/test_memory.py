@@ -77,3 +77,12 @@ def test_a_line_of_300_mb_is_refused_at_the_limit(measured, tmp_path, start, lin
     ):
         printed, growth = measured(statement)
         assert f"line {line} " in printed and "2 MiB" in printed and growth < 100
+
+
+def test_recommending_with_a_large_k_holds_few_results(measured, tmp_path):
+    """As one batch, the 8 million ids and scores would take about 400 MB."""
+    table = ek.Table.random("t", 1000, 2)
+    ek.save(ek.Engine([ek.Feature("a", table)]), tmp_path / "m")
+    pq.write_table(pa.table({"a": np.arange(8000) % 1000}), tmp_path / "in.parquet")
+    printed, growth = measured("main('recommend m in.parquet o.parquet --query a --items a -k 1000'.split())")
+    assert "1,000 items for each of 8,000 rows" in printed and growth < 150
