@@ -10,31 +10,39 @@ from . import printed_lists
 from .models import Model, check_cluster, engine_of
 
 
-def _pooled(engine: Any, partition: Any, weights: dict[str, str], converts_strings: bool) -> Any:
-    keys = dict.fromkeys(key for feature in engine.features for key in feature.keys)
-    suspects = [*keys, *weights.values()] if converts_strings else []
-    printed_lists.refuse_lists_of_text(partition, suspects)
-    try:
-        return engine.lookup(engine.read(partition, weights))
-    except TypeError:
-        printed_lists.refuse_lists_of_numbers(partition, suspects)
-        raise
+def converts_strings() -> bool:
+    """Whether Dask turns columns of Python objects, lists included, into strings."""
+    return dask.config.get("dataframe.convert-string", None) is not False
 
 
-def _lookup(partition: Any, model: Model, keep: list[str], weights: dict[str, str], converts_strings: bool) -> Any:
+def keys_of(engine: Any) -> list[str]:
+    return list(dict.fromkeys(key for feature in engine.features for key in feature.keys))
+
+
+def names_of(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def with_kept_columns(partition: Any, keep: list[str], results: Any) -> Any:
+    """A pandas frame with the partition's index, its `keep` columns, and the columns of the Arrow table `results`."""
     import pandas as pd
 
     from .columns import StorableArray
 
-    engine = engine_of(model)
-    vectors = engine.to_arrow(_pooled(engine, partition, weights, converts_strings))
-    result = partition[keep].copy()
-    for place, dtype in enumerate(result.dtypes):
+    frame = partition[keep].copy()
+    for place, dtype in enumerate(frame.dtypes):
         if isinstance(dtype, pd.ArrowDtype):
-            result.isetitem(place, StorableArray(result.iloc[:, place].array.__arrow_array__()))
-    for name, column in zip(vectors.schema.names, vectors.columns, strict=True):
-        result.insert(result.shape[1], name, StorableArray(column))
-    return result
+            frame.isetitem(place, StorableArray(frame.iloc[:, place].array.__arrow_array__()))
+    for name, column in zip(results.schema.names, results.columns, strict=True):
+        frame.insert(frame.shape[1], name, StorableArray(column))
+    return frame
+
+
+def _lookup(partition: Any, model: Model, keep: list[str], weights: dict[str, str], converted: bool) -> Any:
+    engine = engine_of(model)
+    with printed_lists.refused(partition, [*keys_of(engine), *weights.values()] if converted else []):
+        pooled = engine.lookup(engine.read(partition, weights))
+    return with_kept_columns(partition, keep, engine.to_arrow(pooled))
 
 
 def lookup_partitions(
@@ -51,8 +59,7 @@ def lookup_partitions(
     `Batch.from_arrow`. Lists that Dask has turned into strings raise `TypeError`; give such a column an Arrow dtype.
     """
     model = Model.at(os.path.abspath(path), bad_ids)
-    converts_strings = dask.config.get("dataframe.convert-string", None) is not False
-    arguments = model, [keep] if isinstance(keep, str) else list(keep), dict(weights or {}), converts_strings
+    arguments = model, names_of(keep), dict(weights or {}), converts_strings()
     meta = _lookup(frame._meta, *arguments)
     check_cluster(model)
     return frame.map_partitions(_lookup, *arguments, meta=meta)

@@ -42,7 +42,7 @@ def _make_room(model: Model, dask_worker: Any) -> None:
     _engines.clear()  # the pages of earlier models count too
     if shortage := memory.shortage(dask_worker, model.size):
         raise MemoryError(
-            f"{model.path} is too large for lookup_partitions, since Dask counts mapped pages. {shortage}; "
+            f"{model.path} is too large for each worker to map whole, since Dask counts mapped pages. {shortage}; "
             "use larger workers, a quantized model, or DaskBackend"
         )
 
@@ -68,7 +68,7 @@ def engine_of(model: Model) -> ek.Engine:
             engine = ek.load(model.path, bad_ids=model.bad_ids, threads=1)  # Dask already runs a task on each core
             if Model.at(model.path, model.bad_ids) != model:
                 raise ValueError(
-                    f"{model.path} is not the model that lookup_partitions was called with; partitions would mix two"
+                    f"{model.path} is not the model that was there when the frame was made; partitions would mix two"
                 )
             _engines[model] = engine
             for old in list(_engines)[:-KEPT_MODELS]:

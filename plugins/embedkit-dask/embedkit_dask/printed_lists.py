@@ -4,7 +4,8 @@ Only the text is left to go by, so a column is refused only if every cell is exa
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 _QUOTED = r"""b?(?:'(?:[^'\\]|\\.)*'|"[^"]*'[^"]*")"""  # double quotes appear only around an apostrophe
@@ -59,3 +60,14 @@ def refuse_lists_of_numbers(partition: Any, names: Iterable[str]) -> None:
     for name, column in _converted(partition, names).items():
         if len(lists := _matches(column, _list_of(_NUMBER))):
             raise TypeError(_cause(name, lists.iloc[0])) from None
+
+
+@contextmanager
+def refused(partition: Any, names: Sequence[str]) -> Iterator[None]:
+    """Both checks, around the code that gives these columns to the model."""
+    refuse_lists_of_text(partition, names)
+    try:
+        yield
+    except TypeError:
+        refuse_lists_of_numbers(partition, names)
+        raise

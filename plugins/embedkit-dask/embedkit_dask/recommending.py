@@ -1,0 +1,105 @@
+"""Recommendations over a Dask DataFrame, a partition at a time."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import embedkit as ek
+
+from . import printed_lists
+from .frames import converts_strings, keys_of, names_of, with_kept_columns
+from .models import Model, check_cluster, engine_of
+
+PLACES_AT_ONCE = 1 << 18  # a text id is a Python object until it reaches Arrow, so a partition is searched in pieces
+
+
+class _Search(NamedTuple):
+    query: list[str]
+    items: str
+    k: int
+    metric: str
+    exclude: str | None
+    id_type: Any  # of Arrow
+
+
+def _checked(engine: ek.Engine, query: list[str], items: str, k: int, metric: str, exclude: str | None) -> _Search:
+    """One trial search checks `items` and `metric`, and shows the ids' type, which every partition must share."""
+    import pyarrow as pa
+
+    table = engine.select(items).features[0].table
+    for feature in engine.select(*query).features:
+        if feature.pooling is None or feature.table.dim != table.dim:
+            has = "is a sequence" if feature.pooling is None else f"has width {feature.table.dim}"
+            raise ValueError(f"a query must be one vector of width {table.dim}, but feature {feature.name!r:.80} {has}")
+    if operator.index(k) < 1:
+        raise ValueError(f"k must be at least 1, not {k}")
+    sample = engine.top_k(items, np.zeros(table.dim), 1, metric=metric)[0].compressed()
+    id_type = pa.array(sample).type
+    id_type = pa.string() if pa.types.is_null(id_type) else id_type  # a vocabulary of text that is still empty
+    return _Search(query, items, min(k, max(table.rows, 1)), metric, exclude, id_type)
+
+
+def _best(engine: ek.Engine, search: _Search, rows: Any) -> Any:
+    """An Arrow table with the items and scores for these rows of a partition."""
+    import pyarrow as pa
+
+    view = engine.select(*search.query)
+    pooled = view.lookup(view.read(rows))
+    queries = sum(pooled[:, view.columns[name]] for name in search.query)
+    exclude = None if search.exclude is None else ek.Batch.from_arrow(rows, [search.exclude])
+    ids, scores = engine.top_k(search.items, queries, search.k, metric=search.metric, exclude=exclude)
+    offsets = pa.array(np.append(0, np.cumsum(ids.count(axis=1))), pa.int32())
+    values = {"items": pa.array(ids.compressed(), search.id_type), "scores": pa.array(scores[~np.ma.getmaskarray(ids)])}
+    return pa.table({name: pa.ListArray.from_arrays(offsets, its) for name, its in values.items()})
+
+
+def _recommend(partition: Any, model: Model, search: _Search, keep: list[str], converted: bool) -> Any:
+    import pyarrow as pa
+
+    engine, step = engine_of(model), PLACES_AT_ONCE // search.k + 1
+    read = keys_of(engine.select(*search.query)) + ([] if search.exclude is None else [search.exclude])
+    with printed_lists.refused(partition, read if converted else []):
+        # An empty partition is searched too, which checks its columns and gives the result its types.
+        starts = range(0, max(len(partition), 1), step)
+        pieces = [_best(engine, search, partition.iloc[start : start + step]) for start in starts]
+    return with_kept_columns(partition, keep, pa.concat_tables(pieces))
+
+
+def recommend_partitions(
+    frame: Any,
+    model: str | os.PathLike[str],
+    *,
+    query: str | Sequence[str],
+    items: str,
+    k: int = 10,
+    metric: str = "dot",
+    exclude: str | None = None,
+    keep: Sequence[str] = (),
+) -> Any:
+    """A Dask DataFrame with the `keep` columns, and each row's best `items` and their `scores` as Arrow lists.
+
+    Each worker maps the whole model, as for `lookup_partitions`. A list is short when fewer than `k` items remain.
+
+    Args:
+        frame: It needs a column for each key that `query` reads.
+        model: The path of a model file.
+        query: The feature whose vector is the query, or several whose vectors are summed.
+        items: The feature whose table is searched and whose raw ids are returned, as in `Engine.top_k`.
+        k: The most items for each row.
+        metric: "dot", "cosine" or "l2".
+        exclude: A column with the raw ids that each row must not get. It may also be a key of `query`.
+        keep: Columns to copy to the result.
+
+    Raises:
+        ValueError: A feature or a column is missing, a query is a sequence or has another width than the items, or
+            the items' ids cannot be recovered. All are raised by this call, before any partition is read.
+    """
+    file = Model.at(os.path.abspath(model), "raise")
+    search = _checked(engine_of(file), names_of(query), items, k, metric, exclude)
+    arguments = file, search, names_of(keep), converts_strings()
+    meta = _recommend(frame._meta, *arguments)
+    check_cluster(file)
+    return frame.map_partitions(_recommend, *arguments, meta=meta)
