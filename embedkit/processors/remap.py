@@ -136,10 +136,12 @@ class Remap(BuiltIn):
         return 1 + max(self._known.largest_row, -1 if isinstance(unknown, str) else unknown)
 
     def row_mask(self) -> Array:
-        """A read-only boolean for each of its `table_rows` rows: whether a known id has that row."""
+        """A read-only boolean for each of its `table_rows` rows: whether it stands for known ids alone."""
         if self._row_mask is None:
             mask, rows = np.zeros(self.table_rows, bool), self._known.rows
             mask[slice(count_of(self._known.ids)) if rows is None else rows] = True
+            if not isinstance(unknown := self._unknown, str):
+                mask[slice(unknown.start, unknown.stop) if isinstance(unknown, range) else unknown] = False
             mask.flags.writeable = False
             self._row_mask = mask
         return self._row_mask

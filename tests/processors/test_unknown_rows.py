@@ -65,10 +65,10 @@ def test_a_range_must_be_consecutive_rows(span):
         (Remap([], [], unknown=1), [0, 0]),
         (Remap(["a", "b"], unknown=range(2, 4)), [1, 1, 0, 0]),
         (Remap([7, 8, 9], np.array([3, 1, 3], np.uint64), unknown=0), [0, 1, 0, 1]),
-        (Remap([7, 8], unknown=0), [1, 1]),
+        (Remap([7, 8], unknown=0), [0, 1]),
     ],
 )
-def test_row_mask_is_true_where_a_known_id_has_the_row(remap, expected):
+def test_row_mask_is_true_where_only_known_ids_have_the_row(remap, expected):
     mask = remap.row_mask()
     assert (mask.dtype, mask.tolist()) == (bool, expected)
     assert remap.row_mask() is mask and not mask.flags.writeable
