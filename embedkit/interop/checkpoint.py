@@ -26,7 +26,8 @@ from .stated_processors import StatedProcessors
 Source = Mapping[str, Any] | StrPath
 _TABLE_FIELDS: dict[str, Any] = {"tensor": str, "format": str, "dim": int, "layout": str}
 _FEATURE_FIELDS: dict[str, Any] = {
-    "table": str, "pooling": str | None, "key": str | list | tuple, "padding_id": int, "position_weights": str,
+    "table": str, "pooling": str | None, "key": str | list | tuple, "padding_id": int | str,
+    "position_weights": str,
     "weighted": bool, "processors": list | tuple, "length": int, "pad": str,
 }  # fmt: skip
 # The ends of the names under which TorchRec stores a mapping from ids to the rows of a table.
@@ -129,7 +130,7 @@ class _Importer:
                 self.add_table(table, table_entries.get(table, {}))
         for index, stated in enumerate(options.pop("processors", ())):
             with blaming(f"{place}.processors[{index}]"):
-                chain.append(self.processors.build(stated))
+                chain.append(self.processors.build(stated, table, key))
         with blaming(place):
             self.processors.check_fit(chain, self.tables[table])
             if not any(is_vocabulary(processor) for processor in chain):

@@ -72,8 +72,17 @@ class StatedProcessors:
             self._rows_assumed[id(processor)] = str(files[0]["file"])
         return processor
 
-    def build(self, entry: object) -> Processor:
-        """From a name, or from `{name = ..., OPTION = ...}`."""
+    def _live(self, name: str, options: dict[str, Any], table: str, key: object) -> Processor:
+        """A row of a table belongs to one id, so its features need one vocabulary. Those of one key can share it."""
+        statements = [repr((name, sorted(options.items()), use)) for use in (("table", table), ("key", key))]
+        known = [self._shared[statement] for statement in statements if statement in self._shared]
+        vocabulary = known[0] if known else _made(name, options)
+        for statement in statements:
+            self._shared.setdefault(statement, vocabulary)
+        return vocabulary
+
+    def build(self, entry: object, table: str, key: object) -> Processor:
+        """From a name, or from `{name = ..., OPTION = ...}`, for a feature of this table and key."""
         options = dict({"name": entry} if isinstance(entry, str) else require.typed(entry, Mapping, "a processor"))
         if "name" not in options:
             raise ValueError('it has no name; write it like {name = "truncate", length = 50}')
@@ -84,7 +93,7 @@ class StatedProcessors:
             raise ValueError(f"{twice.pop()} is given twice")
         options |= verbatim
         if not sources:
-            return _made(name, options)
+            return self._live(name, options, table, key) if name == "vocabulary" else _made(name, options)
         # NumPy's repr leaves out the middle of an array, so arrays are compared by identity.
         spelled = sorted((key, id(value) if hasattr(value, "shape") else value) for key, value in options.items())
         statement = repr((name, spelled, sources))

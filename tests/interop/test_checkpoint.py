@@ -77,7 +77,7 @@ def test_toml_as_editors_save_it(checkpoint, encoding):
         ({"table": "t"}, {}, "features.f: the entry 'pooling' is missing"),
         (FEATURE | {"poling": "sum"}, {}, "unknown entry 'poling' .did you mean 'pooling'"),
         (FEATURE | {"pooling": "avg"}, {}, "not 'avg'"),
-        (FEATURE | {"padding_id": "0"}, {}, "'padding_id' of a feature must be of type int"),
+        (FEATURE | {"padding_id": 0.5}, {}, "'padding_id' of a feature must be of type int"),
         (FEATURE | {"table": "tt"}, {}, "tables.tt: there is no tensor 'tt.weight'"),
         (FEATURE | {"table": "u"}, {}, "could be any of"),
         (FEATURE | {"position_weights": "z"}, {}, "no tensor 'z'"),
@@ -130,3 +130,11 @@ def test_a_trained_model_keeps_its_auc_in_int8_compact():
         return (scores[liked, None] > scores[~liked]).mean()
 
     assert auc("float32") == pytest.approx(0.873, abs=0.001) and abs(auc("int8_compact") - auc("float32")) < 0.001
+
+
+def test_a_config_can_state_a_vocabulary_that_its_features_share():
+    stated = {"pooling": "sum", "key": "k", "processors": [{"name": "vocabulary", "capacity": 5, "min_count": 1}]}
+    state = {"t.weight": np.zeros((5, 2), np.float32), "u.weight": np.zeros((5, 1), np.float32)}
+    engine = ek.interop.from_checkpoint(state, {"features": {name: stated | {"table": name} for name in "tu"}})
+    ek.training.Trainer(engine, ek.training.SGD(1)).prepare({"k": ["a"]}, features=["t"])
+    assert engine.lookup({"k": ["a", "b"]}).astype(bool).tolist() == [[True] * 3, [False] * 3]
