@@ -32,14 +32,16 @@ def info(arguments: Namespace) -> Report:
         "version": __version__,
         "instruction_set": isa.active,
         "instruction_sets": isa.available,
+        "byte_dot": isa.byte_dot,
         "openmp": threads.openmp,
         "threads": threads.default_threads(),
         "plugins": plugins,
     }
     rows = [[plugin, kind, ", ".join(names)] for plugin, offers in plugins.items() for kind, names in offers.items()]
+    byte_dot = f", with {isa.byte_dot}" if isa.byte_dot else ""
     return Report(
         data,
-        f"embedkit {__version__}\ninstruction set: {isa.active}, {isa.lanes} lanes "
+        f"embedkit {__version__}\ninstruction set: {isa.active}, {isa.lanes} lanes{byte_dot} "
         f"(available: {', '.join(isa.available)})\n"
         f"threads: {data['threads']}{'' if threads.openmp else ' (built without OpenMP)'}\n\n"
         + show_table(["plugin", "kind", "names"], rows),
