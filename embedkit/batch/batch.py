@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.arrays import check_offsets
@@ -129,7 +130,7 @@ class Batch(Jagged):
         for key, kind in zip(self.keys, kinds, strict=True):
             values = self[key].ids
             if kind == Kind.TEXT and len(values):
-                raise TypeError(f"{key!r} holds text, which has no numbers")
+                raise TypeError(f"{shown(key)} holds text, which has no numbers")
             parts.append(values.view(np.float64) if kind == Kind.NUMBERS else values)
         return np.concatenate(parts, dtype=np.float64)
 
@@ -236,7 +237,7 @@ def _restored(cls: type[_Batch], arrays: tuple[Any, ...], kinds: bytes | None, p
 def _require_keys(batch: _Batch, number_keys: Iterable[str]) -> _Batch:
     for key in number_keys:
         if key not in batch:
-            raise ValueError(f"numbers names {key!r}, which is not among the keys {listing(batch.keys, near=key)}")
+            raise ValueError(f"numbers names {shown(key)}, which is not among the keys {listing(batch.keys, near=key)}")
     return batch
 
 

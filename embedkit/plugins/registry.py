@@ -10,6 +10,7 @@ from typing import Any
 
 import pluggy
 
+from .._checks.brevity import shortened
 from .._checks.errors import blaming
 from .._native.runtime.forks import PerProcess
 from .._native.runtime.threads import fork_depth
@@ -62,7 +63,7 @@ def _offers(plugin: object) -> dict[str, Factories]:
 
 
 def _warn_not_loaded(label: str, cause: str) -> None:
-    warnings.warn(f"embedkit plugin {label} was not loaded: {cause}", RuntimeWarning, stacklevel=2)
+    warnings.warn(shortened(f"embedkit plugin {label} was not loaded: {cause}"), RuntimeWarning, stacklevel=2)
 
 
 class Registry:
