@@ -1,4 +1,4 @@
-from typing import Any, Self
+from typing import Any, Self, final
 
 from .._checks.coerce import Array
 from ..batch.id_map import IdMap
@@ -9,6 +9,7 @@ def built_slots(ids: Array, occupied: Array) -> Array: ...
 def digest(ids: Array, occupied: Array) -> int: ...
 def tally_unknown(ids: Array, rows: Array, counted: Array | None) -> tuple[Array, Array, Array, Array]: ...
 
+@final
 class Usage:
     def __new__(cls, last_seen: Array, counts: Array) -> Self: ...
     @property
@@ -23,6 +24,7 @@ class Usage:
     def victims(self, search: _Search, wanted: int, spared: Array, occupied: Array) -> tuple[Array, _Search]: ...
     def seen_before(self, time: float, occupied: Array) -> Array: ...
 
+@final
 class Store:
     def __new__(
         cls,
@@ -82,6 +84,7 @@ class Store:
     def texts_of(self, wanted: Array) -> tuple[Array, Array]: ...
     def free_rows(self, wanted: int) -> Array: ...
 
+@final
 class Edit:
     def __new__(
         cls,
@@ -96,6 +99,7 @@ class Edit:
     ) -> Self: ...
     def __call__(self) -> None: ...
 
+@final
 class Sighting:
     def __new__(
         cls, edit: Edit, now: float, search: _Search, seen_rows: Array, waiting_ids: Array, waiting_counts: Array

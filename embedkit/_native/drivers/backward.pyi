@@ -3,6 +3,8 @@ from collections.abc import Callable
 from ..._checks.coerce import Array
 from .descriptors import TableUpdate, TableUses
 
+HUGE_PAGE: int
+
 class Backward:
     def __init__(self, threads: int | None) -> None: ...
     @property
