@@ -20,18 +20,19 @@ from .timing import markdown
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 SCORECARD = Path(__file__).with_name("README.md")
 TABLE = re.compile(r"(<!-- (\w+)\.(\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+PEERS = ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu", "lightfm-next", "implicit")
+# The environment variable without which a suite cannot run.
+NEEDS = {"trained": "RATINGS", "hybrid_model": "RATINGS", "replay": "RATINGS", "released": "RELEASE"}
 
 
 def machine():
     fields = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     cpu = f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family', 'unknown')})"
     virtual = ", virtual machine" if "hypervisor" in fields.get("flags", "") else ""
-    versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu")
-    )
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PEERS)
     yield {
         "Hardware": f"{cpu}, {os.cpu_count()} cores{virtual}",
-        "Kernels": isa.active,
+        "Kernels": isa.active + (f" with {isa.byte_dot}" if isa.byte_dot else ""),
         "Software": f"{platform.system()}, Python {platform.python_version()}, {versions}",
     }
 
@@ -59,6 +60,9 @@ def main(wanted):
     if unknown := set(wanted) - set(suites):
         sys.exit(f"unknown suite {unknown.pop()!r}; the suites are {', '.join(suites)}")
     for suite in wanted or suites:
+        if suite in NEEDS and not os.environ.get(NEEDS[suite]):
+            print(f"{suite} is left as it was, because {NEEDS[suite]} is not set")
+            continue
         rows = measure(suites[suite], suite)
         print(suite, markdown(rows), sep="\n", flush=True)
         verdicts = [dict([next(iter(row.items()))], Target=target) for row in rows if (target := row.pop("Target", ""))]

@@ -10,7 +10,7 @@ GROUPS = {
     "in_cache": "one table in cache, {}",
     "in_dram": "one table in DRAM, {}",
     "training": "training with {}",
-    "top_k": "top-k, {}",
+    "top_k": "search, {}",
 }
 ROW = re.compile(r"^\| (.*?)(?: \([^|]*\))? \| (\w+) \|.*?\| ([\d.]+)× \(([\d.]+)-([\d.]+)\)", re.MULTILINE)
 
@@ -31,7 +31,8 @@ def draw(tables, path):
         axes.text(max(high, 1) * 1.04, row, f"{median:.3g}×", va="center", fontsize=8)
     axes.set(xscale="log", xlim=(0.5, max(highs) * 1.5), ylim=(len(bars) - 0.4, -0.6))
     axes.set_xlabel("peer time / embedkit time, one thread; lines show the range", fontsize=9)
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100) if tick < max(highs) * 1.5]
+    axes.set_xticks(ticks, map(str, ticks))
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.minorticks_off()
     axes.tick_params(labelsize=8)

@@ -97,8 +97,6 @@ MODELS = {
 
 
 def _movielens():
-    if not os.environ.get("RATINGS"):
-        raise SystemExit("set RATINGS to MovieLens' ratings.csv, with movies.csv beside it")
     ratings = Path(os.environ["RATINGS"])
     everything, catalogue = hybrid.read(ratings, ratings.with_name("movies.csv"))
     return *hybrid.split(everything), catalogue

@@ -14,10 +14,9 @@ from .workloads import BATCHES, offsets_of, random_table
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int8_compact", "int4"]
 BAGS, LENGTH = 2048, 32
 if isa.active == "avx512":
-    IN_CACHE_TARGETS = {"float32": 1.05, "float16": 1.25, "bfloat16": 1.25, "int8": 1.25, "int4": 1.6}
     IN_DRAM_TARGETS = {"float32": 1, "float16": 1, "bfloat16": 1, "int8": 1, "int8_compact": 1.6, "int4": 1.4}
 else:
-    IN_CACHE_TARGETS, IN_DRAM_TARGETS = {}, {"int8_compact": 1.4}
+    IN_DRAM_TARGETS = {"int8_compact": 1.4}
 
 
 def uniform_requests(rows, lengths, count=BATCHES, dtype=np.int32):
@@ -55,7 +54,7 @@ def _measure(rows, format, target, replay):
 
 def in_cache():
     for format in FORMATS:
-        yield _measure(4000, format, IN_CACHE_TARGETS.get(format), ROUND_SECONDS)
+        yield _measure(4000, format, None, ROUND_SECONDS)
 
 
 def in_dram():

@@ -117,8 +117,6 @@ def _ask(worker, line=""):
 
 
 def released(names=WORKLOADS):
-    if "RELEASE" not in os.environ:
-        sys.exit("set RELEASE to a folder that has the earlier release installed")
     times = {name: ([], []) for name in names}
     for _ in range(PAIRS):
         with _worker(os.environ["RELEASE"]) as old, _worker(ROOT) as new:

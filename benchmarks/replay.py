@@ -5,7 +5,6 @@ the ratings is not scored. This measures quality, so it involves no timing. RATI
 """
 
 import os
-import sys
 from collections import defaultdict
 
 import numpy as np
@@ -59,8 +58,6 @@ def _replay(trainer, log, keeps_training):
 
 
 def replay():
-    if "RATINGS" not in os.environ:
-        sys.exit("set RATINGS to MovieLens' ratings.csv")
     ratings = pyarrow.csv.read_csv(os.environ["RATINGS"]).sort_by("timestamp")
     log = {key: ratings[name].cast("string").to_pylist() for key, name in [("user", "userId"), ("film", "movieId")]}
     same_memory = {key: rows * (4 * DIM + BYTES_PER_ID) // (4 * DIM) for key, rows in CAPACITIES.items()}

@@ -178,9 +178,6 @@ def _train(path, epochs=8, batch=256):
 
 
 def trained():
-    if "RATINGS" not in os.environ:
-        yield {"Workload": "Not measured, because RATINGS did not name a ratings.csv"}
-        return
     users, films = _train(os.environ["RATINGS"])
     queries, peer, rows = users[:MANY], _faiss_index(films), f"{len(films):,} films"
     yield from _for_each_k(f"`Index`, one user, {rows}", ek.Index(films).top_k, peer, films, list(queries[:, None]))

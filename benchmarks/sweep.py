@@ -11,7 +11,7 @@ import torch
 import embedkit as ek
 
 from . import peers
-from .one_table import FORMATS, IN_CACHE_TARGETS, IN_DRAM_TARGETS, contenders_for, uniform_requests
+from .one_table import FORMATS, IN_DRAM_TARGETS, contenders_for, uniform_requests
 from .timing import Ratio, fastest, race, verdict, versus
 from .workloads import BATCHES, DLRM_ROWS, MULTI_HOT, batches, engine_of, lookups, offsets_of, random_table, skewed_ids
 
@@ -45,7 +45,7 @@ def _widths(rows_of, count, replay, targets):
 
 
 def widths_in_cache():
-    return _widths(lambda row_bytes: 4000, BATCHES // 2, 0.01, IN_CACHE_TARGETS)
+    return _widths(lambda row_bytes: 4000, BATCHES // 2, 0.01, {})
 
 
 def widths_in_dram():

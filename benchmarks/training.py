@@ -11,7 +11,7 @@ from .timing import SHARES, Ratio, duration, race, verdict, versus
 from .workloads import BAG_LENGTHS, DLRM_ROWS, KEYS, MULTI_HOT, engine_of, random_table, requests
 
 RATE = 0.01
-TARGETS = {"SGD": (3, 2), "RowwiseAdagrad": (2, 1.5), "Adagrad": (5, 3), "Adam": (8, 8)}  # at each of SIZES
+TARGETS = {"SGD": (3, 2), "RowwiseAdagrad": (2, 1.6), "Adagrad": (5, 3), "Adam": (8, 8)}  # at each of SIZES
 SIZES = 128, 2048
 
 
