@@ -1,7 +1,7 @@
 """A next-item model, trained with embedkit and NumPy alone.
 
 A user's vector is the mean of their latest items' vectors, weighted by how recent each is. An item's score is its dot
-product with that. The loss is a softmax over the item that came next and some that are drawn at random.
+product with that. The loss is a softmax over the batch's next items and some that are drawn at random.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 
 import embedkit as ek
 from embedkit.processors import PositionWeighted, Remap, Truncate
-from embedkit.training import Adagrad, Trainer
+from embedkit.training import Adagrad, Trainer, softmax_loss
 
 WIDTH = 32
 RECENT = 30
@@ -36,36 +36,39 @@ def examples_of(histories):
     return np.concatenate(befores), np.concatenate([history[:-1] for history in histories])
 
 
-def loss_and_gradient(pooled):
+def loss_and_gradient(pooled, rows, log_chances):
     """`pooled` has the user's vector, the next item's and a random item's, side by side."""
     users, wanted, drawn = np.hsplit(pooled, 3)
-    scores = np.hstack([np.einsum("ij,ij->i", users, wanted)[:, None], users @ drawn.T])
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    odds /= odds.sum(axis=1, keepdims=True)
-    loss = -np.log(odds[:, 0] + 1e-30).mean()
-    miss, others = odds[:, :1] - 1, odds[:, 1:]
-    return loss, np.hstack([miss * wanted + others @ drawn, miss * users, others.T @ users])
+    loss, to_users, to_items = softmax_loss(users, np.vstack([wanted, drawn]), ids=rows, log_q=log_chances, threads=1)
+    return loss / len(users), np.hstack([to_users, *np.vsplit(to_items, 2)])
 
 
 def train(histories, settings, on_epoch, seed=0):
-    """An engine with one feature, "history", and the `Remap` of its table's rows. Each history is latest first."""
-    rng, item_ids = np.random.default_rng(seed), np.unique(np.concatenate(histories))
-    items, to_rows = ek.Table("items", rng.normal(0, 0.01, (len(item_ids), WIDTH))), Remap(item_ids)
+    """An engine with the features "history" and "item". Each history is latest first."""
+    rng = np.random.default_rng(seed)
+    item_ids = np.unique(np.concatenate(histories))
+    items, to_rows = ek.Table.random("items", len(item_ids), WIDTH, seed=seed), Remap(item_ids)
     chain = [Truncate(RECENT), to_rows, PositionWeighted(np.ones(RECENT))]
     history = ek.Feature("history", items, pooling="mean", padding_id=NOTHING, processors=chain)
     engine = ek.Engine(
-        [history, *(ek.Feature(name, items, processors=[to_rows]) for name in ("next", "drawn"))], threads=1
+        [history, *(ek.Feature(name, items, processors=[to_rows]) for name in ("item", "drawn"))], threads=1
     )
     trainer = Trainer(engine, Adagrad(settings.rate), processors=Adagrad(settings.position_rate))
     befores, nexts = examples_of(histories)
-    for epoch in range(settings.epochs if len(nexts) else 0):
+    if not len(nexts):
+        return engine.select("history", "item")
+    # An item is a negative when it is another sample's next item, or when it is drawn.
+    chance = np.bincount(np.searchsorted(item_ids, nexts), minlength=len(item_ids)) / len(nexts) + 1 / len(item_ids)
+    for epoch in range(settings.epochs):
+        seen = (rng.random(befores.shape, np.float32) >= settings.dropout) / np.float32(1 - settings.dropout)
+        drawn = rng.choice(item_ids, len(nexts))
+        samples = ek.Batch.from_lists({"history": befores, "item": nexts, "drawn": drawn}, weights={"history": seen})
         losses = []
         for some in np.array_split(rng.permutation(len(nexts)), -(-len(nexts) // BATCH)):
-            seen = (rng.random((len(some), RECENT), np.float32) >= settings.dropout) / (1 - settings.dropout)
-            columns = {"history": befores[some], "next": nexts[some], "drawn": rng.choice(item_ids, len(some))}
-            prepared = engine.prepare(ek.Batch.from_lists(columns, weights={"history": seen}))
-            loss, gradient = loss_and_gradient(engine.lookup(prepared))
+            prepared = engine.prepare(samples.take(some))
+            rows = np.concatenate([prepared["item"].ids, prepared["drawn"].ids])
+            loss, gradient = loss_and_gradient(engine.lookup(prepared), rows, np.log(chance[rows]))
             trainer.step(prepared, gradient)
             losses.append(loss)
         on_epoch(epoch + 1, np.mean(losses))
-    return ek.Engine([history], threads=1), to_rows
+    return engine.select("history", "item")

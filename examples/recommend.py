@@ -33,37 +33,35 @@ def split(ratings, ignored=0):
     return [history[1:] for history in histories], np.array([history[0] for history in histories])
 
 
-def recommend(engine, to_rows, histories):
-    """The rows of each user's best items, apart from those in their history."""
+def recommend(engine, histories):
+    """Each user's best items, apart from those in their history."""
     batch = ek.Batch.from_lists({"history": histories})
-    return ek.top_k(engine.tables["items"], engine.lookup(batch), TOP, exclude=to_rows(batch), threads=1)[0]
+    return engine.top_k("item", engine.select("history").lookup(batch), TOP, exclude=batch)[0]
 
 
-def hit_rate(rows, to_rows, held_out):
-    found = rows >= 0
-    return (found & (to_rows.ids_of(rows * found) == held_out[:, None])).any(axis=1).mean()
+def hit_rate(items, held_out):
+    return ek.training.ranking_metrics(items, held_out[:, None])["hit_rate"]
 
 
-def most_popular(to_rows, histories):
-    seen = to_rows(ek.Batch.from_lists({"history": histories}))
-    return ek.top_k(np.bincount(seen.ids)[:, None].astype(np.float32), np.ones((seen.size, 1)), TOP, exclude=seen)[0]
+def most_popular(histories):
+    """A model of width 1, in which an item's vector is the number of times that it was liked."""
+    items, counts = np.unique(np.concatenate(histories), return_counts=True)
+    table = ek.Table("counts", counts[:, None].astype(np.float32))
+    engine = ek.Engine([ek.Feature("item", table, processors=[ek.processors.Remap(items)])])
+    return engine.top_k("item", np.ones((len(histories), 1)), TOP, exclude=histories)[0]
 
 
-def requests_a_second(engine, to_rows, histories):
+def requests_a_second(engine, histories):
     start = time.perf_counter()
     for count, history in enumerate(itertools.cycle(histories), 1):
-        recommend(engine, to_rows, [history])
+        recommend(engine, [history])
         if (seconds := time.perf_counter() - start) > 0.2:
             return count / seconds
 
 
-def show_titles(model, to_rows, histories, titles):
-    history = histories[0]
-    rows = recommend(model, to_rows, [history])[0]
-    for heading, items in [
-        ("The first user last liked", history),
-        ("and is recommended", to_rows.ids_of(rows[rows >= 0])),
-    ]:
+def show_titles(model, histories, titles):
+    recommended = recommend(model, histories[:1]).compressed()
+    for heading, items in [("The first user last liked", histories[0]), ("and is recommended", recommended)]:
         print(f"\n{heading}:", *(f"  {titles.get(item, item)}" for item in items[:SHOWN]), sep="\n")
 
 
@@ -72,7 +70,7 @@ def report(ratings, titles, settings, validate):
     print(f"{len(ratings):,} ratings and {len(histories):,} users. Each user's last liked item is held out.")
     print(f"Training on the {RECENT} items before each one, at width {WIDTH}. Loss:", end="")
     start = time.perf_counter()
-    model, to_rows = train(histories, settings, lambda epoch, loss: print(f" {loss:.2f}", end="", flush=True))
+    model = train(histories, settings, lambda epoch, loss: print(f" {loss:.2f}", end="", flush=True))
     weights = model.features[0].processors[-1].parameters()["weights"]
     print(f"\nThat took {time.perf_counter() - start:.1f} s, and taught it that the latest item counts", end=" ")
     print(f"{weights[0]:.2f} and the {RECENT}th {weights[-1]:.2f}.\n")
@@ -80,14 +78,14 @@ def report(ratings, titles, settings, validate):
     histories = [history.tolist() for history in histories]
     print(f"A request maps and pools one user's history, and finds the {TOP} best items, on one thread.")
     print(f"{'format':<13}{'table bytes':>12}{f'hit rate at {TOP}':>16}{'requests a second':>19}")
-    print(f"{'popularity':<13}{'':>12}{hit_rate(most_popular(to_rows, histories), to_rows, held_out):>16.3f}")
+    print(f"{'popularity':<13}{'':>12}{hit_rate(most_popular(histories), held_out):>16.3f}")
     for format in FORMATS:
         engine = model.astype(format, optimize=True)
-        rate = hit_rate(recommend(engine, to_rows, histories), to_rows, held_out)
-        speed = requests_a_second(engine, to_rows, histories)
+        rate = hit_rate(recommend(engine, histories), held_out)
+        speed = requests_a_second(engine, histories)
         print(f"{format:<13}{engine.tables['items'].nbytes:>12,}{rate:>16.3f}{speed:>19,.0f}")
     if titles:
-        show_titles(model, to_rows, histories, titles)
+        show_titles(model, histories, titles)
 
 
 def main():
