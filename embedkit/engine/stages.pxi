@@ -29,9 +29,13 @@ cdef class Stage:
 
     cdef int require_kinds(self, Jagged batch) except -1:
         cdef Bags bags
-        cdef Py_ssize_t key
+        cdef Py_ssize_t key, place
+        cdef Jagged owner
         for key in range(len(batch.keys)):
-            batch.bags(key, &bags)
+            owner, place = batch, key
+            while owner.selection is not None:  # a view would repeat a shared bag for every sample
+                owner, place = owner.sources[owner.selection.origins[place].source], owner.selection.origins[place].key
+            owner.bags(place, &bags)
             if bags.begin != bags.end and not <int>self.kind_masks[key] >> bags.kind & 1:
                 try:
                     reject_kind(batch.keys[key], bags.kind, label(self.peers[0]))

@@ -114,9 +114,10 @@ def test_bad_edges_of_a_cross(edges, message):
 
 @pytest.mark.parametrize("edges", [None, {"seen": [3]}])
 @pytest.mark.parametrize(("candidates", "message"), [([1] * 20_000, "200,000,000 combinations"), ([[]] * 10_000, None)])
-def test_a_cross_does_not_repeat_a_shared_bag(candidates, message, edges):
-    cross = Cross(5, edges=edges)
-    engine = ek.Engine([ek.Feature("f", ek.Table("t", T), key=("seen", "item"), processors=[lambda b: cross(b)])])
+@pytest.mark.parametrize("padding_id", [None, -1])
+def test_a_cross_does_not_repeat_a_shared_bag(candidates, message, edges, padding_id):
+    options = {"key": ("seen", "item"), "processors": [Cross(5, edges=edges)], "padding_id": padding_id}
+    engine = ek.Engine([ek.Feature("f", ek.Table("t", T), **options)])
     batch, shared = ek.Batch.from_lists({"item": candidates}), ek.Batch.from_lists({"seen": [list(range(10_000))]})
     tracemalloc.start()
     try:
