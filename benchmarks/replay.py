@@ -23,23 +23,22 @@ def _trainer(processors):
     features = [
         ek.Feature(key, ek.Table.random(key, its.table_rows, DIM), processors=[its]) for key, its in processors.items()
     ]
+    # One vector is added to every user's, so that a model can offer what is popular to a user whom it does not know.
+    features.append(ek.Feature("anyone", ek.Table.random("anyone", 1, DIM)))
     return Trainer(ek.Engine(features, threads=1), RowwiseAdagrad(0.1))
 
 
 def _replay(trainer, log, keeps_training):
     """The hit rate and the NDCG at ten, among the films that have been rated so far and not by that user."""
-    users, films = trainer.engine.select("user"), trainer.engine.select("film")
+    users, films = trainer.engine.select("user", "anyone"), trainer.engine.select("film")
     catalogue, seen, found, wanted = {}, defaultdict(list), [], []
     rng, half = np.random.default_rng(0), len(log["user"]) // 2
     for start in range(0, len(log["user"]), BATCH):
         batch = {key: column[start : start + BATCH] for key, column in log.items()}
+        batch["anyone"] = [0] * len(batch["user"])
         if start >= half:
-            exclude = [seen[user] for user in batch["user"]]
-            found.append(
-                ek.top_k(films.lookup({"film": list(catalogue)}), users.lookup(batch), 10, exclude=exclude, threads=1)[
-                    0
-                ]
-            )
+            offered, queries = films.lookup({"film": list(catalogue)}), sum(np.hsplit(users.lookup(batch), 2))
+            found.append(ek.top_k(offered, queries, 10, exclude=[seen[user] for user in batch["user"]], threads=1)[0])
         places = [catalogue.setdefault(film, len(catalogue)) for film in batch["film"]]
         wanted += places if start >= half else []
         for user, place in zip(batch["user"], places, strict=True):
@@ -47,12 +46,12 @@ def _replay(trainer, log, keeps_training):
         if start < half or keeps_training:
             # One user's ratings come in a burst, so the negatives are drawn from all films, and not from the batch.
             negatives = rng.choice(np.array(list(catalogue), object), 4 * BATCH).tolist()
-            who = trainer.prepare(batch, features=["user"])
+            who = trainer.prepare(batch, features=["user", "anyone"])
             what = ek.Batch.concat([trainer.prepare(batch, features=["film"]), films.prepare({"film": negatives})])
             _, to_users, to_films = softmax_loss(
-                users.lookup(who), films.lookup(what), ids=batch["film"] + negatives, threads=1
+                sum(np.hsplit(users.lookup(who), 2)), films.lookup(what), ids=batch["film"] + negatives, threads=1
             )
-            trainer.accumulate(who, to_users)
+            trainer.accumulate(who, np.tile(to_users, 2))
             trainer.step(what, to_films)
     return ranking_metrics(np.vstack(found), [[place] for place in wanted])
 
