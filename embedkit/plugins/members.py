@@ -5,13 +5,14 @@ The built-in processors speak through these members too, so the engine never nee
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._checks import require
 from .._checks.coerce import Array
-from .._checks.errors import blaming
+from .._checks.errors import blaming, warn
 from ..batch import Batch
 from ..batch.jagged import kind_codes
 from ..batch.kinds import reject_kind
@@ -40,11 +41,20 @@ def _describes(cls: Any, name: str, method: str = "__call__") -> bool:
     return described is _owner(cls, method)
 
 
+def _is_own_data(processor: object, name: str) -> bool:
+    """Whether an instance keeps something else under a member's name, as one that predates the member may."""
+    if (value := getattr(processor, "__dict__", {}).get(name)) is None:
+        return False
+    if name in FLAGS:
+        return not isinstance(value, bool | np.bool_)
+    return not callable(value) if name in METHODS else name == "table_rows" and not isinstance(value, Real)
+
+
 def member(processor: object, name: str) -> Any:
     """The member, or None. A subclass that replaces `__call__` inherits none, since they describe the old one."""
-    if name in getattr(processor, "__dict__", ()) or _describes(type(processor), name):  # type: ignore[arg-type]
-        return getattr(processor, name, None)
-    return None
+    if name in getattr(processor, "__dict__", ()):
+        return None if _is_own_data(processor, name) else getattr(processor, name, None)
+    return getattr(processor, name, None) if _describes(type(processor), name) else None  # type: ignore[arg-type]
 
 
 def merges(processor: object) -> bool:
@@ -73,7 +83,7 @@ def parameters_of(processor: Any) -> dict[str, Array]:
 
 def is_vocabulary(processor: object) -> bool:
     """Whether it maps raw ids to rows, and can tell which ids it does not know."""
-    return hasattr(processor, "known_mask")
+    return callable(getattr(processor, "known_mask", None))
 
 
 def known_mask(processor: Any, batch: Batch) -> Array:
@@ -98,6 +108,11 @@ def known_ids(vocabulary: Any, batch: Batch) -> Array:
 
 def check_members(processor: object) -> None:
     """Raise for a member of the wrong type. What a method returns is checked where it is called."""
+    for name in (*FLAGS, *METHODS, "table_rows"):
+        if _is_own_data(processor, name):
+            warn(
+                f"processor {label(processor)}: its attribute {name} is not what that member must be, so it is ignored"
+            )
     for name in FLAGS:
         if (flag := member(processor, name)) is not None and not isinstance(flag, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, not {flag!r:.80}")
