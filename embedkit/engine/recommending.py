@@ -16,6 +16,7 @@ from ..plugins import members
 from ..plugins.members import member
 from ..plugins.protocols import label
 from ..search import top_k
+from ..tables.table import storage_of
 from .chains import place_of, run_checked
 from .feature import Feature
 from .preparation import PreparedBatch
@@ -85,15 +86,14 @@ class Recommender:
 
     def _ids_of(self, rows: Array) -> Array:
         for vocabulary in reversed(self._vocabularies):
-            ids = vocabulary.ids_of(rows)
-            ids = (
-                np.array(ids, object)
-                if isinstance(ids, list) and ids and isinstance(ids[0], str | bytes)
-                else np.asarray(ids)
-            )
-            if ids.shape != rows.shape:
-                place = place_of(vocabulary, [self._feature.name])
-                raise ValueError(f"{place}: ids_of returned the shape {ids.shape} for rows of shape {rows.shape}")
+            with blaming(f"{place_of(vocabulary, [self._feature.name])}: ids_of"):
+                ids = vocabulary.ids_of(rows)
+                is_text = isinstance(ids, list) and ids and isinstance(ids[0], str | bytes)
+                ids = np.array(ids, object) if is_text else np.asarray(ids)
+                if ids.shape != rows.shape:
+                    raise ValueError(f"it returned the shape {ids.shape} for rows of shape {rows.shape}")
+                if ids.size and ids.dtype.kind not in "iuOSUT":
+                    raise TypeError(f"it must return integers or text, not {ids.dtype}")
             rows = ids
         return rows
 
@@ -119,18 +119,20 @@ class Recommender:
         """Which rows may be returned, or None for all."""
         feature, mask = self._feature, None
         if len(self._vocabularies) == 1 and (row_mask := member(self._vocabularies[0], "row_mask")):
-            mask = np.asarray(row_mask())
-            if mask.dtype != bool or mask.ndim != 1:
-                raise ValueError(
-                    f"{place_of(self._vocabularies[0], [feature.name])}: row_mask must return 1-D booleans"
-                )
+            with blaming(f"{place_of(self._vocabularies[0], [feature.name])}: row_mask"):
+                mask = np.asarray(row_mask())
+                if mask.dtype != bool or mask.ndim != 1:
+                    raise ValueError("it must return 1-D booleans")
         elif self._vocabularies:
             mask = self._probed_rows
-        if allow is None and feature.padding_id is None and (mask is None or (len(mask) == feature.table.rows)):
+        imported_padding = list(storage_of(feature.table).hints.fixed_rows)
+        has_padding = imported_padding or feature.padding_id is not None
+        if allow is None and not has_padding and (mask is None or (len(mask) == feature.table.rows)):
             return None if mask is None or mask.all() else mask
         candidates = np.full(feature.table.rows, mask is None)
         if mask is not None:
             candidates[: len(mask)] = mask[: len(candidates)]
+        candidates[imported_padding] = False
         if allow is not None:
             if getattr(allow, "dtype", None) == np.dtype(bool):
                 raise TypeError("allow must be a list of raw ids, not booleans; ek.top_k takes one for each row")
@@ -154,8 +156,7 @@ class Recommender:
         options: dict[str, Any] = {"metric": metric, "exclude": exclude, "allow": self._candidates(allow)}
         rows, scores = top_k(self._feature.table, queries, k, **options, threads=self._threads)
         found = rows >= 0
-        with blaming(f"feature {self._feature.name!r}"):
-            some = self._ids_of(rows[found])
+        some = self._ids_of(rows[found])
         ids = np.zeros(rows.shape, some.dtype) if some.dtype != object else np.full(rows.shape, None)
         ids[found] = some
         return np.ma.MaskedArray(ids, ~found), scores

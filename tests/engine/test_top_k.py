@@ -128,3 +128,17 @@ def test_it_has_the_scores_of_the_search_in_rows(rng, metric):
 def test_bad_searches(engine, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         best(engine, **{"queries": TWO} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "error"),
+    [
+        ("ids_of", lambda self, rows: {}[3], KeyError),
+        ("ids_of", lambda self: None, TypeError),
+        ("ids_of", lambda self, rows: rows + 0.5, TypeError),
+        ("row_mask", lambda self, extra: None, TypeError),
+    ],
+)
+def test_an_error_in_a_plugins_member_names_both(name, method, error):
+    with pytest.raises(error, match=f"processor Broken on feature 'f': {name}"):
+        best(engine_with(type("Broken", (OnlyIdsOf,), {name: method})()))

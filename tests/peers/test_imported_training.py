@@ -142,3 +142,8 @@ def test_torchrec_collections_keep_their_padding_and_frozen_tables(imported):
     step(engine)
     changed = {name: np.flatnonzero((t.data != before[name]).any(axis=1)).tolist() for name, t in engine.tables.items()}
     assert changed == {"s.padded": [1, 4], "s.still": [], "b.free": [0, 1, 4], "b.fixed": []}
+
+
+def test_a_search_leaves_out_an_embeddings_padding_row():
+    module = nn.Embedding.from_pretrained(torch.tensor([[0.0], [-1], [-2]]), padding_idx=0)
+    assert from_torch(module).top_k("embedding", [1.0], 3)[0].tolist() == [1, 2, None]
