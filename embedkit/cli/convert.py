@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from .._checks.coerce import Array
 from .._system.text import parse_bytes, show_bytes, show_table
-from ..engine.engine import formats_by_table, model_of
+from ..engine.engine import formats_by_table, model_of, require_wide_enough
 from ..engine.feature import tables_of
 from ..engine.model import Notes
 from ..engine.versions import VersionCell
@@ -60,6 +61,8 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
     if len(defaults) > 1:
         raise ValueError(f"--format gives every table both {' and '.join(sorted(defaults))}; use TABLE=FORMAT")
     if arguments.budget is None:
+        for format, name in product(defaults, [name for name in tables if name not in named]):
+            require_wide_enough(tables[name], format, "give it a format of its own, with --format TABLE=FORMAT")
         return {name: next(iter(defaults), table.format) for name, table in tables.items()} | named
     if defaults:
         raise ValueError("--budget chooses the formats, so --format may only fix some, as TABLE=FORMAT")

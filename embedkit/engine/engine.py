@@ -7,12 +7,14 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..plugins.protocols import Backend
+from ..tables.formats import layout_of
 from ..tables.table import Table
 from .applying import apply_delta
 from .feature import Feature, changed
@@ -319,8 +321,19 @@ def engine_of(model: Model) -> Engine:
     return Engine._of(model)  # noqa: SLF001
 
 
-def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, object]) -> Mapping[str, str]:
+def require_wide_enough(table: Table, format: str, advice: str) -> None:
+    """For a format that was asked of every table. The error ends with `advice` on how to ask for each on its own."""
+    layout = layout_of(format)
+    try:
+        layout.row_bytes(table.dim)
+    except ValueError as error:
+        raise ValueError(f"table {shown(table.name)}: {error}; {advice}") from None
+
+
+def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, Table]) -> Mapping[str, str]:
     if not isinstance(format, Mapping):
+        for table in tables.values():
+            require_wide_enough(table, format, f"name the tables to convert, as in {{TABLE: {format!r}, ...}}")
         return dict.fromkeys(tables, format)
     for name in format:
         if name not in tables:

@@ -53,6 +53,17 @@ def test_convert_reports_bytes_and_error(run):
     assert (tables[0]["max_error"], tables[1]["max_error"]) == (0, np.abs(misses).max())
 
 
+def test_a_table_too_narrow_for_a_format_gets_the_way_out(run):
+    engine = ek.Engine([ek.Feature("a", ek.Table("t", T)), ek.Feature("b", ek.Table("bias", T[:, :1]))])
+    with pytest.raises(ValueError, match=r"table 'bias': int4 needs a width .* as in \{TABLE: 'int4', ...\}"):
+        engine.astype("int4")
+    ek.save(engine, "narrow")
+    status, error = run("convert narrow n --format int4")
+    assert status and "table 'bias': int4 needs a width" in error and "--format TABLE=FORMAT" in error
+    tables = run("convert narrow n --format int4 --format bias=float32 --json")["tables"]
+    assert [table["format"] for table in tables] == ["int4", "float32"]
+
+
 def test_convert_within_a_budget(run):
     tables = run("convert m n --budget 8.1kB --json")["tables"]
     assert [(t["format"], t["bytes"]) for t in tables] == [("int2", 25), ("float16", 8000)]  # t's rows are constant
