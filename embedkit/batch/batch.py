@@ -176,7 +176,7 @@ class Batch(Jagged):
         """A batch with copies of these samples, in this order. A prepared batch stays prepared.
 
         Args:
-            samples: Indices, which may repeat, or a slice.
+            samples: Indices, which may repeat, or a slice. Negative ones count from the end, as in NumPy.
 
         Raises:
             IndexError: An index is outside the batch.
