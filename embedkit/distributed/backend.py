@@ -1,0 +1,121 @@
+"""The backend whose tables are spread over ranks."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from .._checks.coerce import Array
+from .._native.isa import selected
+from .._system.text import parse_bytes
+from ..engine.cpu import _check_arguments
+from ..engine.feature import Feature, tables_of
+from ..plugins.protocols import Optimizer, Worker
+from ..sharding import Plan, sizes
+from ..tables import formats
+from ..tables.table import checked_rows
+from .facts import checksum, model_facts, training_facts
+from .lookup import DistributedLookup
+from .placement import Placement
+from .planning import usable_memory
+from .ranks import Ranks
+from .training import DistributedTraining
+from .transports import transport_for
+
+
+class DistributedBackend:
+    """Spreads one model's tables over the ranks of a job. Every rank runs the same program on its own samples.
+
+    Args:
+        group: A torch.distributed group, by default the world; or an mpi4py communicator.
+        plan: From `sharding.plan`, with a worker for each rank, in order. By default, one is made from the ranks'
+            memory, counting the optimizers' state.
+        memory: What this rank may use for shards and their state when there is no plan, in bytes or as text such as
+            "10GiB". By default, three quarters of its share of the machine.
+
+    Raises:
+        ValueError: There is no group, or the plan has another number of workers than the group has ranks.
+    """
+
+    formats = formats.FORMATS
+    trains_across_ranks = True
+
+    def __init__(self, group: Any = None, plan: Plan | None = None, *, memory: int | str | None = None) -> None:
+        self.ranks = Ranks(transport_for(group))
+        if plan is not None and not isinstance(plan, Plan):
+            raise TypeError(f"expected a Plan from sharding.plan, not {type(plan).__name__}")
+        if plan is not None and len(plan.workers) != self.ranks.size:
+            raise ValueError(f"the plan has {len(plan.workers)} workers, but the group has {self.ranks.size} ranks")
+        self._given_plan, self._memory = plan, None if memory is None else parse_bytes(memory, "memory")
+        self._placement: Placement | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan in use. One that the backend made may change when the first `Trainer` is built."""
+        return self._given_plan if self._placement is None else self._placement.plan
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """This rank's collective "calls" so far, and the "bytes" that it has sent to other ranks."""
+        return {"calls": self.ranks.calls, "bytes": self.ranks.sent_bytes}
+
+    def _workers(self) -> list[Worker]:
+        hosts = self.ranks.gather_json("naming machines", platform.node() or "unnamed")
+        own = usable_memory(hosts.count(hosts[self.ranks.rank])) if self._memory is None else self._memory
+        memories = self.ranks.gather_json("measuring memory", own)
+        return [Worker(f"rank {rank}", memory, host=hosts[rank]) for rank, memory in enumerate(memories)]
+
+    def _placed(self, features: Sequence[Feature]) -> Placement:
+        """Collective for tables that it has not seen."""
+        tables = tables_of(features)
+        if self._placement is None or any(self._placement.sources.get(n) is not t for n, t in tables.items()):
+            with self.ranks.operation("Engine"):
+                plan = self._given_plan
+                described = "none" if plan is None else f"one with the checksum {checksum(plan.to_json())}"
+                self.ranks.require_same("comparing models", model_facts(features) | {"the plan": described})
+                self._placement = Placement(self.ranks, tables, plan or self._workers())
+        return self._placement
+
+    def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> DistributedLookup:
+        """As `CpuBackend.compile`. The function is collective, and each rank gets the vectors of its own batch."""
+        _check_arguments(features, bad_ids, threads)
+        return DistributedLookup(self._placed(features), features, bad_ids, threads)
+
+    def compile_training(
+        self,
+        features: Sequence[Feature],
+        optimizers: Mapping[str, Optimizer],
+        *,
+        bad_ids: str,
+        threads: int | None,
+        fixed_rows: Mapping[str, ArrayLike] = {},
+        state: Mapping[str, Mapping[str, Array]] = {},
+    ) -> DistributedTraining:
+        """As `CpuBackend.compile_training`, but collective. `state` has only the rows that this rank updates."""
+        with self.ranks.operation("Trainer"):
+            _check_arguments(features, bad_ids, threads)
+            placement, tables = self._placed(features), tables_of(features)
+            for table in map(tables.__getitem__, optimizers):
+                if formats.LAYOUTS[table.format].quantized:
+                    raise ValueError(
+                        f"table {table.name!r} is {table.format}, and a quantized table can only stay fixed"
+                    )
+            rows = {name: checked_rows(tables[name], its, "fixed_rows") for name, its in fixed_rows.items()}
+            facts = training_facts(optimizers, rows) | {"the trained features": checksum([f.name for f in features])}
+            if any(len(block) > 1 for name in optimizers for block in placement.layouts[name].homes):
+                facts["the instruction set, which replicas must share (see EMBEDKIT_ISA)"] = selected.active
+            self.ranks.require_same("comparing optimizers", facts)
+            placement.make_room({name: sizes.optimizer_bytes(tables[name].spec, o) for name, o in optimizers.items()})
+            training = DistributedTraining(
+                placement, features, optimizers, bad_ids=bad_ids, threads=threads, fixed_rows=rows, state=state
+            )
+            self.ranks.agree("reading shards")
+            placement.trained.update(optimizers)
+        return training
+
+    def __repr__(self) -> str:
+        return f"DistributedBackend(<rank {self.ranks.rank} of {self.ranks.size}>)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a model on a DistributedBackend cannot be pickled, since no rank has all of it; save it")

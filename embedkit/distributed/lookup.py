@@ -1,0 +1,209 @@
+"""A lookup across ranks: bags go to the shards' holders, and pooled vectors come back. It makes three calls."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checks import faults
+from .._checks.coerce import Array
+from .._native.drivers.lookup import GroupedLookup
+from .._native.runtime.arrays import check_out
+from ..batch import Batch
+from ..engine.feature import Feature
+from ..engine.layout import OutputLayout
+from ..sharding import Plan, routing
+from ..sharding.messages import PartialResult
+from ..tables.table import storage_of
+from .copying import copy_columns
+from .layout import Held, TableLayout
+from .parcels import (
+    KEPT_LAYOUTS,
+    Bundle,
+    Label,
+    Member,
+    Parcel,
+    as_array,
+    labels_in,
+    one_id_bags,
+    parcels_in,
+    require_good_ids,
+)
+from .placement import Placement
+
+
+def _nearest(replicas: Sequence[Held], rank: int) -> Held:
+    return next((held for held in replicas if held.rank == rank), replicas[rank % len(replicas)])
+
+
+def _reply_size(parcels: Iterable[Parcel]) -> int:
+    return sum(parcel.shape[0] * parcel.shape[1] for parcel in parcels if parcel.matrix is None)
+
+
+def _replies(parcels: Iterable[Parcel], values: Array) -> Iterator[Array]:
+    """Where each parcel's pooled vectors lie: end to end in `values`, unless it brought a matrix for them."""
+    for parcel in parcels:
+        size, width = parcel.shape
+        if parcel.matrix is None:
+            yield values[: size * width].reshape(size, width)
+            values = values[size * width :]
+        else:
+            yield parcel.matrix[:, :width]
+
+
+class Server:
+    """Pools parcels from this rank's shards."""
+
+    def __init__(self, placement: Placement, threads: int | None) -> None:
+        self.placement, self._threads = placement, threads
+        self._lookups: dict[bytes, GroupedLookup] = {}
+        self._plan = placement.plan
+
+    def _lookup(self, labels: bytes) -> GroupedLookup:
+        if len(self._lookups) >= KEPT_LAYOUTS or self._plan is not self.placement.plan:
+            self._lookups, self._plan = {}, self.placement.plan
+        if labels not in self._lookups:
+            shards = self.placement.shards()
+            described = [label.described(storage_of(shards[label.target]).block) for label in labels_in(labels)]
+            self._lookups[labels] = GroupedLookup(described, True, self._threads, lambda _: faults.reject_changed())
+        return self._lookups[labels]
+
+    def pool(self, parcels: Sequence[Parcel], values: Array) -> int:
+        """Returns how many bad ids it skipped."""
+        pairs = zip(parcels, _replies(parcels, values), strict=True)
+        return sum(self._lookup(parcel.labels.tobytes())(parcel.batch(), out) for parcel, out in pairs)
+
+
+class _Asked(NamedTuple):
+    rank: int
+    place: int  # among the parcels for that rank
+
+
+class Requests:
+    """All that one rank asks for in one round. The arrays that it is given are filled by `run`."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._ranks = server, server.placement.ranks
+        self._parcels: list[list[Parcel]] = [[] for _ in range(self._ranks.size)]
+        self._merges: list[Callable[[Sequence[Sequence[Array]]], None]] = []
+        self._skipped = 0
+
+    def _ask(self, rank: int, parcel: Parcel) -> _Asked:
+        self._parcels[rank].append(parcel)
+        return _Asked(rank, len(self._parcels[rank]) - 1)
+
+    def add_bundle(self, rank: int, bundle: Bundle, batch: Batch, out: Array) -> None:
+        place = self._ask(rank, bundle.parcel(batch, out if bundle.own else None)).place
+        if not bundle.own:
+            self._merges.append(lambda replies: copy_columns(replies[rank][place], out, bundle.unpacking))
+
+    def add_key(
+        self, layout: TableLayout, batch: Batch, key: int, pooling: str, padding_id: int | None, out: Array
+    ) -> None:
+        """One key, of a table that may be split in any way. `out` has the table's columns."""
+        for band in layout.bands:
+            blocks, counts, bad = routing.route(batch, key, band.starts, layout.spec.rows, padding_id)
+            in_shard, asked = "sum" if pooling == "mean" and counts is not None else pooling, []
+            for replicas, (ids, offsets, weights, samples) in zip(band.blocks, blocks, strict=True):
+                held = _nearest(replicas, self._ranks.rank)
+                if samples is None or len(ids):
+                    labels = as_array([Label.of(held.number, in_shard, len(held.columns))])
+                    within = slice(band.columns.start - held.columns.start, band.columns.stop - held.columns.start)
+                    asked.append((self._ask(held.rank, Parcel(labels, ids, offsets, weights)), within, samples))
+            self._merges.append(partial(_merge, asked, counts, pooling, out[:, band.columns.start : band.columns.stop]))
+        self._skipped += bad  # each band finds the same bad ids
+
+    def add_rows(self, layout: TableLayout, rows: Array) -> Array:
+        """Whole rows, as float32. The maximum of one row is that row, where a sum would lose the sign of a zero."""
+        values = np.empty((len(rows), layout.spec.dim), np.float32)
+        if len(rows):
+            self.add_key(layout, one_id_bags(rows), 0, "max", None, values)
+        return values
+
+    def run(self) -> int:
+        """Collective. Returns how many of this rank's ids were skipped."""
+        messages = [[field for parcel in parcels for field in parcel] for parcels in self._parcels]
+        given = [list(parcels_in(message)) for message in self._ranks.exchange("sending ids", messages).messages]
+        answers = self._ranks.answer(
+            lambda rank, values: self._server.pool(given[rank], values),
+            list(map(_reply_size, given)),
+            list(map(_reply_size, self._parcels)),
+        )
+        replies = [
+            list(_replies(parcels, answer.values)) for parcels, answer in zip(self._parcels, answers, strict=True)
+        ]
+        for merge in self._merges:
+            merge(replies)
+        return self._skipped + sum(answer.number for answer in answers)
+
+
+def _merge(
+    asked: Sequence[tuple[_Asked, slice, Any]],
+    counts: Array | None,
+    pooling: str,
+    out: Array,
+    replies: Sequence[Sequence[Array]],
+) -> None:
+    results = [PartialResult(replies[rank][place][:, within], samples) for (rank, place), within, samples in asked]
+    if counts is None:
+        out[...] = results[0].pooled
+    else:
+        routing.merge(results, counts, pooling, out)
+
+
+class DistributedLookup:
+    """The function that `DistributedBackend.compile` returns."""
+
+    def __init__(self, placement: Placement, features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
+        self._placement, self._features, self._bad_ids = placement, features, bad_ids
+        self._server, self._layout = Server(placement, threads), OutputLayout.of(features)
+        self._routed_for: Plan | None = None
+
+    def _route(self) -> None:
+        own, members = self._placement.ranks.rank, defaultdict(list)
+        self._split: list[tuple[int, Feature, TableLayout]] = []
+        for key, feature in enumerate(self._features):
+            layout = self._placement.layouts[feature.table.name]
+            if layout.whole:
+                held = _nearest(layout.shards, own)
+                members[held.rank].append(Member(key, feature, self._layout.columns[feature.name].start, held.number))
+            else:
+                self._split.append((key, feature, layout))
+        self._bundles = {rank: Bundle(its, own=rank == own) for rank, its in members.items()}
+        self._routed_for = self._placement.plan
+
+    def _add(self, requests: Requests, batch: Batch, result: Array) -> None:
+        if len(batch.keys) != len(self._features):
+            raise ValueError(f"this lookup takes {len(self._features)} keys, not {len(batch.keys)}")
+        if self._bad_ids == "raise":
+            require_good_ids(self._features, batch)
+        if not batch.size:
+            return
+        for rank, bundle in self._bundles.items():
+            requests.add_bundle(rank, bundle, batch, result)
+        for key, feature, layout in self._split:
+            columns = result[:, self._layout.columns[feature.name]]
+            requests.add_key(layout, batch, key, str(feature.pooling), feature.padding_id, columns)
+
+    def together(self, lookups: Sequence[tuple[Batch, Array]]) -> int:
+        """Any number of (batch, out) in one round, since the ranks need not have equally many."""
+        with self._placement.ranks.operation("lookup"):
+            if self._routed_for is not self._placement.plan:
+                self._route()
+            requests, narrow = Requests(self._server), []
+            for batch, out in lookups:
+                result = check_out(out, (batch.size, self._layout.width), None)
+                if out.dtype != np.float32:
+                    result = np.empty(out.shape, np.float32)
+                    narrow.append((out, result))
+                self._add(requests, batch, result)
+            skipped = requests.run()
+        for out, result in narrow:
+            with np.errstate(over="ignore"):
+                np.copyto(out, result, casting="unsafe")
+        return skipped
+
+    def __call__(self, batch: Batch, out: Array) -> int:
+        return self.together([(batch, out)])

@@ -1,0 +1,58 @@
+"""One model's tables, as one rank holds them."""
+
+from collections.abc import Mapping, Sequence
+
+from .._checks.names import listing
+from ..plugins.protocols import Worker
+from ..sharding import Plan
+from ..tables.table import Table
+from .layout import layouts_of
+from .planning import plan_with_state
+from .ranks import Ranks
+from .sources import read_shard
+
+
+def _check_plan(plan: Plan, tables: Mapping[str, Table]) -> None:
+    specs = {spec.name: spec for spec in plan.specs}
+    for name, table in tables.items():
+        if (planned := specs.get(name)) is None:
+            raise ValueError(f"the plan has no table {name!r}; it has {listing(specs, near=name)}")
+        if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
+            raise ValueError(f"the plan is for {planned}, not for {table}")
+    for shard in plan.shards:
+        if shard.cached and shard.table in tables:
+            raise ValueError(f"the plan keeps table {shard.table!r} on disk, but ranks hold their shards in memory")
+
+
+class Placement:
+    """Shards are read when they are first needed. By then a trainer has usually said how much state they will have."""
+
+    def __init__(self, ranks: Ranks, tables: Mapping[str, Table], plan: Plan | Sequence[Worker]) -> None:
+        """Given workers in place of a plan, it makes its own."""
+        self.ranks, self.sources = ranks, dict(tables)
+        self.trained = set[str]()  # the tables whose shards may differ from their sources
+        self._may_plan = not isinstance(plan, Plan)
+        self._follow(plan if isinstance(plan, Plan) else plan_with_state([t.spec for t in tables.values()], plan, {}))
+
+    def _follow(self, plan: Plan) -> None:
+        _check_plan(plan, self.sources)
+        self.plan, self.layouts = plan, layouts_of(plan)
+        self._shards: dict[int, Table] | None = None
+
+    def make_room(self, state_bytes: Mapping[str, int]) -> None:
+        """Plan again for these tables' optimizer state, unless the plan is the user's or training has begun."""
+        if self._may_plan and not self.trained:
+            plan = plan_with_state(self.plan.specs, self.plan.workers, state_bytes)
+            if plan != self.plan:
+                self._follow(plan)
+
+    def shards(self) -> dict[int, Table]:
+        """This rank's, by their number in the plan."""
+        if self._shards is None:
+            self._shards = {
+                held.number: read_shard(table, held.rows, held.columns)
+                for name, table in self.sources.items()
+                for held in self.layouts[name].shards
+                if held.rank == self.ranks.rank
+            }
+        return self._shards

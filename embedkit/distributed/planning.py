@@ -1,0 +1,43 @@
+"""A plan for ranks that were given none."""
+
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from .. import sharding
+from ..plugins.protocols import Worker
+from ..sharding import Plan, Shard, sizes
+from ..tables.table import TableSpec
+
+USABLE_SHARE = 0.75  # the rest is for Python, the batches and the dense half of the model
+
+
+def machine_memory() -> int:
+    """Of this machine or container, for all the ranks on it."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            memory = min(memory, int(Path(limit).read_text()))
+    return memory
+
+
+def usable_memory(ranks_on_machine: int) -> int:
+    limits = [resource.getrlimit(which)[0] for which in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits = [limit for limit in limits if limit != resource.RLIM_INFINITY]
+    return int(USABLE_SHARE * min([machine_memory() // ranks_on_machine, *limits]))
+
+
+def plan_with_state(specs: Sequence[TableSpec], workers: Sequence[Worker], state_bytes: Mapping[str, int]) -> Plan:
+    """The planner is shown each table with enough extra rows to weigh as much as it does with its optimizer's state."""
+    heavier = {s.name: replace(s, rows=s.rows + -(-state_bytes.get(s.name, 0) // s.row_bytes)) for s in specs}
+    drawn, by_name, shards = sharding.plan(heavier.values(), workers), {spec.name: spec for spec in specs}, []
+    for shard in drawn.shards:
+        spec, shown = by_name[shard.table], max(1, heavier[shard.table].rows)
+        rows = range(shard.rows.start * spec.rows // shown, shard.rows.stop * spec.rows // shown)
+        if rows or not spec.rows:
+            nbytes = sizes.shard_bytes(spec, rows, shard.columns)
+            shards.append(Shard(spec.name, rows, shard.columns, shard.worker, nbytes))
+    return Plan(tuple(specs), drawn.workers, tuple(shards), drawn.batch_size)

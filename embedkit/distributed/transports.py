@@ -1,0 +1,56 @@
+"""The one collective call that all else is built on, over torch.distributed or mpi4py."""
+
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Protocol
+
+from .._checks.coerce import Array
+
+
+class Transport(Protocol):
+    rank: int
+    size: int
+
+    def all_to_all(self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]) -> None:
+        """Both arrays hold int64 words, with a part for each rank in order. The counts are the parts' lengths."""
+
+
+class TorchTransport:
+    def __init__(self, group: Any) -> None:
+        self._torch, self._group = sys.modules["torch"], group
+        distributed = self._torch.distributed
+        if (name := distributed.get_backend(group)) == "nccl":
+            raise ValueError(f"the group's backend is {name}, which cannot send CPU memory; use gloo")
+        self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+
+    def all_to_all(self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]) -> None:
+        tensors = self._torch.from_numpy(received), self._torch.from_numpy(sent)
+        self._torch.distributed.all_to_all_single(*tensors, list(counts), list(sent_counts), group=self._group)
+
+
+class MpiTransport:
+    def __init__(self, communicator: Any) -> None:
+        self._communicator, self._word = communicator, sys.modules["mpi4py.MPI"].INT64_T
+        self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
+
+    def all_to_all(self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]) -> None:
+        self._communicator.Alltoallv(
+            [sent, (sent_counts, [0, *accumulate(sent_counts[:-1])]), self._word],
+            [received, (counts, [0, *accumulate(counts[:-1])]), self._word],
+        )
+
+
+def transport_for(group: Any) -> Transport:
+    """It imports neither library: a program that has a group has imported the one that it came from."""
+    mpi, torch = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
+    if mpi is not None and isinstance(group, mpi.Intracomm):
+        return MpiTransport(group)
+    if torch is not None and torch.is_initialized() and (group is None or isinstance(group, torch.ProcessGroup)):
+        return TorchTransport(group)
+    if group is None:
+        raise ValueError(
+            'there is no group of ranks; call torch.distributed.init_process_group("gloo") first, '
+            "or pass an mpi4py communicator such as MPI.COMM_WORLD"
+        )
+    raise TypeError(f"group must be a torch.distributed group or an mpi4py communicator, not {group!r:.80}")
