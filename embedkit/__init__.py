@@ -40,6 +40,7 @@ __all__ = [
     "TableSpec",
     "backends",
     "choose_formats",
+    "distributed",
     "embedding",
     "embedding_bag",
     "embedding_bag_backward",
@@ -66,11 +67,11 @@ __all__ = [
 _moved.install()
 
 if TYPE_CHECKING:
-    from . import interop, pipeline, sharding, testing, training
+    from . import distributed, interop, pipeline, sharding, testing, training
 else:
 
     def __getattr__(name: str) -> ModuleType:
         # A server that only loads a model should not wait for these.
-        if name in ("interop", "pipeline", "sharding", "testing", "training"):
+        if name in ("distributed", "interop", "pipeline", "sharding", "testing", "training"):
             return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,17 +9,19 @@ from numpy.typing import ArrayLike
 from .._checks.coerce import Array
 from .._native.isa import selected
 from .._system.text import parse_bytes
-from ..engine.cpu import _check_arguments
+from ..engine.cpu import check_arguments
+from ..engine.cpu_training import require_floats
 from ..engine.feature import Feature, tables_of
 from ..plugins.protocols import Optimizer, Worker
 from ..sharding import Plan, sizes
 from ..tables import formats
-from ..tables.table import checked_rows
+from ..tables.table import Table, as_spread, checked_rows, spread_of
 from .facts import checksum, model_facts, training_facts
 from .lookup import DistributedLookup
 from .placement import Placement
 from .planning import usable_memory
 from .ranks import Ranks
+from .spread_table import SpreadTable
 from .training import DistributedTraining
 from .transports import transport_for
 
@@ -42,13 +44,14 @@ class DistributedBackend:
     trains_across_ranks = True
 
     def __init__(self, group: Any = None, plan: Plan | None = None, *, memory: int | str | None = None) -> None:
-        self.ranks = Ranks(transport_for(group))
+        self.__ranks__ = Ranks(transport_for(group))
         if plan is not None and not isinstance(plan, Plan):
             raise TypeError(f"expected a Plan from sharding.plan, not {type(plan).__name__}")
-        if plan is not None and len(plan.workers) != self.ranks.size:
-            raise ValueError(f"the plan has {len(plan.workers)} workers, but the group has {self.ranks.size} ranks")
+        if plan is not None and len(plan.workers) != self.__ranks__.size:
+            raise ValueError(f"the plan has {len(plan.workers)} workers, but the group has {self.__ranks__.size} ranks")
         self._given_plan, self._memory = plan, None if memory is None else parse_bytes(memory, "memory")
         self._placement: Placement | None = None
+        self._originals: dict[str, Table] = {}  # the ordinary tables that were placed last
 
     @property
     def plan(self) -> Plan | None:
@@ -58,29 +61,42 @@ class DistributedBackend:
     @property
     def traffic(self) -> dict[str, int]:
         """This rank's collective "calls" so far, and the "bytes" that it has sent to other ranks."""
-        return {"calls": self.ranks.calls, "bytes": self.ranks.sent_bytes}
+        return {"calls": self.__ranks__.calls, "bytes": self.__ranks__.sent_bytes}
 
     def _workers(self) -> list[Worker]:
-        hosts = self.ranks.gather_json("naming machines", platform.node() or "unnamed")
-        own = usable_memory(hosts.count(hosts[self.ranks.rank])) if self._memory is None else self._memory
-        memories = self.ranks.gather_json("measuring memory", own)
+        hosts = self.__ranks__.gather_json("naming machines", platform.node() or "unnamed")
+        own = usable_memory(hosts.count(hosts[self.__ranks__.rank])) if self._memory is None else self._memory
+        memories = self.__ranks__.gather_json("measuring memory", own)
         return [Worker(f"rank {rank}", memory, host=hosts[rank]) for rank, memory in enumerate(memories)]
 
-    def _placed(self, features: Sequence[Feature]) -> Placement:
-        """Collective for tables that it has not seen."""
+    def _place(self, features: Sequence[Feature], bad_ids: str) -> Placement:
+        with self.__ranks__.operation("Engine"):
+            plan = self._given_plan
+            described = "none" if plan is None else f"one with the checksum {checksum(plan.to_json())}"
+            facts = model_facts(features) | {"the plan": described, "bad_ids": bad_ids}
+            self.__ranks__.require_same("comparing models", facts)
+            self._placement = Placement(self.__ranks__, tables_of(features), plan or self._workers())
+        self._originals = {}
+        return self._placement
+
+    def __spread__(self, features: Sequence[Feature], bad_ids: str) -> dict[str, Table]:
+        """The tables that a model uses in place of these features' own, which would go stale as it trains."""
+        placement = self._place(features, bad_ids)
+        return {name: as_spread(table, SpreadTable(placement, name)) for name, table in tables_of(features).items()}
+
+    def _placed(self, features: Sequence[Feature], bad_ids: str) -> Placement:
+        """A model's tables know their placement. Ordinary ones are placed, collectively, when they are first seen."""
         tables = tables_of(features)
-        if self._placement is None or any(self._placement.sources.get(n) is not t for n, t in tables.items()):
-            with self.ranks.operation("Engine"):
-                plan = self._given_plan
-                described = "none" if plan is None else f"one with the checksum {checksum(plan.to_json())}"
-                self.ranks.require_same("comparing models", model_facts(features) | {"the plan": described})
-                self._placement = Placement(self.ranks, tables, plan or self._workers())
+        if isinstance(spread := spread_of(features[0].table), SpreadTable):
+            return spread.placement
+        if self._placement is None or any(self._originals.get(name) is not table for name, table in tables.items()):
+            self._placement, self._originals = self._place(features, bad_ids), tables
         return self._placement
 
     def compile(self, features: Sequence[Feature], *, bad_ids: str, threads: int | None) -> DistributedLookup:
         """As `CpuBackend.compile`. The function is collective, and each rank gets the vectors of its own batch."""
-        _check_arguments(features, bad_ids, threads)
-        return DistributedLookup(self._placed(features), features, bad_ids, threads)
+        check_arguments(features, bad_ids, threads)
+        return DistributedLookup(self._placed(features, bad_ids), features, bad_ids, threads)
 
     def compile_training(
         self,
@@ -93,29 +109,25 @@ class DistributedBackend:
         state: Mapping[str, Mapping[str, Array]] = {},
     ) -> DistributedTraining:
         """As `CpuBackend.compile_training`, but collective. `state` has only the rows that this rank updates."""
-        with self.ranks.operation("Trainer"):
-            _check_arguments(features, bad_ids, threads)
-            placement, tables = self._placed(features), tables_of(features)
+        with self.__ranks__.operation("Trainer"):
+            check_arguments(features, bad_ids, threads)
+            placement, tables = self._placed(features, bad_ids), tables_of(features)
             for table in map(tables.__getitem__, optimizers):
-                if formats.LAYOUTS[table.format].quantized:
-                    raise ValueError(
-                        f"table {table.name!r} is {table.format}, and a quantized table can only stay fixed"
-                    )
+                require_floats(table)
             rows = {name: checked_rows(tables[name], its, "fixed_rows") for name, its in fixed_rows.items()}
             facts = training_facts(optimizers, rows) | {"the trained features": checksum([f.name for f in features])}
-            if any(len(block) > 1 for name in optimizers for block in placement.layouts[name].homes):
-                facts["the instruction set, which replicas must share (see EMBEDKIT_ISA)"] = selected.active
-            self.ranks.require_same("comparing optimizers", facts)
-            placement.make_room({name: sizes.optimizer_bytes(tables[name].spec, o) for name, o in optimizers.items()})
+            # Replicas and learned parameters keep the same bits only if the same kernels update them.
+            facts["the instruction set, which EMBEDKIT_ISA can choose"] = selected.active
+            self.__ranks__.require_same("comparing optimizers", facts)
+            placement.settle({name: sizes.optimizer_bytes(tables[name].spec, o) for name, o in optimizers.items()})
             training = DistributedTraining(
                 placement, features, optimizers, bad_ids=bad_ids, threads=threads, fixed_rows=rows, state=state
             )
-            self.ranks.agree("reading shards")
-            placement.trained.update(optimizers)
+            self.__ranks__.agree("making the state")
         return training
 
     def __repr__(self) -> str:
-        return f"DistributedBackend(<rank {self.ranks.rank} of {self.ranks.size}>)"
+        return f"DistributedBackend(<rank {self.__ranks__.rank} of {self.__ranks__.size}>)"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a model on a DistributedBackend cannot be pickled, since no rank has all of it; save it")

@@ -10,6 +10,7 @@ import numpy as np
 from .._checks.coerce import Array
 from ..engine.feature import Feature, tables_of
 from ..plugins.members import parameters_of
+from ..plugins.optimizing import optimizer_fact
 from ..plugins.protocols import Optimizer, label
 from .sources import fingerprint
 
@@ -41,13 +42,6 @@ def model_facts(features: Sequence[Feature]) -> dict[str, str]:
         )
         facts[f"the processors of feature {f.name!r}"] = f"[{', '.join(map(_processor, f.processors))}]"
     return facts
-
-
-def optimizer_fact(optimizer: Optimizer) -> str:
-    with suppress(AttributeError, ValueError):  # one that cannot be saved can still be used
-        name, options = optimizer.settings()
-        return f"{name} with {dict(sorted(options.items()))}"
-    return label(optimizer)
 
 
 def training_facts(optimizers: Mapping[str, Optimizer], fixed_rows: Mapping[str, Array]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from .._checks.coerce import Array
 from .._native.drivers.backward import Backward
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
 from ..batch import Batch
-from ..engine.feature import Feature
+from ..engine.feature import Feature, row_padding
 from ..engine.layout import OutputLayout
 from ..ops.gradients import as_gradient, require_finite
 from ..plugins.protocols import Example
@@ -96,7 +96,7 @@ class GradientSender:
         self, messages: list[list[Any]], layout: TableLayout, batch: Batch, key: int, how: Feature | None, grad: Array
     ) -> None:
         """Add one key's parcels to the messages. Its bags are sums, unless a feature says `how` they were pooled."""
-        padding_id, mean = (None, False) if how is None else (how.padding_id, how.pooling == "mean")
+        padding_id, mean = (None, False) if how is None else (row_padding(how), how.pooling == "mean")
         blocks, counts, _ = routing.route(batch, key, layout.home_starts, layout.spec.rows, padding_id)
         if mean:
             counts = np.diff(blocks[0].offsets) if counts is None else counts
@@ -111,8 +111,8 @@ class GradientSender:
     def _fetch(self, requests: Requests, feature: Feature, bags: Batch, grad: Array, weighted: bool) -> _Fetched:
         ids = bags.ids.astype(np.int64)
         kept = ~faults.outside(ids, feature.table.rows)
-        if feature.padding_id is not None:
-            kept &= ids != feature.padding_id
+        if (padding_id := row_padding(feature)) is not None:
+            kept &= ids != padding_id
         places = np.full(len(ids), _LEFT_OUT)
         rows, places[kept] = np.unique(ids[kept], return_inverse=True)
         values = requests.add_rows(self._layouts[feature.table.name], rows)

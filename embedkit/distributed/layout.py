@@ -9,7 +9,12 @@ import numpy as np
 from .._checks.coerce import Array
 from ..sharding import Plan
 from ..sharding.cover import column_bands
+from ..tables.formats import LAYOUTS
 from ..tables.table import TableSpec
+
+
+def within(numbers: Array, span: range) -> Array:
+    return (numbers >= span.start) & (numbers < span.stop)
 
 
 class Held(NamedTuple):
@@ -52,6 +57,8 @@ class TableLayout:
             starts = sorted(blocks)
             self.bands.append(Band(columns, np.array(starts, np.int64), [blocks[start] for start in starts]))
         self.by_columns = len(self.bands) > 1
+        # Each such shard has its own copy of the scales, so the stored rows cannot be joined again.
+        self.packed_by_columns = self.by_columns and LAYOUTS[spec.format].quantized
         self.whole = not self.by_columns and len(self.bands[0].blocks) == 1
         # For each block of rows, its replicas' homes.
         self.homes = (

@@ -12,7 +12,7 @@ from .._checks.coerce import Array
 from .._native.drivers.lookup import GroupedLookup
 from .._native.runtime.arrays import check_out
 from ..batch import Batch
-from ..engine.feature import Feature
+from ..engine.feature import Feature, row_padding
 from ..engine.layout import OutputLayout
 from ..sharding import Plan, routing
 from ..sharding.messages import PartialResult
@@ -185,9 +185,9 @@ class DistributedLookup:
             requests.add_bundle(rank, bundle, batch, result)
         for key, feature, layout in self._split:
             columns = result[:, self._layout.columns[feature.name]]
-            requests.add_key(layout, batch, key, str(feature.pooling), feature.padding_id, columns)
+            requests.add_key(layout, batch, key, str(feature.pooling), row_padding(feature), columns)
 
-    def together(self, lookups: Sequence[tuple[Batch, Array]]) -> int:
+    def __together__(self, lookups: Sequence[tuple[Batch, Array]]) -> int:
         """Any number of (batch, out) in one round, since the ranks need not have equally many."""
         with self._placement.ranks.operation("lookup"):
             if self._routed_for is not self._placement.plan:
@@ -206,4 +206,4 @@ class DistributedLookup:
         return skipped
 
     def __call__(self, batch: Batch, out: Array) -> int:
-        return self.together([(batch, out)])
+        return self.__together__([(batch, out)])

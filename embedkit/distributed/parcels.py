@@ -14,7 +14,7 @@ from .._native.runtime.arrays import RowBlock
 from ..batch import Batch
 from ..batch.jagged import renamed
 from ..engine.cpu import check_batch
-from ..engine.feature import Feature
+from ..engine.feature import Feature, row_padding
 from ..engine.request import has_bad_ids
 from .messages import Columns
 
@@ -97,7 +97,7 @@ class Bundle:
         *packed, self._width = 0, *accumulate(widths)
         self._labels = as_array(
             [
-                Label.of(m.target, m.feature.pooling, m.feature.table.dim, m.feature.padding_id, column)
+                Label.of(m.target, m.feature.pooling, m.feature.table.dim, row_padding(m.feature), column)
                 for m, column in zip(members, columns if own else packed, strict=True)
             ]
         )

@@ -30,7 +30,6 @@ class Placement:
     def __init__(self, ranks: Ranks, tables: Mapping[str, Table], plan: Plan | Sequence[Worker]) -> None:
         """Given workers in place of a plan, it makes its own."""
         self.ranks, self.sources = ranks, dict(tables)
-        self.trained = set[str]()  # the tables whose shards may differ from their sources
         self._may_plan = not isinstance(plan, Plan)
         self._follow(plan if isinstance(plan, Plan) else plan_with_state([t.spec for t in tables.values()], plan, {}))
 
@@ -39,12 +38,14 @@ class Placement:
         self.plan, self.layouts = plan, layouts_of(plan)
         self._shards: dict[int, Table] | None = None
 
-    def make_room(self, state_bytes: Mapping[str, int]) -> None:
-        """Plan again for these tables' optimizer state, unless the plan is the user's or training has begun."""
-        if self._may_plan and not self.trained:
-            plan = plan_with_state(self.plan.specs, self.plan.workers, state_bytes)
-            if plan != self.plan:
-                self._follow(plan)
+    def settle(self, state_bytes: Mapping[str, int]) -> None:
+        """Plan for the last time, for these tables' optimizer state, and let go of the sources that are not needed."""
+        if self._may_plan and (plan := plan_with_state(self.plan.specs, self.plan.workers, state_bytes)) != self.plan:
+            self._follow(plan)
+        self.shards()
+        self.ranks.agree("reading shards")
+        self._may_plan = False
+        self.sources = {name: table for name, table in self.sources.items() if self.layouts[name].packed_by_columns}
 
     def shards(self) -> dict[int, Table]:
         """This rank's, by their number in the plan."""

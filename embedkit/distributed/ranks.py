@@ -20,6 +20,7 @@ import numpy as np
 from .._checks.brevity import shortened
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
+from .files import write_together
 from .messages import LINE_WORDS, Message, pack, packed_words, unpack, words_for
 from .transports import Transport
 
@@ -73,8 +74,8 @@ def _described(error: Exception) -> dict[str, Any]:
     return {"kind": "RuntimeError" if kind in (Exception, ExceptionGroup) else kind.__name__, "text": shortened(text)}
 
 
-def _rebuilt(rank: int, described: Mapping[str, Any]) -> Exception:
-    text = f"rank {rank}: {described['text']}"
+def _rebuilt(who: str, described: Mapping[str, Any]) -> Exception:
+    text = f"{who}: {described['text']}"
     if "errno" in described:
         return OSError(described["errno"], text, described["file"])
     error: Exception = getattr(builtins, described["kind"])(text)
@@ -142,9 +143,11 @@ class Ranks:
         texts = self._deliver(sent, counts, [count for (count,) in self._swap([[count] for count in counts])])
         reports = [json.loads(text.tobytes()) for (text,) in texts]
         self._all_know = True
-        for rank, (_, described) in enumerate(reports):
+        failures = [described for _, described in reports]
+        for rank, described in enumerate(failures):
             if described is not None:
-                raise _rebuilt(rank, described) from error
+                alike = self.size > 1 and failures.count(described) == self.size
+                raise _rebuilt("every rank" if alike else f"rank {rank}", described) from error
         other = next(rank for rank, (its, _) in enumerate(reports) if its != reports[0][0])
         raise RuntimeError(
             shortened(
@@ -217,6 +220,8 @@ class Ranks:
 
     def gather_json(self, place: str, value: object) -> list[Any]:
         return [json.loads(text.tobytes()) for (text,) in self.gather(place, [_as_text(value)])]
+
+    write_file = write_together
 
     def require_same(self, place: str, facts: Mapping[str, str]) -> None:
         """Raise unless every rank gives the same text for each subject."""

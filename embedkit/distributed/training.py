@@ -4,7 +4,6 @@ Replicas get the same parcels in the same order, and so keep the same bits. In a
 fetches its touched rows, updates and rounds them whole, and sends each shard its columns.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
 from .._native.runtime.arrays import RowBlock
-from ..engine.cpu_training import LARGEST_SUM, LARGEST_VALUES, _bitmap
+from ..engine.cpu_training import LARGEST_VALUES, bitmap, require_small_sums, rounding_seed, sum_of_squares, written_out
 from ..engine.feature import Feature, tables_of
 from ..plugins import optimizing
 from ..plugins.protocols import Example, Optimizer
@@ -27,7 +26,7 @@ from ..tables.formats import FLOAT32
 from ..tables.table import storage_of
 from .copying import round_rows
 from .gradients import GradientSender
-from .layout import TableLayout
+from .layout import TableLayout, within
 from .lookup import Requests, Server
 from .parcels import KEPT_LAYOUTS, labels_in
 from .placement import Placement
@@ -42,12 +41,21 @@ class Block(NamedTuple):
     state: Mapping[str, Array]
     fixed: Array | None
     first_replica: bool
+    first_place: int  # among the rows of its table that this rank is home to
+
+    def part_of(self, stamps: Mapping[str, Array]) -> Array:
+        part = stamps[self.layout.spec.name][self.first_place : self.first_place + len(self.rows)]
+        if part.nbytes != 4 * len(self.rows) or not part.flags.carray:
+            raise ValueError(
+                f"the stamps of table {self.layout.spec.name!r} must be a uint32 for each of this rank's rows"
+            )
+        return part
 
 
 class DistributedTraining:
     """`protocols.Training` describes the methods, which are all collective.
 
-    `state` has only this rank's part: for each table, the rows of its `blocks`, end to end.
+    `state` and the stamps have only this rank's part: for each table, the rows of its `blocks`, end to end.
     """
 
     def __init__(
@@ -63,12 +71,11 @@ class DistributedTraining:
     ) -> None:
         self._placement, self._ranks, self._optimizers = placement, placement.ranks, dict(optimizers)
         self._places = {name: place for place, name in enumerate(tables_of(features))}
-        self.state: dict[str, Mapping[str, Array]] = {}
+        self.state = {name: self._state_for(placement.layouts[name], state.get(name)) for name in optimizers}
         self.blocks: dict[int, Block] = {}  # by their numbers among all ranks' blocks
         first_blocks, count = {}, 0
         for name in sorted(optimizers):
             layout = placement.layouts[name]
-            self.state[name] = self._state_for(layout, state.get(name))
             self.blocks.update(self._blocks_of(layout, count, fixed_rows.get(name)))
             first_blocks[name], count = count, count + len(layout.homes)
         self._any_by_columns = any(placement.layouts[name].by_columns for name in optimizers)
@@ -76,7 +83,7 @@ class DistributedTraining:
         self._sender = GradientSender(self._server, features, first_blocks, bad_ids)
         self._described: dict[bytes, list[tuple[int, PooledFeature]]] = {}
         self._touched: dict[int, int] = {}  # for each block in the held gradient, its number of distinct rows
-        self.any_examples = False  # whether any rank gave `collect` one
+        self.__any_examples__ = False  # whether any rank gave `collect` one
 
     def _state_for(self, layout: TableLayout, given: Mapping[str, Array] | None) -> Mapping[str, Array]:
         optimizer, rows = (
@@ -101,8 +108,8 @@ class DistributedTraining:
                 state = {name: array[taken : taken + len(rows)] for name, array in self.state[layout.spec.name].items()}
                 fixed = None
                 if fixed_rows is not None:
-                    fixed = _bitmap(fixed_rows[_within(fixed_rows, rows)] - rows.start, len(rows))
-                yield number, Block(layout, rows, values, state, fixed, rank == replicas[0].rank)
+                    fixed = bitmap(fixed_rows[within(fixed_rows, rows)] - rows.start, len(rows))
+                yield number, Block(layout, rows, values, state, fixed, rank == replicas[0].rank, taken)
                 taken += len(rows)
 
     def _describe(self, labels: bytes) -> list[tuple[int, PooledFeature]]:
@@ -114,7 +121,7 @@ class DistributedTraining:
 
     def collect(self, examples: Sequence[Example]) -> list[dict[str, Array]]:
         with self._ranks.operation("step"):
-            parcels, weight_grads, self.any_examples = self._sender.send(examples)
+            parcels, weight_grads, self.__any_examples__ = self._sender.send(examples)
             uses = dict[int, list[FeatureUse]]()
             for parcel in parcels:
                 batch = parcel.batch()
@@ -128,30 +135,21 @@ class DistributedTraining:
 
     def _written_out(self, numbers: Sequence[int]) -> dict[int, tuple[Array, Array]]:
         """For these blocks, the distinct rows, counted from the block's first, and their summed gradients."""
-        arrays, updates = {}, dict[int, TableUpdate]()
-        for number in numbers:
-            count, dim = self._touched[number], self.blocks[number].layout.spec.dim
-            rows, grads = arrays[number] = np.empty(count, np.int64), np.empty((count, dim), np.float32)
-            updates[number] = TableUpdate("write out", (grads,), rows=rows)
-        if numbers:
-            self._backward.apply([updates.get(number) for number in self._touched])
-        return arrays
+        dims = {number: self.blocks[number].layout.spec.dim for number in numbers}
+        return written_out(self._backward, self._touched, dims)
 
     def norm(self) -> float:
         with self._ranks.operation("gradient_norm"):
             counted = [number for number, count in self._touched.items() if count and self.blocks[number].first_replica]
-            gradients = self._written_out(counted).values()
-            own = sum(float(np.einsum("ij,ij->", grads, grads, dtype=np.float64)) for _, grads in gradients)
+            own = sum_of_squares(self._written_out(counted).values())
             return math.sqrt(sum(self._ranks.gather_json("adding squares", own)))
 
-    def stage(self, step: int, seed: int) -> Callable[[], object]:
+    def stage(
+        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
+    ) -> Callable[[], object]:
         with self._ranks.operation("step"):
-            if not self._backward.largest_sum() <= LARGEST_SUM:
-                raise ValueError(
-                    f"a row's gradient could reach {LARGEST_SUM:g}, where its square overflows float32; "
-                    "clip or scale it"
-                )
-            of_step = int.from_bytes(hashlib.blake2s(b"%d %d" % (seed, step), digest_size=8).digest(), "little")
+            require_small_sums(self._backward)
+            of_step = rounding_seed(step, seed)
             updates, in_python = dict[int, TableUpdate](), dict[int, int]()
             for number, count in self._touched.items():
                 if count:
@@ -165,7 +163,10 @@ class DistributedTraining:
                     else:
                         in_python[number] = noise
             stores, messages = self._update_in_python(in_python, step, updates)
-            rates = list(dict.fromkeys(getattr(self._optimizers[name], "lr", None) for name in self.state))
+            if stamps is not None:
+                arrays: list[Array | None] = [self.blocks[number].part_of(stamps[1]) for number in self._touched]
+                stores.append(partial(self._backward.stamp, arrays, stamps[0]))
+            rates = list(dict.fromkeys(getattr(self._optimizers[name], "lr", None) for name in sorted(self.state)))
             received = self._ranks.exchange(f"step {step}, seed {seed}, learning rates {rates}", messages).messages
             stores += [store for message in received for store in self._stores_of(message)]
         apply = partial(self._backward.apply, [updates.get(number) for number in self._touched])
@@ -198,7 +199,7 @@ class DistributedTraining:
                 continue
             if spec.format != FLOAT32.name:
                 round_rows(new, rows, noises[number], spec.format == "bfloat16")
-            add_new_rows(messages, block.layout, rows + block.rows.start, new)
+            _add_new_rows(messages, block.layout, rows + block.rows.start, new)
         return stores, messages
 
     def _stores_of(self, message: Sequence[Array]) -> Iterator[Callable[[], object]]:
@@ -208,13 +209,9 @@ class DistributedTraining:
             yield partial(setitem, data, rows, values.astype(data.dtype, copy=False))
 
 
-def _within(numbers: Array, rows: range) -> Array:
-    return (numbers >= rows.start) & (numbers < rows.stop)
-
-
-def add_new_rows(messages: list[list[Any]], layout: TableLayout, rows: Array, values: Array) -> None:
+def _add_new_rows(messages: list[list[Any]], layout: TableLayout, rows: Array, values: Array) -> None:
     """For each shard with any of these rows: its number, the rows within it, and its columns of their values."""
     for held in layout.shards:
-        if (inside := _within(rows, held.rows)).any():
+        if (inside := within(rows, held.rows)).any():
             columns = values[inside, held.columns.start : held.columns.stop]
             messages[held.rank] += [np.array([held.number], np.int64), rows[inside] - held.rows.start, columns]

@@ -1,7 +1,7 @@
 """Gives a backend only what it says that it can take, so that one written for an earlier release keeps working."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..batch import Batch
 from ..plugins.protocols import Backend, label
@@ -34,11 +34,22 @@ def as_backend_features(backend: Backend, features: Sequence[Feature]) -> tuple[
     return as_pooled_features(in_known_formats(after_chains(features), backend))
 
 
-def compile_for(
-    backend: Backend, features: Sequence[Feature], bad_ids: str, threads: int | None
-) -> tuple[Callable[[Batch, Any], int], tuple[type, ...]]:
-    """The backend's function for prepared batches of these features, and the other types of `out` that it takes."""
+class Compiled(NamedTuple):
+    lookup: Callable[[Batch, Any], int]
+    out_types: tuple[type, ...]  # that it takes besides NumPy's arrays
+    # A collective backend's way to make several lookups in one call, since other ranks may have only one to make.
+    together: Callable[[Sequence[tuple[Batch, Any]]], int] | None
+
+
+def compile_for(backend: Backend, features: Sequence[Feature], bad_ids: str, threads: int | None) -> Compiled:
+    """The backend's functions for prepared batches of these features."""
     pooled, spread = as_backend_features(backend, features)
     lookup = backend.compile(tuple(pooled), bad_ids=bad_ids, threads=threads)
-    out_types = tuple(getattr(lookup, "out_types", ()))
-    return lookup if spread is None else lambda batch, out: lookup(spread(batch), out), out_types
+    out_types, together = tuple(getattr(lookup, "out_types", ())), getattr(lookup, "__together__", None)
+    if spread is None:
+        return Compiled(lookup, out_types, together)
+    return Compiled(
+        lambda batch, out: lookup(spread(batch), out),
+        out_types,
+        None if together is None else lambda pairs: together([(spread(batch), out) for batch, out in pairs]),
+    )

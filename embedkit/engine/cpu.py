@@ -40,7 +40,7 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
             faults.check_ids(bags.ids, bags.offsets, table.rows, row_padding(feature), owner, f"table {table.name!r}")
 
 
-def _check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
+def check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
     require.choice(bad_ids, ("raise", "skip"), "bad_ids")
     check_threads(threads)
     tables_of(features)
@@ -89,7 +89,7 @@ class CpuBackend:
         Raises:
             ValueError: A feature is a sequence. An engine hands its backend those as pooled features.
         """
-        _check_arguments(features, bad_ids, threads)
+        check_arguments(features, bad_ids, threads)
         lookup, width = _grouped_lookup(features, bad_ids, threads), OutputLayout.of(features).width
 
         def checked(batch: Batch, out: Any) -> int:
@@ -124,7 +124,7 @@ class CpuBackend:
         """
         from .cpu_training import CpuTraining  # a server that only looks up should not wait for this
 
-        _check_arguments(features, bad_ids, threads)
+        check_arguments(features, bad_ids, threads)
         tables = tables_of(features)
         rows = {name: checked_rows(tables[name], its, "fixed_rows") for name, its in fixed_rows.items()}
         return CpuTraining(

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import setitem
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,15 +28,20 @@ from .layout import OutputLayout
 LARGEST_SUM = 1e17  # for the largest gradient, times the largest weight, times the number of a table's ids
 LARGEST_VALUES = {"float32": np.inf, "float16": 65504.0, "bfloat16": 2.0**127 * (2 - 2**-7)}
 KEPT_LAYOUTS = 64
+_Key = TypeVar("_Key")
+
+
+def require_floats(table: Table) -> None:
+    if formats.LAYOUTS[table.format].quantized:
+        raise ValueError(
+            f"table {table.name!r} is {table.format}, and a quantized table can only stay fixed; "
+            "convert it with astype, or give the optimizer as {table: optimizer} without it"
+        )
 
 
 def _require_trainable(tables: Mapping[str, Table], trained: Mapping[str, object]) -> None:
     for table in map(tables.__getitem__, trained):
-        if formats.LAYOUTS[table.format].quantized:
-            raise ValueError(
-                f"table {table.name!r} is {table.format}, and a quantized table can only stay fixed; "
-                "convert it with astype, or give the optimizer as {table: optimizer} without it"
-            )
+        require_floats(table)
         if not table.data.flags.writeable:
             raise ValueError(f"table {table.name!r} is read-only; load with mmap=False, or copy it with astype")
         if table.rows > 1 and table.data.strides[0] < table.spec.row_bytes:
@@ -46,10 +52,38 @@ def _require_trainable(tables: Mapping[str, Table], trained: Mapping[str, object
             raise ValueError(f"the tables {first!r} and {second!r} share memory; use one Table for both")
 
 
-def _bitmap(rows: Array, count: int) -> Array:
+def bitmap(rows: Array, count: int) -> Array:
     bits = np.zeros(count // 8 + 1, np.uint8)
     np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
     return bits
+
+
+def rounding_seed(step: int, seed: int) -> int:
+    return int.from_bytes(hashlib.blake2s(b"%d %d" % (seed, step), digest_size=8).digest(), "little")
+
+
+def require_small_sums(backward: Backward) -> None:
+    if not backward.largest_sum() <= LARGEST_SUM:
+        raise ValueError(
+            f"a row's gradient could reach {LARGEST_SUM:g}, where its square overflows float32; clip or scale it"
+        )
+
+
+def written_out(
+    backward: Backward, touched: Mapping[_Key, int], dims: Mapping[_Key, int]
+) -> dict[_Key, tuple[Array, Array]]:
+    """The distinct rows and summed gradients of the tables in `dims`. `touched` has each collected table's count."""
+    arrays, updates = {}, dict[_Key, TableUpdate]()
+    for key, dim in dims.items():
+        rows, grads = arrays[key] = np.empty(touched[key], np.int64), np.empty((touched[key], dim), np.float32)
+        updates[key] = TableUpdate("write out", (grads,), rows=rows)
+    if dims:
+        backward.apply([updates.get(key) for key in touched])
+    return arrays
+
+
+def sum_of_squares(gradients: Iterable[tuple[Array, Array]]) -> float:
+    return sum(float(np.einsum("ij,ij->", grads, grads, dtype=np.float64)) for _, grads in gradients)
 
 
 class CpuTraining:
@@ -69,7 +103,7 @@ class CpuTraining:
         self._features, self._tables = {feature.name: feature for feature in features}, tables_of(features)
         _require_trainable(self._tables, optimizers)
         self._optimizers, self._check_batch, self._bad_ids = dict(optimizers), check_batch, bad_ids
-        self._fixed = {name: _bitmap(rows, self._tables[name].rows) for name, rows in fixed_rows.items() if len(rows)}
+        self._fixed = {name: bitmap(rows, self._tables[name].rows) for name, rows in fixed_rows.items() if len(rows)}
         self.state: Mapping[str, Mapping[str, Array]] = {
             name: self._state_for(self._tables[name], state.get(name)) for name in optimizers
         }
@@ -125,19 +159,11 @@ class CpuTraining:
         return weight_grads
 
     def _written_out(self, names: Sequence[str]) -> dict[str, tuple[Array, Array]]:
-        """For these tables, the distinct rows and their summed gradients."""
-        arrays, updates = {}, dict[str, TableUpdate]()
-        for name in names:
-            count, dim = self._touched[name], self._tables[name].dim
-            rows, grads = arrays[name] = np.empty(count, np.int64), np.empty((count, dim), np.float32)
-            updates[name] = TableUpdate("write out", (grads,), rows=rows)
-        if names:
-            self._backward.get().apply([updates.get(name) for name in self._touched])
-        return arrays
+        return written_out(self._backward.get(), self._touched, {name: self._tables[name].dim for name in names})
 
     def norm(self) -> float:
         gradients = self._written_out([name for name, count in self._touched.items() if count]).values()
-        return math.sqrt(sum(float(np.einsum("ij,ij->", grads, grads, dtype=np.float64)) for _, grads in gradients))
+        return math.sqrt(sum_of_squares(gradients))
 
     def _stamps_of(self, name: str, stamps: Mapping[str, Array]) -> Array:
         array = stamps[name]
@@ -149,11 +175,8 @@ class CpuTraining:
         self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
     ) -> Callable[[], object]:
         backward = self._backward.get()
-        if not backward.largest_sum() <= LARGEST_SUM:
-            raise ValueError(
-                f"a row's gradient could reach {LARGEST_SUM:g}, where its square overflows float32; clip or scale it"
-            )
-        of_step = int.from_bytes(hashlib.blake2s(b"%d %d" % (seed, step), digest_size=8).digest(), "little")
+        require_small_sums(backward)
+        of_step = rounding_seed(step, seed)
         updates, in_python = dict[str, TableUpdate](), dict[str, int]()
         for name, count in self._touched.items():
             if count:

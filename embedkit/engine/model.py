@@ -21,6 +21,8 @@ from functools import partial
 from operator import setitem
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from .._checks import require
 from .._checks.coerce import Array
 from .._checks.names import listing
@@ -30,14 +32,15 @@ from .._native.runtime.threads import check_threads
 from ..plugins.members import parameters_of
 from ..plugins.protocols import Backend
 from ..plugins.registry import registry
-from ..tables.table import Table, writable_copy
+from ..tables.table import Table, spread_of, writable_copy
 from .chains import check_chains
 from .feature import Feature, changed, tables_of
 from .learning import note_changed_parameters, with_own_state
 from .live import find_live
 from .preparation import Recipe
+from .ranks import Ranks, ranks_of
 from .request import Counts, Gate
-from .versions import Action, Tracker, VersionCell
+from .versions import Action, Tracker, Version, VersionCell
 from .view import Context, View
 
 PARAMETERS = "parameters"  # the name under which the learned parameters are tracked, all as one row
@@ -111,6 +114,14 @@ _commits = PerProcess(_Commits)
 os.register_at_fork(before=lambda: _commits.get().hold(), after_in_parent=lambda: _commits.get().release())
 
 
+def _owned_rows(table: Table) -> int:
+    return table.rows if (spread := spread_of(table)) is None else sum(map(len, spread.owned))
+
+
+def _version_on(branch: str | None) -> VersionCell:
+    return VersionCell(None if branch is None else Version.first(branch))
+
+
 class Model:
     def __init__(self, features: Sequence[Feature], options: Options) -> None:
         self.features, self.tables = tuple(features), tables_of(features)
@@ -121,12 +132,16 @@ class Model:
         if isinstance(self.backend, type) or not hasattr(self.backend, "compile"):
             raise TypeError(f"backend must be a name, or an instance with a compile method, not {self.backend!r:.80}")
         check_chains(features)
+        self.ranks, self._first_branch = ranks_of(self.backend), 0
+        if self.ranks is not None:
+            self._spread_over(self.ranks, options.bad_ids)
+            features = self.features
         self.options, self.notes = options, Notes()
         self.recipe, self.counts = Recipe(features, options.bad_ids == "skip"), Counts(len(features))
         self.places = {feature.name: place for place, feature in enumerate(features)}
         self.live, self.gate = find_live(features), Gate()
         self.vocabularies = list({live.name: live for live in self.live.values()}.values())
-        self.version, self.tracker = VersionCell(), cast(Tracker | None, None)
+        self.version, self.tracker = _version_on(self._shared_branch(0)), cast(Tracker | None, None)
         self.runs = weakref.WeakSet[Any]()  # that train it, and so have optimizer state for its rows
         self.changes = 0  # how many commits have ended
         self.changes_when_pickled = 0
@@ -138,6 +153,17 @@ class Model:
         )
         self._views = weakref.WeakValueDictionary[tuple[str, ...], View]()
         self._recent_views = deque[View](maxlen=KEPT_VIEWS)
+
+    def _spread_over(self, ranks: Ranks, bad_ids: str) -> None:
+        with ranks.operation("Engine"):
+            tables = cast(Any, self.backend).__spread__(self.features, bad_ids)
+            self.features, self.tables = tuple(changed(f, table=tables[f.table.name]) for f in self.features), tables
+            drawn = ranks.gather("naming the version", [np.frombuffer(os.urandom(8), np.uint64)])
+            self._first_branch = int(drawn[0][0][0])
+
+    def _shared_branch(self, change: int) -> str | None:
+        """The ranks must give a version the same name, so they count on from one random number. None if alone."""
+        return None if self.ranks is None else f"{(self._first_branch + change) % 2**64:016x}"
 
     @property
     def lock(self) -> "threading.RLock":
@@ -159,6 +185,8 @@ class Model:
 
     def derive(self, features: Sequence[Feature], backend: str | Backend | None = None) -> "Model":
         """A related model with these features. Hold `lock` from reading the tables for them until this returns."""
+        if self.ranks is not None:
+            raise ValueError("a model on a DistributedBackend cannot be copied; save it, and load that file")
         options = self.options if backend is None else self.options._replace(backend=backend)
         model = Model(with_own_state(features), options)
         model.notes = self.notes
@@ -220,7 +248,7 @@ class Model:
         """From now on, or for a checkpoint, whose stamps are then filled in, from the version number `start`."""
         with self.lock:
             if self.tracker is None:
-                sizes = {f"tables.{name}": table.rows for name, table in self.tables.items()} | {PARAMETERS: 1}
+                sizes = {f"tables.{name}": _owned_rows(table) for name, table in self.tables.items()} | {PARAMETERS: 1}
                 sizes |= {live.name: live.entries.capacity for live in self.vocabularies}
                 self.tracker = Tracker(self.version.settle().number if start is None else start, sizes)
 
@@ -256,12 +284,13 @@ class Model:
             alters_lookups: False for a change to nothing but a vocabulary's counts and times, which keeps the version.
             version: The one that the change leads to, if it is not this model's own.
         """
+        branch = self._shared_branch(self.changes + 1)
         if not alters_lookups:
             version, whole = self.version, False
         elif self.tracker is not None and (stamp := self.next_stamp()) is not None:
             actions = [*actions, *self.tracker.stamping(changed, stamp)]
-            version = self.version.after_change(self.recipe)
-        actions = [*actions, partial(setattr, self, "version", version or VersionCell())]
+            version = self.version.after_change(self.recipe, branch)
+        actions = [*actions, partial(setattr, self, "version", version or _version_on(branch))]
         try:
             if whole:
                 with self.gate.lock:

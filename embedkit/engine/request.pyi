@@ -88,6 +88,7 @@ class Runner:
         gate: Gate,
         lookup: Callable[[Batch, Any], int],
         out_types: tuple[type, ...],
+        together: Callable[[Sequence[tuple[Batch, Any]]], int] | None,
         columns: tuple[slice, ...],
         tables: tuple[Array, ...],
         loans: tuple[Loan, ...],

@@ -269,9 +269,13 @@ cdef class Runner:
     cdef Gate gate
     cdef FixedInputs tables
     cdef tuple loans, foreign_outs, columns
-    cdef object width, lookup
+    cdef object width, lookup, together
 
-    def __init__(self, Preparer preparer not None, Gate gate not None, lookup, out_types, columns, tables, loans):
+    def __init__(
+        self, Preparer preparer not None, Gate gate not None, lookup, out_types, together, columns, tables, loans
+    ):
+        """`together` is None, or takes a list of (batch, out) in one call."""
+        self.together = together
         self.preparer, self.gate, self.lookup, self.foreign_outs = preparer, gate, lookup, out_types
         self.tables, self.loans = FixedInputs(tables), loans
         self.columns, self.width = columns, columns[len(columns) - 1].stop
@@ -289,10 +293,14 @@ cdef class Runner:
         return shared
 
     cdef int64_t run_with_shared(self, Jagged batch, list shared, out) except? -1:
-        """Two calls of the backend, so that any backend pools the shared features only once."""
+        """Two lookups, so that any backend pools the shared features only once."""
         row = np.empty((1, self.width), out.dtype)
-        cdef int64_t skipped = self.lookup(only_keys_of_size(batch, 1), row) or 0
-        skipped += self.lookup(only_keys_of_size(batch, batch.size), out) or 0
+        cdef int64_t skipped
+        one, each = only_keys_of_size(batch, 1), only_keys_of_size(batch, batch.size)
+        if self.together is None:
+            skipped = (self.lookup(one, row) or 0) + (self.lookup(each, out) or 0)
+        else:
+            skipped = self.together([(one, row), (each, out)])
         for key in shared:
             out[:, self.columns[key]] = row[:, self.columns[key]]
         return skipped

@@ -77,12 +77,12 @@ class VersionCell:
         """Its version. If it has none yet, that is the first on this branch, or on a random one."""
         return self.known or self._named.setdefault("version", Version.first(branch or os.urandom(8).hex()))
 
-    def after_change(self, by: object) -> "VersionCell":
+    def after_change(self, by: object, new_branch: str | None = None) -> "VersionCell":
         ends, writer = self.settle().ends, (by, fork_depth())
         branch, number = parse(ends[-1])
         if writer == self._writer:
             return VersionCell(Version((*ends[:-1], f"{branch}-{number + 1}")), writer)
-        return VersionCell(Version((*ends, f"{os.urandom(8).hex()}-{number + 1}")), writer)
+        return VersionCell(Version((*ends, f"{new_branch or os.urandom(8).hex()}-{number + 1}")), writer)
 
 
 class Tracker:

@@ -15,6 +15,7 @@ from .learning import Reweighter
 from .live import Live, require_fresh, stamps_of
 from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
+from .ranks import CollectiveRunner, ranks_of
 from .reading import Reader
 from .recommending import Recommender
 from .request import Counts, Gate, Preparer, Request, Runner
@@ -90,13 +91,15 @@ class View:
     def _bind(self, features: tuple[Feature, ...]) -> None:
         context, tables = self._context, tables_of(features)
         intake = Intake(features, context)
-        self.runner = Runner(
+        ranks = ranks_of(context.backend)
+        held = list(tables.values()) if ranks is None else []
+        self.runner: Runner = (Runner if ranks is None else partial(CollectiveRunner, ranks))(
             intake.preparer,
             context.gate,
             *compile_for(context.backend, features, context.bad_ids, context.threads),
             tuple(self.layout.columns.values()),
-            tuple(table.data for table in tables.values()),
-            tuple(loan for table in tables.values() if (loan := storage_of(table).loan)),
+            tuple(table.data for table in held),
+            tuple(loan for table in held if (loan := storage_of(table).loan)),
         )
         self.features, self.tables, self.intake = features, tables, intake
         self._recommenders: dict[str, Recommender] = {}

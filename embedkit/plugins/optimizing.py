@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import combinations
 from typing import Any
 
@@ -74,6 +74,14 @@ def run_update(
                 index = coerce.first(bad, what)[1]
                 fault = "too large for the table's format" if np.isfinite(array[index]) else "not finite"
                 raise ValueError(f"it left {array[index]} in {what} of row {rows[index[0]]}, which is {fault}")
+
+
+def optimizer_fact(optimizer: Optimizer) -> str:
+    """Text that is equal on two ranks if their optimizers are."""
+    with suppress(AttributeError, ValueError):  # one that cannot be saved can still be used
+        name, options = optimizer.settings()
+        return f"{name} with {dict(sorted(options.items()))}"
+    return label(optimizer)
 
 
 def settings_of(optimizer: Optimizer) -> tuple[str, dict[str, Any]]:

@@ -9,7 +9,9 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._system.files import StrPath
+from ..engine.ranks import Ranks
 from ..tables import formats
+from ..tables.spread import Portion
 from ..tables.table import TableSpec
 from .container import Container
 from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile, Pending, write_file
@@ -39,14 +41,17 @@ class Delta(NamedTuple):
     tables: Sequence[TableRows]
     vocabularies: Sequence[VocabularyRows]
     parameters: Mapping[str, Array]
+    portions: Mapping[str, Portion] = {}  # by table, when each rank has only some of the changed rows
 
 
-def write_delta(path: StrPath, delta: Delta) -> None:
-    arrays = {f"parameters.{index}": values for index, values in enumerate(delta.parameters.values())}
+def write_delta(path: StrPath, delta: Delta, ranks: Ranks | None = None) -> None:
+    tensors = {f"parameters.{index}": Pending.of(values) for index, values in enumerate(delta.parameters.values())}
     for index, table in enumerate(delta.tables):
-        arrays |= {f"tables.{index}.rows": table.rows, f"tables.{index}.values": table.values}
+        portion = delta.portions.get(table.spec.name)
+        tensors[f"tables.{index}.rows"] = Pending.of(table.rows, portion)
+        tensors[f"tables.{index}.values"] = Pending.of(table.values, portion)
     for index, vocabulary in enumerate(delta.vocabularies):
-        arrays |= {f"vocabularies.{index}.{name}": vocabulary.arrays[name] for name in ENTRY_ARRAYS}
+        tensors |= {f"vocabularies.{index}.{name}": Pending.of(vocabulary.arrays[name]) for name in ENTRY_ARRAYS}
     manifest = {
         "since": delta.since,
         "version": list(delta.version),
@@ -54,7 +59,7 @@ def write_delta(path: StrPath, delta: Delta) -> None:
         "vocabularies": [{"features": list(its.features), "form": its.form} for its in delta.vocabularies],
         "parameters": list(delta.parameters),
     }
-    write_file(path, DELTA_KEY, VERSION, manifest, {name: Pending.of(array) for name, array in arrays.items()})
+    write_file(path, DELTA_KEY, VERSION, manifest, tensors, ranks=ranks)
 
 
 def _array(file: ManifestFile, name: str, dtype: Any, ndim: int | None = 1) -> Array:

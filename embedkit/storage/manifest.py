@@ -1,8 +1,9 @@
 """What model files and deltas share: a safetensors file whose manifest lists every tensor with its checksum."""
 
 import json
+import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,8 +12,10 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._system.files import StrPath, replacing
+from ..engine.ranks import Ranks
 from ..tables import formats
-from .container import Container, Tensor, build_header, dtype_code, parse_json
+from ..tables.spread import Portion
+from .container import DTYPES, Container, Tensor, build_header, dtype_code, parse_json
 
 MODEL_KEY, DELTA_KEY = "embedkit_version", "embedkit_delta_version"  # each gives the version of its format
 MANIFEST_KEY, CHECKSUM_KEY = "embedkit_manifest", "embedkit_manifest_crc32"
@@ -75,6 +78,16 @@ class ManifestFile:
         self._require_checksum(name, [array.reshape(-1).view(np.uint8)])
         return array
 
+    def read_rows_into(self, out: Array, name: str, total: int, blocks: Sequence[range]) -> None:
+        """Fill `out` with these blocks, end to end, of a tensor with `total` rows."""
+        tensor, shape, filled = self.tensor(name), (total, *out.shape[1:]), 0
+        if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), shape):
+            raise ValueError(f"tensor {shown(name)} is {tensor}, not {dtype_code(out.dtype)}{list(shape)}")
+        for rows in blocks:
+            offset = tensor.offset + rows.start * math.prod(shape[1:]) * out.itemsize
+            self.container.file.read_into(out[filled : filled + len(rows)], offset)
+            filled += len(rows)
+
     def read_into(self, out: Array, name: str) -> None:
         tensor = self.tensor(name)
         if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), out.shape):
@@ -87,11 +100,22 @@ class Pending(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    chunks: Iterable[Array]
+    pieces: Iterable[tuple[int, Array]]  # in order, each with the number of its first row
+    scattered: bool = False  # each rank has other pieces
 
     @classmethod
-    def of(cls, array: Array) -> Self:
-        return cls(dtype_code(array.dtype), array.shape, [array.astype(array.dtype.newbyteorder("="), copy=False)])
+    def of(cls, array: Array, portion: Portion | None = None) -> Self:
+        dtype, array = dtype_code(array.dtype), array.astype(array.dtype.newbyteorder("="), copy=False)
+        if portion is None:
+            return cls(dtype, array.shape, [(0, array)])
+        return cls(dtype, (portion.total, *array.shape[1:]), [(first, array[own]) for first, own in portion.runs], True)
+
+    def bytes_for(self, rank: int) -> tuple[int, Iterable[tuple[int, Array]]]:
+        """Its size, and the pieces that this rank writes, each with its first byte."""
+        itemsize = DTYPES[self.dtype][1]
+        pieces = self.pieces if self.scattered or rank == 0 else ()
+        row_bytes = math.prod(self.shape[1:]) * itemsize
+        return math.prod(self.shape) * itemsize, ((first * row_bytes, piece) for first, piece in pieces)
 
 
 def write_file(
@@ -101,29 +125,38 @@ def write_file(
     manifest: dict[str, Any],
     tensors: Mapping[str, Pending],
     finish: Callable[[], None] = lambda: None,
+    *,
+    ranks: Ranks | None = None,
 ) -> None:
     """Replace `path` in one step. `finish` may change the manifest once it has the checksums, but not its length."""
-    manifest["tensors"] = {
-        name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": checksum([])} for name, tensor in tensors.items()
-    }
+
+    def note(checksums: Mapping[str, int]) -> None:
+        manifest["tensors"] = {
+            name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": f"{checksums[name]:08x}"}
+            for name, tensor in tensors.items()
+        }
 
     def header() -> bytes:
         text = json.dumps(manifest, separators=(",", ":"))
         strings = {key: str(format_version), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
         return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
 
+    def finished_header(checksums: Mapping[str, int]) -> bytes:
+        note(checksums)
+        finish()
+        return header()
+
+    if ranks is not None:
+        ranks.write_file(path, finished_header, {name: its.bytes_for(ranks.rank) for name, its in tensors.items()})
+        return
+    note(checksums := dict.fromkeys(tensors, 0))
     with replacing(path) as file:
-
-        def written(chunks: Iterable[Array]) -> Iterator[Array]:
-            for chunk in chunks:
-                raw = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
-                file.write(raw.data)
-                yield raw
-
         file.write(header())
         for name, tensor in tensors.items():
             file.write(bytes(-file.tell() % formats.ALIGNMENT))
-            manifest["tensors"][name]["crc32"] = checksum(written(tensor.chunks))
-        finish()
+            for _, piece in tensor.pieces:
+                raw = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+                file.write(raw)
+                checksums[name] = zlib.crc32(raw, checksums[name])
         file.seek(0)
-        file.write(header())  # the same size: checksums have a fixed width
+        file.write(finished_header(checksums))  # the same size: checksums have a fixed width

@@ -9,6 +9,7 @@ from .._system.files import StrPath
 from ..engine import Engine
 from ..engine.engine import model_of
 from ..engine.feature import tables_of
+from ..engine.ranks import Ranks, operation, ranks_of
 from ..engine.versions import VersionCell
 from .container import Container
 from .reader import ModelFile
@@ -21,7 +22,7 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     It warns of a row that is not finite, as training leaves when it diverges.
 
     Args:
-        engine: On any backend.
+        engine: On any backend. On a `DistributedBackend` the call is collective.
         path: An old file there stays whole until the new one is, and engines loaded from it keep working.
         metadata: Strings that come back as `engine.metadata`; by default, the engine's own.
 
@@ -36,9 +37,14 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
     model = model_of(engine)
-    with model.lock:  # so that the file has whole steps of a trainer on another thread
+    with operation(model.ranks, "save"), model.lock:  # so that the file has another thread's whole steps
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        write_model(path, engine.features, {}, notes=notes, version=model.version)
+        write_model(path, engine.features, {}, notes=notes, version=model.version, ranks=model.ranks)
+
+
+def verify_file(file: ModelFile, ranks: Ranks | None) -> None:
+    """Ranks share the work, and hear of any damage at their next collective call."""
+    file.verify(None if ranks is None else list(file.manifest["tensors"])[ranks.rank :: ranks.size])
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
@@ -54,13 +60,15 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
     Raises:
         ValueError: The file is damaged, is no model, or is of a newer format version.
     """
-    with blaming(os.fspath(path), ValueError):
-        model = ModelFile(Container(path))
-        if verify:
-            model.verify()
-        features = tuple(model.features(mmap))
-        tables_of(features)
-    with blaming(os.fspath(path)):
-        engine = Engine(features, **engine_options)
+    ranks = ranks_of(engine_options.get("backend"))
+    with operation(ranks, "load"):
+        with blaming(os.fspath(path), ValueError):
+            model = ModelFile(Container(path))
+            if verify:
+                verify_file(model, ranks)
+            features = tuple(model.features(mmap or ranks is not None))  # a rank reads only its shards from the file
+            tables_of(features)
+        with blaming(os.fspath(path)):
+            engine = Engine(features, **engine_options)
     model_of(engine).notes, model_of(engine).version = model.notes, VersionCell(model.version)
     return engine

@@ -13,12 +13,13 @@ from .._checks.errors import blaming, warn
 from .._system.files import StrPath
 from ..engine.feature import Feature, tables_of
 from ..engine.model import Notes
+from ..engine.ranks import Ranks
 from ..engine.versions import Version, VersionCell
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
-from ..tables.table import Table, TableSpec, TrainingHints, storage_of
+from ..tables.table import Table, TableSpec, TrainingHints, hints_of, spread_of
 from .container import dtype_code
 from .manifest import MODEL_KEY, Pending, digest, write_file
 from .reader import checked_metadata
@@ -29,7 +30,7 @@ Observer = Callable[[Table, Table], None]
 
 class TrainingState(NamedTuple):
     settings: Mapping[str, Any]
-    arrays: Mapping[str, Array]
+    arrays: Mapping[str, Pending]
     trained_tables: Collection[str]
     format_version: int  # the oldest that can hold it
 
@@ -49,25 +50,32 @@ def refuse_diverged(table: Table, row: int) -> NoReturn:
     )
 
 
-def _table_chunks(
+def _stored_pieces(table: Table) -> Iterator[tuple[int, Array]]:
+    if (spread := spread_of(table)) is not None:
+        return spread.pieces()
+    parts = formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim))
+    return ((part.start, table.data[part]) for part in parts)
+
+
+def _table_pieces(
     table: Table, spec: TableSpec, optimize: bool, observe: Observer | None, trained: bool
-) -> Iterator[Array]:
+) -> Iterator[tuple[int, Array]]:
     source, target = formats.LAYOUTS[table.format], formats.LAYOUTS[spec.format]
     checking = not source.quantized and not target.quantized  # quantizing refuses such rows by itself
-    for part in formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim)):
-        rows = written = table.data[part]
+    for first, rows in _stored_pieces(table):
+        written = rows
         if checking and (row := first_not_finite(rows, source)) is not None:
             if trained:
-                refuse_diverged(table, part.start + row)
-            warn(f"row {part.start + row} of table {shown(table.name)} is not finite, and is saved as it is")
+                refuse_diverged(table, first + row)
+            warn(f"row {first + row} of table {shown(table.name)} is not finite, and is saved as it is")
             checking = False
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
             with blaming(f"table {table.name!r}"):
-                formats.convert(rows, source, written, target, table.dim, optimize=optimize, first_row=part.start)
+                formats.convert(rows, source, written, target, table.dim, optimize=optimize, first_row=first)
         if observe:
             observe(Table(table.name, rows, table.format), Table(table.name, written, spec.format))
-        yield written
+        yield first, written
 
 
 def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, Pending]) -> tuple[dict[str, Any], bool]:
@@ -130,6 +138,7 @@ def write_model(
     training: TrainingState | None = None,
     notes: Notes,
     version: VersionCell,
+    ranks: Ranks | None = None,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, Pending] = {}
@@ -144,14 +153,14 @@ def write_model(
         tensors[f"tables.{name}"] = Pending(
             dtype_code(layout.dtype),
             (spec.rows, layout.row_items(spec.dim)),
-            _table_chunks(table, spec, optimize, observe, training is not None and name in training.trained_tables),
+            _table_pieces(table, spec, optimize, observe, training is not None and name in training.trained_tables),
+            scattered=ranks is not None,
         )
-        if (hints := storage_of(table).hints) != TrainingHints():
+        if (hints := hints_of(table)) != TrainingHints():
             manifest.setdefault("training_hints", {})[name] = hints._asdict()
     if training is not None:
         manifest["training"] = training.settings
-        for name, array in training.arrays.items():
-            tensors[f"training.{name}"] = Pending.of(array)
+        tensors |= {f"training.{name}": tensor for name, tensor in training.arrays.items()}
     manifest["version"] = (version.known or Version.first(digest({}))).ends  # for now, any version of the right length
 
     def name_by_contents() -> None:
@@ -164,4 +173,5 @@ def write_model(
         manifest,
         tensors,
         name_by_contents,
+        ranks=ranks,
     )

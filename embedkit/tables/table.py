@@ -17,6 +17,7 @@ from .._native.runtime.forks import PerProcess
 from .._system.files import OpenFile, private_copy
 from . import formats
 from .random_rows import check_std, random_rows
+from .spread import SpreadRows
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
 
@@ -121,16 +122,23 @@ class _RandomRows(NamedTuple):
     seed: int
     std: float
 
-    def made(self, spec: TableSpec) -> Storage:
+    def made(self, spec: TableSpec, rows: range) -> Array:
         layout = formats.LAYOUTS[spec.format]
-        out = aligned_empty((spec.rows, layout.row_items(spec.dim)), layout.dtype)
-        for part in formats.row_ranges(spec.rows, formats.FLOAT32.row_bytes(spec.dim)):
-            numbers, in_place = range(part.start, part.stop), layout is formats.FLOAT32
+        out = aligned_empty((len(rows), layout.row_items(spec.dim)), layout.dtype)
+        for part in formats.row_ranges(len(rows), formats.FLOAT32.row_bytes(spec.dim)):
+            numbers, in_place = rows[part], layout is formats.FLOAT32
             values = random_rows(self.seed, spec.name, numbers, spec.dim, self.std, out=out[part] if in_place else None)
             if not in_place:
                 with blaming(f"table {spec.name!r}"):
-                    formats.convert(values, formats.FLOAT32, out[part], layout, spec.dim, first_row=part.start)
-        return Storage(layout.block(out, spec.dim))
+                    formats.convert(values, formats.FLOAT32, out[part], layout, spec.dim, first_row=numbers.start)
+        return out
+
+
+class _Spread(NamedTuple):
+    """Stands in for the storage of a table that no one process has."""
+
+    rows: SpreadRows
+    hints: TrainingHints
 
 
 _making_rows = PerProcess(threading.Lock)
@@ -197,7 +205,7 @@ class Table:
             recipe = _RandomRows(require.whole_number(seed, "seed", high=2**64 - 1), check_std(std))
         return cls.__new__(cls)._hold(spec, recipe)  # noqa: SLF001
 
-    def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows") -> Self:
+    def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows | _Spread") -> Self:
         self._spec, self._storage = spec, storage
         return self
 
@@ -205,7 +213,13 @@ class Table:
         if isinstance(self._storage, _RandomRows):
             with _making_rows.get():  # two threads must not each keep an array of their own
                 if isinstance(self._storage, _RandomRows):
-                    self._storage = self._storage.made(self._spec)
+                    data = self._storage.made(self._spec, range(self.rows))
+                    self._storage = Storage(formats.LAYOUTS[self.format].block(data, self.dim))
+        if isinstance(self._storage, _Spread):
+            raise ValueError(
+                f"the rows of table {self.name!r} are spread over the ranks of a DistributedBackend, and no process "
+                "has them all; save the model, and load that file without the backend"
+            )
         return self._storage
 
     @property
@@ -276,6 +290,44 @@ def storage_of(table: Table) -> Storage:
     if storage.loan is not None:
         storage.loan.check()
     return storage
+
+
+def _as_it_is(table: Table) -> Storage | _RandomRows | _Spread:
+    return table._storage  # noqa: SLF001
+
+
+def hints_of(table: Table) -> TrainingHints:
+    storage = _as_it_is(table)
+    return TrainingHints() if isinstance(storage, _RandomRows) else storage.hints
+
+
+def recipe_of(table: Table) -> tuple[int, float] | None:
+    """The seed and deviation of a `Table.random` whose rows have not been made."""
+    return storage if isinstance(storage := _as_it_is(table), _RandomRows) else None
+
+
+def spread_of(table: Table) -> SpreadRows | None:
+    return storage.rows if isinstance(storage := _as_it_is(table), _Spread) else None
+
+
+def as_spread(table: Table, rows: SpreadRows) -> Table:
+    """A table with the same shape and training hints, whose rows are spread over ranks."""
+    return Table.__new__(Table)._hold(table.spec, _Spread(rows, hints_of(table)))  # noqa: SLF001
+
+
+def owned_places(table: Table, rows: Array) -> Array:
+    """Where this process keeps the optimizer state and the stamps of these rows, if it does."""
+    return rows if (spread := spread_of(table)) is None else spread.places_of(rows)
+
+
+def read_rows(table: Table, rows: range) -> Array:
+    """Some stored rows, without making the rest of a random table or touching a mapped file's pages."""
+    if isinstance(storage := _as_it_is(table), _RandomRows):
+        return storage.made(table.spec, rows)
+    if (place := storage_of(table).mapped_from) is None:
+        return table.data[rows.start : rows.stop]
+    out = np.empty((len(rows), table.data.shape[1]), table.data.dtype)
+    return place.file.read_into(out, place.offset + rows.start * table.spec.row_bytes)
 
 
 def checked_rows(table: Table, rows: Any, what: str) -> Array:

@@ -20,7 +20,7 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..batch import Batch, arrow
-from ..batch.raw_ids import PackedTexts, flat_values
+from ..batch.jagged import renamed
 from ..engine.chains import after_chains, place_of
 from ..engine.cpu import check_batch
 from ..engine.feature import Feature, changed
@@ -32,9 +32,10 @@ from ..engine.versions import Action
 from ..engine.view import Intake
 from ..plugins import members
 from ..plugins.optimizing import initial_state
-from ..processors.known_ids import Texts
 from ..tables import formats
 from ..tables.random_rows import random_rows
+from ..tables.table import owned_places, spread_of
+from .sightings import from_all_ranks, texts_of
 
 
 class FreshRows(NamedTuple):
@@ -54,7 +55,11 @@ def require_admissible(model: Model, live: Live, fixed_rows: Mapping[str, Array]
             if any(members.member(later, "table_rows") is not None for later in feature.processors[place + 1 :]):
                 raise ValueError("a later processor changes its rows, so a new id's row could not start afresh")
     for name in live.tables:
-        if not model.tables[name].data.flags.writeable:
+        if (spread := spread_of(model.tables[name])) is not None and not spread.changeable:
+            raise ValueError(
+                f"table {shown(name)} is quantized and behind a Vocabulary, so it cannot be split by columns"
+            )
+        if spread is None and not model.tables[name].data.flags.writeable:
             raise ValueError(f"table {shown(name)} is behind a Vocabulary, but read-only; load with mmap=False")
         if (fixed_rows.get(name, np.empty(0)) < live.entries.capacity).any():
             raise ValueError(f"table {shown(name)} has fixed rows among those that its Vocabulary gives out")
@@ -71,16 +76,23 @@ def _row_actions(model: Model, live: Live, rows: Array, values: Mapping[str, Arr
             stored = np.empty((len(rows), layout.row_items(table.dim)), layout.dtype)
             with blaming(f"the fresh rows of table {shown(name)}"):
                 formats.convert(values[name], formats.FLOAT32, stored, layout, table.dim)
-        actions.append(partial(setitem, table.data, rows, stored))
+        spread, places = spread_of(table), owned_places(table, rows)
+        actions += [partial(setitem, table.data, rows, stored)] if spread is None else spread.stage(rows, stored)
         for run in model.runs:
             if name in run.optimizers:
                 fresh, state = initial_state(run.optimizers[name], 1, table.dim), run.training.state[name]
-                actions += [partial(setitem, state[part], rows, first) for part, first in fresh.items()]
+                actions += [partial(setitem, state[part], places, first) for part, first in fresh.items()]
     return actions
 
 
-def _changed(live: Live, rows: Array) -> dict[str, Array]:
-    return dict.fromkeys([live.name, *(f"tables.{name}" for name in live.tables)], rows)
+def _changed(model: Model, live: Live, rows: Array) -> dict[str, Array]:
+    return {live.name: rows} | {f"tables.{name}": owned_places(model.tables[name], rows) for name in live.tables}
+
+
+def _commit(model: Model, actions: list[Action], changed_rows: Mapping[str, Array]) -> None:
+    if model.ranks is not None:
+        model.ranks.agree("changing the vocabularies")
+    model.commit(actions, changed_rows, whole=True, alters_lookups=any(map(len, changed_rows.values())))
 
 
 def free_rows(model: Model, wanted: Sequence[tuple[Live, Array, Array | None]]) -> int:
@@ -89,10 +101,9 @@ def free_rows(model: Model, wanted: Sequence[tuple[Live, Array, Array | None]]) 
     for live, rows, ids in wanted:
         zeros = {name: np.zeros((len(rows), model.tables[name].dim), np.float32) for name in live.tables}
         actions += [live.entries.admissions.stage_free(rows, ids), *_row_actions(model, live, rows, zeros)]
-        changed_rows |= _changed(live, rows)
-    freed = sum(len(rows) for _, rows, _ in wanted)
-    model.commit(actions, changed_rows, whole=True, alters_lookups=freed > 0)
-    return freed
+        changed_rows |= _changed(model, live, rows)
+    _commit(model, actions, changed_rows)
+    return sum(len(rows) for _, rows, _ in wanted)
 
 
 class _Recorder:
@@ -116,21 +127,8 @@ class _Replayer:
         return self.rows
 
 
-def _texts_of(hashes: Array, columns: Sequence[Any]) -> Texts:
-    """The text behind each of these distinct hashes, from the raw columns that they came from."""
-    order, found, binary = np.argsort(hashes), dict[int, bytes](), False
-    for column in columns:
-        if isinstance(packed := flat_values(column, "its column").values, PackedTexts):
-            texts = Texts(*packed)
-            distinct, firsts = np.unique(texts.hashes(), return_index=True)
-            nearest = order[np.searchsorted(hashes, distinct, sorter=order) % len(hashes)]
-            matches = hashes[nearest] == distinct
-            found |= zip(nearest[matches].tolist(), map(texts.bytes_at, firsts[matches].tolist()), strict=True)
-            binary |= texts.binary
-    if len(found) < len(hashes):
-        raise ValueError("a processor changes the text before the Vocabulary, which so cannot store it")
-    parts = [found[place] for place in range(len(hashes))]
-    return Texts(np.frombuffer(b"".join(parts), np.uint8), np.cumsum([0, *map(len, parts)], dtype=np.int64), binary)
+def _has_text(part: Batch) -> bool:
+    return bool(len(part.ids)) and "text" in part.kinds.values()
 
 
 def _rereadable(data: Any) -> Any:
@@ -182,22 +180,20 @@ class Admitter:
         self, model: Model, live: Live, sources: Sequence[Any], now: float, fresh: FreshRows
     ) -> tuple[Any, list[Action]]:
         features = [feature for feature in self._features if feature.name in live.features]
-        parts: list[Any] = [self._recorders[feature.name].arrived for feature in features]
+        own: dict[str, Any] = {feature.name: self._recorders[feature.name].arrived for feature in features}
+        rank, size = (0, 1) if model.ranks is None else (model.ranks.rank, model.ranks.size)
+        arrived = [[part] for part in own.values()] if model.ranks is None else from_all_ranks(model.ranks, own)
         # Features that read one key see the same sightings, so only the one that sees the most of them counts.
-        fullest = {
-            f.key: f.name for f, _ in sorted(zip(features, parts, strict=True), key=lambda pair: len(pair[1].ids))
-        }
-        text_keys = [
-            key
-            for f, part in zip(features, parts, strict=True)
-            if len(part.ids) and "text" in part.kinds.values()
-            for key in f.keys
-        ]
+        by_size = sorted(zip(features, arrived, strict=True), key=lambda pair: sum(len(part.ids) for part in pair[1]))
+        fullest, parts = {f.key: f.name for f, _ in by_size}, [part for its in arrived for part in its]
+        text_keys = [key for f in features if _has_text(own[f.name]) for key in f.keys]
         columns = [_raw_column(key, sources) for key in dict.fromkeys(text_keys)]
-        plan = live.entries.admissions.plan(parts, now, counted=[fullest[f.key] == f.name for f in features])
-        for feature, rows in zip(features, plan.batches, strict=True):
-            self._replayers[feature.name].rows = rows
-        texts = _texts_of(plan.new_ids, columns) if columns and len(plan.new_ids) else None
+        counted = [fullest[f.key] == f.name for f in features for _ in range(size)]
+        plan = live.entries.admissions.plan(parts, now, counted=counted)
+        for name, rows in zip(own, plan.batches[rank::size], strict=True):
+            self._replayers[name].rows = rows if model.ranks is None else renamed(rows, own[name].keys, [0])
+        has_new_text = len(plan.new_ids) and any(map(_has_text, parts))
+        texts = texts_of(plan.new_ids, columns, model.ranks) if has_new_text else None
         actions: list[Action] = [live.entries.admissions.stage(plan, texts)]
         if len(plan.new_rows):
             values = {
@@ -207,7 +203,7 @@ class Admitter:
                 for name in live.tables
             }
             actions += _row_actions(model, live, plan.new_rows, values)
-        return plan, actions
+        return plan._replace(unknown=plan.unknown[rank::size]), actions
 
     def _require_same_rows(self, feature: Feature, prepared: Batch) -> None:
         """A later processor that does not promise to keep the ids is held to that here."""
@@ -227,7 +223,7 @@ class Admitter:
                 with blaming(f"the Vocabulary of feature {shown(live.features[0])}"):
                     plan, its_actions = self._plan(model, live, sources, now, fresh)
                 actions += its_actions
-                changed_rows |= _changed(live, plan.new_rows)
+                changed_rows |= _changed(model, live, plan.new_rows)
                 unknown |= zip((f.name for f in self._features if f.name in live.features), plan.unknown, strict=True)
             prepared = self._after.process(request)
             for name in self._replayers:
@@ -238,7 +234,7 @@ class Admitter:
         if model.options.bad_ids == "raise" and has_bad_ids(prepared.plain, features := after_chains(self._features)):
             check_batch(features, prepared.plain)
             faults.reject_changed()
-        model.commit(actions, changed_rows, whole=True, alters_lookups=any(map(len, changed_rows.values())))
+        _commit(model, actions, changed_rows)
         self._after.preparer.count(request)
         for name, count in unknown.items():
             model.counts.unknown[model.places[name]] += count

@@ -10,13 +10,18 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
 from ..engine.model import PARAMETERS, Model, Options
+from ..engine.ranks import ranks_of
 from ..engine.versions import VersionCell
 from ..plugins.optimizing import settings_of
-from ..plugins.protocols import Optimizer
+from ..plugins.protocols import Backend, Optimizer
 from ..storage.container import Container
+from ..storage.manifest import Pending
+from ..storage.model import verify_file
 from ..storage.reader import ModelFile
 from ..storage.writer import TrainingState, write_model
 from ..tables.formats import row_ranges
+from ..tables.spread import SpreadRows
+from ..tables.table import spread_of
 from .optimizers import make_optimizer
 from .run import Run, Settings
 
@@ -58,6 +63,13 @@ def _stamps(model: Model, names: Sequence[str]) -> dict[str, Array]:
     return {f"changes.{stored}": model.tracker.stamps[name] for name, stored in tracked.items()}
 
 
+def _spread_arrays(run: Run) -> dict[str, SpreadRows]:
+    """By their names in a checkpoint, the arrays of which a rank has only its own rows, with their tables' rows."""
+    tables = {name: spread for name, table in run.model.tables.items() if (spread := spread_of(table)) is not None}
+    of_state = {array: tables[name] for name in run.optimizers if name in tables for array in run.state_of(name)}
+    return of_state | {f"changes.tables.{name}": spread for name, spread in tables.items()}
+
+
 def _require_finite_state(run: Run) -> None:
     if run.learners is not None:
         run.learners.require_finite()
@@ -66,6 +78,8 @@ def _require_finite_state(run: Run) -> None:
             for part in row_ranges(len(array), max(1, array[:1].nbytes)):
                 if (bad := ~np.isfinite(array[part])).any():
                     row = part.start + coerce.first(bad, name)[1][0]
+                    if (spread := spread_of(run.model.tables[table])) is not None:
+                        (row,) = spread.rows_at(np.array([row]))
                     raise ValueError(f"the optimizer's {name!r} for row {row} of table {table!r} is no longer finite")
 
 
@@ -78,12 +92,13 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
         arrays = run.arrays() | {f"fixed_rows.{name}": rows for name, rows in run.settings.fixed_rows.items()}
         arrays |= _stamps(model, run.names)
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
+        portions = {name: spread.portion() for name, spread in _spread_arrays(run).items()}
+        tensors = {name: Pending.of(array, portions.get(name)) for name, array in arrays.items()}
         training = TrainingState(
-            described := _described(run), arrays, run.optimizers, 2 if described.keys() == _REQUIRED.keys() else 3
+            described := _described(run), tensors, run.optimizers, 2 if described.keys() == _REQUIRED.keys() else 3
         )
-        write_model(
-            path, list(map(model.feature, run.names)), {}, notes=notes, version=model.version, training=training
-        )
+        features = list(map(model.feature, run.names))
+        write_model(path, features, {}, notes=notes, version=model.version, training=training, ranks=model.ranks)
 
 
 def _optimizer(entry: object) -> Optimizer:
@@ -91,14 +106,14 @@ def _optimizer(entry: object) -> Optimizer:
     return make_optimizer(entry["name"], **entry["options"])
 
 
-def read(path: StrPath, threads: int | None) -> Run:
-    file = ModelFile(Container(path))
+def read(path: StrPath, backend: str | Backend, threads: int | None) -> Run:
+    file, ranks = ModelFile(Container(path)), ranks_of(backend)
     if "training" not in file.manifest:
         raise ValueError(
             "a model with no training state; to train it afresh, give ek.load(path, mmap=False) to Trainer"
         )
     described = require.section(file.manifest["training"], _FIELDS, "its training state", _REQUIRED)
-    file.verify()  # a trainer would spread any damage
+    verify_file(file, ranks)  # a trainer would spread any damage
     with blaming("its optimizers"):
         optimizers = list(map(_optimizer, described["optimizers"]))
 
@@ -112,11 +127,17 @@ def read(path: StrPath, threads: int | None) -> Run:
         {name: file.array(f"training.fixed_rows.{name}") for name in described.get("fixed_rows", ())},
         described.get("init", 0.01),
     )
-    model = Model(file.features(mmap=False), Options(bad_ids=described["bad_ids"], threads=threads))
+    model = Model(file.features(mmap=ranks is not None), Options(backend, described["bad_ids"], threads))
     model.notes, model.version = file.notes, VersionCell(file.version)
+    run = Run(model, tuple(model.places), settings, 0)
     if "tracked_from" in described:
         model.track_changes(require.whole_number(described["tracked_from"], "tracked_from", 0, file.version.number))
-    run = Run(model, tuple(model.places), settings, 0)
+    spread = _spread_arrays(run)
     for name, array in (run.arrays() | _stamps(model, run.names)).items():
-        file.read_into(array, f"training.{name}")
+        if name in spread:
+            file.read_rows_into(array, f"training.{name}", spread[name].portion().total, spread[name].owned)
+        else:
+            file.read_into(array, f"training.{name}")
+    if ranks is not None:
+        ranks.agree("reading the state")
     return run

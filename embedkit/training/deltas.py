@@ -13,15 +13,11 @@ from ..engine.model import PARAMETERS, Model
 from ..storage.delta_file import Delta, TableRows, VocabularyRows
 from ..storage.writer import first_not_finite, refuse_diverged
 from ..tables import formats
-from ..tables.table import Table
+from ..tables.table import Table, spread_of
 
 
-def _table_rows(table: Table, rows: Array, format: str) -> TableRows:
-    spec, values, source = (
-        replace(table.spec, format=format),
-        table.data.take(rows, axis=0),
-        formats.LAYOUTS[table.format],
-    )
+def _table_rows(table: Table, rows: Array, values: Array, format: str) -> TableRows:
+    spec, source = replace(table.spec, format=format), formats.LAYOUTS[table.format]
     if len(rows) and not source.quantized and (place := first_not_finite(values, source)) is not None:
         refuse_diverged(table, int(rows[place]))
     if (target := formats.LAYOUTS[format]) is source:
@@ -40,15 +36,18 @@ def gather(model: Model, since: str, format: str | Mapping[str, str] | None) -> 
         raise ValueError("changes are not tracked; build the Trainer with track_changes=True before the first export")
     wanted, version = formats_by_table({} if format is None else format, model.tables), model.version.settle()
     changed = model.tracker.changed_since(since, version, model.tracker.stamps)
-    tables = [
-        _table_rows(table, changed[f"tables.{name}"], wanted.get(name, table.format))
-        for name, table in model.tables.items()
-    ]
+    tables, portions = [], {}
+    for name, table in model.tables.items():
+        rows = changed[f"tables.{name}"]
+        if (spread := spread_of(table)) is None:
+            values = table.data.take(rows, axis=0)
+        else:
+            rows, values, portions[name] = spread.picked(rows)
+        tables.append(_table_rows(table, rows, values, wanted.get(name, table.format)))
     vocabularies = []
     for live in model.vocabularies:
         arrays = live.entries.read(changed[live.name])._asdict()
         vocabularies.append(VocabularyRows(live.features, arrays.pop("form"), arrays))
     parameters = model.parameters(model.features) if len(changed[PARAMETERS]) else {}
-    return Delta(
-        since, version.ends, tables, vocabularies, {name: values.copy() for name, values in parameters.items()}
-    )
+    copies = {name: values.copy() for name, values in parameters.items()}
+    return Delta(since, version.ends, tables, vocabularies, copies, portions)

@@ -12,6 +12,7 @@ from ..batch import Batch
 from ..engine.chains import place_of
 from ..engine.cpu import CpuBackend
 from ..engine.feature import Feature
+from ..engine.ranks import Ranks
 from ..ops.gradients import as_gradient, require_finite
 from ..plugins.members import parameters_of
 from ..plugins.protocols import Example, Optimizer, label
@@ -64,7 +65,7 @@ class Learners:
                     found.setdefault((id(processor), name), Parameter(processor, name, values))
         if not found:
             raise ValueError("processors gives an optimizer, but no feature has a processor that can learn")
-        self.parameters = list(found.values())
+        self.parameters, self._optimizer = list(found.values()), optimizer
         self._indexes = {key: index for index, key in enumerate(found)}
         names = [f"{label(p.owner)}.{p.name} ({index})" for index, p in enumerate(self.parameters)]
         self._tables = [
@@ -104,6 +105,14 @@ class Learners:
                 totals[self._indexes[id(processor), name]] += values
             if grad is None:  # its result does not depend on the processors before it
                 break
+
+    def summed_over(self, ranks: Ranks, totals: Mapping[int, Array]) -> dict[int, Array]:
+        """Every rank adds all ranks' totals in the same order, and so their parameters keep the same bits."""
+        own = [totals[index].reshape(-1) if index in totals else None for index in range(len(self.parameters))]
+        rate, sums = getattr(self._optimizer, "lr", None), dict[int, Array]()
+        for its in ranks.gather(f"adding the processors' gradients, learning rate {rate}", own):
+            sums |= {index: sums.get(index, 0) + total for index, total in enumerate(its) if total is not None}
+        return sums
 
     def collect(self, totals: Mapping[int, Array]) -> None:
         examples = []

@@ -12,12 +12,14 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from numbers import Real
 from operator import setitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import faults, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import warn
 from .._checks.names import listing
@@ -31,10 +33,10 @@ from ..engine.preparation import PreparedBatch
 from ..engine.request import has_bad_ids
 from ..ops.gradients import as_gradient, require_finite
 from ..plugins.members import can_train, member
-from ..plugins.optimizing import require_optimizer
+from ..plugins.optimizing import optimizer_fact, require_optimizer
 from ..plugins.protocols import Example, Optimizer, Training, label
 from ..tables.random_rows import check_std
-from ..tables.table import Table, checked_rows, storage_of
+from ..tables.table import Table, checked_rows, hints_of
 from .admitting import Admitter, FreshRows, free_rows, require_admissible
 from .examples import ExampleMaker
 from .learners import Learners
@@ -71,8 +73,8 @@ def _optimizers_by_table(optimizer: Any, tables: Mapping[str, Table]) -> dict[st
         chosen = {name: require_optimizer(its, "optimizer") for name, its in optimizer.items()}
     else:
         require_optimizer(optimizer, "optimizer")
-        chosen = {name: optimizer for name, table in tables.items() if not storage_of(table).hints.frozen}
-    if scaled := [name for name in chosen if storage_of(tables[name]).hints.scales_by_frequency]:
+        chosen = {name: optimizer for name, table in tables.items() if not hints_of(table).frozen}
+    if scaled := [name for name in chosen if hints_of(tables[name]).scales_by_frequency]:
         warn(f"the tables {listing(scaled)} were imported with scale_grad_by_freq, which a Trainer does not apply")
     return chosen
 
@@ -121,11 +123,9 @@ class Run:
         model, features = self.model, self._view.features
         pooled, _ = as_backend_features(model.backend, features)
         self._fixed_rows = {
-            name: np.union1d(self.settings.fixed_rows.get(name, ()), storage_of(table).hints.fixed_rows).astype(
-                np.int64
-            )
+            name: np.union1d(self.settings.fixed_rows.get(name, ()), hints_of(table).fixed_rows).astype(np.int64)
             for name, table in self._view.tables.items()
-            if name in self.settings.fixed_rows or storage_of(table).hints.fixed_rows
+            if name in self.settings.fixed_rows or hints_of(table).fixed_rows
         }
         options = {"bad_ids": model.options.bad_ids, "threads": model.options.threads}
         self.training: Training = model.backend.compile_training(  # type: ignore[union-attr]
@@ -206,8 +206,10 @@ class Run:
         with self.turn():
             self.pending.clear()
 
-    def _collect(self, observations: Sequence[Observation]) -> None:
-        """Leave the summed gradients with the backend and with the learners."""
+    def _collect(self, observations: Sequence[Observation]) -> bool:
+        """Leave the summed gradients with the backend and with the learners. Returns whether any rank had some."""
+        if not observations and self.model.ranks is None:
+            return False
         learners, examples, described = self.learners, list[Example](), []
         for batch, grad in observations:
             if batch.preparation.stamps:
@@ -225,13 +227,13 @@ class Run:
                 for feature in map(self.model.feature, weighted):
                     pooled, weight_grads = maker.weight_grads(feature, batch.plain, results[own_results])
                     learners.add_gradients(totals, feature, inputs[feature.name], pooled, weight_grads)
-            learners.collect(totals)
+            learners.collect(totals if self.model.ranks is None else learners.summed_over(self.model.ranks, totals))
+        return getattr(self.training, "__any_examples__", True)
 
     def norm(self) -> float:
         with self.turn():
-            if not self.pending:
+            if not self._collect(self.pending):
                 return 0.0
-            self._collect(self.pending)
             return math.hypot(self.training.norm(), self.learners.norm() if self.learners else 0)
 
     def _stamps(self) -> tuple[tuple[int, dict[str, Array]], ...]:
@@ -243,40 +245,63 @@ class Run:
     def step(self, observations: Sequence[Observation] = (), scale: float = 1) -> None:
         """One update from the pending gradients and these, times `scale`. All that can fail comes before any change."""
         with self.turn(self.optimizers):
-            if not (observations := [*self.pending, *observations]):
-                return
+            observations = [*self.pending, *observations]
             if scale != 1:
                 observations = [Observation(batch, grad * np.float32(scale)) for batch, grad in observations]
-            self._collect(observations)
+            if not self._collect(observations):
+                return
             step, seed = self.counters.tolist()
-            actions = [self.training.stage(step + 1, seed, *self._stamps())]
-            if self.learners is not None:
-                actions.append(self.learners.stage(step + 1))
+            actions = [] if self.learners is None else [self.learners.stage(step + 1)]
+            actions.append(self.training.stage(step + 1, seed, *self._stamps()))  # last, since ranks agree in it
             actions += [partial(setitem, self.counters, 0, step + 1), self.pending.clear]
             self.model.commit(actions, {} if self.learners is None else {PARAMETERS: 0}, whole=False)
 
     def prepare(self, batch: object, shared: object, names: tuple[str, ...], now: float | None) -> PreparedBatch:
         intake = self.model.view(names).intake
         if not intake.live or isinstance(batch, PreparedBatch):
-            return intake.prepare(batch, shared)
+            prepared = intake.prepare(batch, shared)
+            if self.model.ranks is not None:
+                self.model.ranks.agree("admitting nothing")
+            return prepared
         with self.turn([table for live in intake.live.values() for table in live.tables]):
             if names not in self._admitters:
                 if len(self._admitters) >= KEPT_MAKERS:
                     self._admitters.clear()
                 self._admitters[names] = Admitter(self.model, names)
             fresh = FreshRows(int(self.counters[1]), self.settings.init)
-            return self._admitters[names].prepare(self.model, batch, shared, self.steps if now is None else now, fresh)
+            now = self.steps if now is None else self._on_first_rank(now, "now")
+            return self._admitters[names].prepare(self.model, batch, shared, now, fresh)
+
+    def _on_first_rank(self, time: float, what: str) -> float:
+        """The ranks' clocks differ, and their vocabularies must not."""
+        if self.model.ranks is None:
+            return time
+        if isinstance(time, bool) or not isinstance(time, Real):
+            raise TypeError(f"{what} must be an int or a float, not {shown(time)}")
+        return float(self.model.ranks.gather(f"sharing {what}", [np.array([time], np.float64)])[0][0][0])
 
     def expire(self, before: float) -> int:
         with self.turn([table for live in self.vocabularies for table in live.tables]):
+            before = self._on_first_rank(before, "the time")
             return free_rows(
                 self.model, [(live, live.entries.admissions.seen_before(before), None) for live in self.vocabularies]
             )
 
     def forget(self, live: Live, ids: Array) -> int:
         with self.turn(live.tables):
+            if self.model.ranks is not None:
+                ids = np.concatenate([its for (its,) in self.model.ranks.gather(live.name, [ids])])
             rows = live.entries.rows_of(ids)
             return free_rows(self.model, [(live, np.unique(rows[rows >= 0]), ids)])
+
+    def facts(self) -> dict[str, str]:
+        """The settings that all ranks must share, apart from those that the backend is given."""
+        processors = "none" if self.settings.processors is None else optimizer_fact(self.settings.processors)
+        return {"seed": str(self.counters[1]), "init": str(self.settings.init), "the processors' optimizer": processors}
+
+    def state_of(self, table: str) -> dict[str, Array]:
+        """A table's optimizer state, by its names in a checkpoint."""
+        return _stored_names(f"tables.{table}", self.optimizers[table], self.training.state[table])
 
     def arrays(self) -> dict[str, Array]:
         """By their names in a checkpoint, all the arrays that training changes and that serving does not need."""
@@ -284,8 +309,8 @@ class Run:
         for live in self.vocabularies:
             owner = f"vocabularies.{next(name for name in self.names if name in live.features)}"
             arrays |= {f"{owner}.{name}": array for name, array in live.entries.admissions.arrays().items()}
-        for name, state in self.training.state.items():
-            arrays |= _stored_names(f"tables.{name}", self.optimizers[name], state)
+        for name in self.training.state:
+            arrays |= self.state_of(name)
         if self.learners is not None and self.settings.processors is not None:
             for index, state in enumerate(self.learners.state):
                 arrays |= _stored_names(f"processors.{index}", self.settings.processors, state)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import Any, Self
 
@@ -18,11 +19,12 @@ from ..batch.arrow import Frame
 from ..engine import Engine
 from ..engine.engine import engine_of, model_of
 from ..engine.live import entries_of
+from ..engine.ranks import operation, ranks_of
 from ..engine.updating import with_update
 from ..engine.versions import Tracker, Version, VersionCell
 from ..plugins.members import known_ids
 from ..plugins.optimizing import initial_state
-from ..plugins.protocols import Optimizer
+from ..plugins.protocols import Backend, Optimizer
 from ..storage.delta_file import write_delta
 from . import checkpoint
 from .deltas import gather
@@ -68,9 +70,15 @@ class Trainer:
         if not isinstance(engine, Engine):
             raise TypeError(f"a Trainer takes an Engine, not {type(engine).__name__}")
         settings = Settings(optimizer, processors, {} if fixed_rows is None else fixed_rows, init)
-        self._engine, self._run = engine, Run(model_of(engine), tuple(engine.columns), settings, seed)
+        model = model_of(engine)
+        with operation(model.ranks, "Trainer"):
+            self._engine, self._run = engine, Run(model, tuple(engine.columns), settings, seed)
+            if model.ranks is not None:
+                model.ranks.require_same(
+                    "comparing trainers", self._run.facts() | {"track_changes": str(track_changes)}
+                )
         if track_changes:
-            model_of(engine).track_changes()
+            model.track_changes()
 
     @property
     def engine(self) -> Engine:
@@ -92,6 +100,9 @@ class Trainer:
     def steps(self) -> int:
         """How many steps have been made."""
         return self._run.steps
+
+    def _operation(self, method: str) -> AbstractContextManager[None]:
+        return operation(self._run.model.ranks, method)
 
     def prepare(
         self,
@@ -123,14 +134,16 @@ class Trainer:
             ([1, 0, 1], 1)
         """
         names = self._run.names
-        if features is not None:
-            names = (features,) if isinstance(features, str) else tuple(require.ordered(features, "features"))
-            self._engine.select(*names)  # checks them
-        return self._run.prepare(batch, shared, names, now)
+        with self._operation("prepare"):
+            if features is not None:
+                names = (features,) if isinstance(features, str) else tuple(require.ordered(features, "features"))
+                self._engine.select(*names)  # checks them
+            return self._run.prepare(batch, shared, names, now)
 
     def expire(self, before: float) -> int:
         """Free the rows of all ids last seen before this time, on the clock of `prepare`. Returns how many."""
-        return self._run.expire(before)
+        with self._operation("expire"):
+            return self._run.expire(before)
 
     def forget(self, feature: str, ids: ArrayLike) -> int:
         """Erase ids from a feature's `Vocabulary`, with their text, rows and optimizer state.
@@ -144,6 +157,10 @@ class Trainer:
         Returns:
             How many rows were freed.
         """
+        with self._operation("forget"):
+            return self._forget(feature, ids)
+
+    def _forget(self, feature: str, ids: ArrayLike) -> int:
         self._engine.select(feature)  # checks the name
         if (live := self._run.model.live.get(feature)) is None:
             raise ValueError(f"feature {feature!r} has no Vocabulary")
@@ -169,11 +186,12 @@ class Trainer:
             ValueError: Changes are not tracked, `since` did not lead to this model, or a changed row is not finite.
         """
         run = self._run
-        with run.model.lock:
-            if run.learners is not None:
-                run.learners.require_finite()
-            delta = gather(run.model, since, format)
-        write_delta(path, delta)
+        with self._operation("save_delta"):
+            with run.model.lock:
+                if run.learners is not None:
+                    run.learners.require_finite()
+                delta = gather(run.model, since, format)
+            write_delta(path, delta, run.model.ranks)
         return delta.version[-1]
 
     def step(
@@ -193,12 +211,13 @@ class Trainer:
             IndexError: An id is outside its table. After any error, nothing has changed.
             ValueError: `grad` has the wrong shape, or is not finite.
         """
-        if batch is None and grad is None and shared is None:
-            self._run.step()
-        elif batch is None or grad is None:
-            raise TypeError("step takes a batch and its grad, or neither")
-        else:
-            self._run.step([self._run.observe(batch, grad, shared)])
+        with self._operation("step"):
+            if batch is None and grad is None and shared is None:
+                self._run.step()
+            elif batch is None or grad is None:
+                raise TypeError("step takes a batch and its grad, or neither")
+            else:
+                self._run.step([self._run.observe(batch, grad, shared)])
 
     def accumulate(self, batch: Batch | Frame, grad: ArrayLike, *, shared: Batch | Frame | None = None) -> None:
         """Keep a copy of a batch and its gradient for the next `step`. The arguments and errors are that method's.
@@ -219,7 +238,8 @@ class Trainer:
 
     def gradient_norm(self) -> float:
         """The L2 norm of what was accumulated: of each trained row's summed gradient, and each learned parameter's."""
-        return self._run.norm()
+        with self._operation("gradient_norm"):
+            return self._run.norm()
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Trainer":
         """A new trainer, whose engine is `engine.updated(feature, ids, vectors)`. This one does not change.
@@ -262,17 +282,23 @@ class Trainer:
         Raises:
             ValueError: Gradients are accumulated, or training has left a value that is not finite.
         """
-        checkpoint.write(path, self._run, metadata)
+        with self._operation("save"):
+            checkpoint.write(path, self._run, metadata)
 
     @classmethod
-    def load(cls, path: StrPath, *, threads: int | None = None) -> Self:
+    def load(cls, path: StrPath, *, threads: int | None = None, backend: str | Backend = "cpu") -> Self:
         """The trainer that `save` wrote, with its tables in private memory. Its next steps have the same bits.
+
+        Args:
+            path: Of a checkpoint that any number of ranks wrote.
+            threads: As for `Engine`.
+            backend: As for `Engine`. On a `DistributedBackend`, each rank reads only its own shards and their state.
 
         Raises:
             ValueError: The file is damaged, or is a model with no training state.
         """
-        with blaming(os.fspath(path), ValueError):
-            saved = checkpoint.read(path, threads)
+        with operation(ranks_of(backend), "load"), blaming(os.fspath(path), ValueError):
+            saved = checkpoint.read(path, backend, threads)
             if cls.__init__ is Trainer.__init__:
                 return cls._of(saved)
             # A subclass may set up more than this class does.

@@ -2,9 +2,10 @@
 
 import backend_cases
 import pytest
+import trainer_cases
 from jobs import launch, results_of
 
-CASES = [*backend_cases.CASES]
+CASES = [*backend_cases.CASES, *trainer_cases.CASES]
 
 
 @pytest.fixture(
