@@ -58,17 +58,16 @@ class Server:
 
     def __init__(self, placement: Placement, threads: int | None) -> None:
         self.placement, self._threads = placement, threads
-        self._lookups: dict[bytes, GroupedLookup] = {}
-        self._plan = placement.plan
 
     def _lookup(self, labels: bytes) -> GroupedLookup:
-        if len(self._lookups) >= KEPT_LAYOUTS or self._plan is not self.placement.plan:
-            self._lookups, self._plan = {}, self.placement.plan
-        if labels not in self._lookups:
+        lookups, key = self.placement.lookups, (labels, self._threads)
+        if key not in lookups:
+            if len(lookups) >= KEPT_LAYOUTS:
+                lookups.clear()
             shards = self.placement.shards()
             described = [label.described(storage_of(shards[label.target]).block) for label in labels_in(labels)]
-            self._lookups[labels] = GroupedLookup(described, True, self._threads, lambda _: faults.reject_changed())
-        return self._lookups[labels]
+            lookups[key] = GroupedLookup(described, True, self._threads, lambda _: faults.reject_changed())
+        return lookups[key]
 
     def pool(self, parcels: Sequence[Parcel], values: Array) -> int:
         """Returns how many bad ids it skipped."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .._checks.names import listing
+from .._native.drivers.lookup import GroupedLookup
 from ..plugins.protocols import Worker
 from ..sharding import Plan
 from ..tables.table import Table
@@ -37,6 +38,8 @@ class Placement:
         _check_plan(plan, self.sources)
         self.plan, self.layouts = plan, layouts_of(plan)
         self._shards: dict[int, Table] | None = None
+        # The servers keep their compiled lookups here, so that a new plan frees the old shards at once.
+        self.lookups: dict[tuple[bytes, int | None], GroupedLookup] = {}
 
     def settle(self, state_bytes: Mapping[str, int]) -> None:
         """Plan for the last time, for these tables' optimizer state, and let go of the sources that are not needed."""

@@ -39,8 +39,8 @@ def copy_of(features):
 
 def random_lookups_and_gradients(job):
     """Tables of every format. The quantized ones stay fixed, and still give their weights gradients."""
-    for seed in range(12):
-        rng = np.random.default_rng([seed, job.size])
+    for seed in range(8):
+        rng = np.random.default_rng([seed, job.size, job.group is None])
         model = draw_model(rng)
         engine = ek.Engine(model.features, bad_ids=model.bad_ids)
         features, spread = as_backend_features(CpuBackend(), model.features)

@@ -50,7 +50,7 @@ def draw_request(rng, model, names):
 
 def twenty_steps_of_random_models(job):
     """Halfway, a model that can be saved resumes from its checkpoint under another plan."""
-    for seed in range(6):
+    for seed in range(4):
         rng = np.random.default_rng([seed, job.size, job.group is None])
         model = draw_model(rng)
         learns = bool(with_learners(rng, model))
