@@ -12,6 +12,7 @@ import torch
 
 from ..batch import Batch
 from ..engine import Engine
+from ..engine.ranks import operation
 from ..training.run import Observation, Run
 
 
@@ -42,7 +43,8 @@ class _Pass:
             return
         for (run, fused), observations in self.observations.items():
             if fused:
-                run.step(observations)
+                with operation(run.model.ranks, "step"):
+                    run.step(observations)
             else:
                 for observation in observations:
                     run.accumulate(observation)
@@ -86,6 +88,9 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
         if context.anchor.requires_grad:  # it may have been frozen since the forward pass
             _refuse_autograd_grad(context.next_functions[0][0])
             # The node that made `grad` may fill the same buffer again.
-            observation = context.recipient.run.observe(context.prepared, grad.numpy(force=True).copy(), None)
+            run, values = context.recipient.run, grad.numpy(force=True).copy()
+            if run.model.ranks is not None:  # DistributedDataParallel averages the dense half's gradients too
+                values /= run.model.ranks.size
+            observation = run.observe(context.prepared, values, None)
             _current_pass().observations.setdefault(context.recipient, []).append(observation)
         return torch.zeros_like(context.anchor), None, None, None

@@ -19,6 +19,7 @@ import torch
 
 from .._checks.errors import warn
 from ..engine.cpu_training import LARGEST_SUM
+from ..engine.ranks import operation
 from ..training.run import Observation, Run
 from ..training.trainer import Trainer, run_of
 
@@ -42,10 +43,14 @@ class _Accumulated:
 
     def _measured_norm(self) -> float:
         largest = np.max([np.abs(grad).max(initial=0) for _, grad in self.run.pending], initial=0)
+        if (ranks := self.run.model.ranks) is not None:  # all must skip a step if one must
+            with ranks.operation("gradient_norm"):
+                largest = np.max(ranks.gather("finding the largest gradient", [np.array([largest], np.float64)]))
         if not np.isfinite(largest):
             return math.inf
         try:
-            norm = self.run.norm()
+            with operation(ranks, "gradient_norm"):
+                norm = self.run.norm()
         except ValueError:
             if largest <= LARGEST_SUM:
                 raise

@@ -142,6 +142,8 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def _arrays(self) -> dict[str, Array]:
+        if model_of(self.engine).ranks is not None:
+            return {}
         if self.trainer is None:
             return model_of(self.engine).arrays(self.engine.features)
         return run_of(self.trainer).all_arrays()
@@ -149,6 +151,8 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with self._hiding_stand_in():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+        if model_of(self.engine).ranks is not None:
+            warn("state_dict leaves out embedkit's tables, which are spread over ranks; save them with trainer.save")
         destination.update({prefix + name: tensor_of(array) for name, array in self._arrays().items()})
 
     def _load_from_state_dict(
@@ -186,7 +190,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
                 copies[name.removeprefix(prefix)] = values
             elif not np.array_equal(array, values):
                 errors[name] = f"{name} cannot be changed: it is read-only, or another backend has its own copy"
-        if not errors:
+        if not errors and model.ranks is None:
             try:
                 (model if self.trainer is None else run_of(self.trainer)).overwrite(copies)
             except (ValueError, TypeError) as error:  # a vocabulary checks its own arrays, and their kind of id

@@ -2,6 +2,7 @@
 
 import backend_cases
 import pytest
+import torch_cases
 import trainer_cases
 from jobs import launch, results_of
 
@@ -25,3 +26,9 @@ def test_on_every_rank(group, case):
 def test_every_rank_ends_cleanly(group):
     codes, output, _ = group[1]
     assert not any(codes), output[-3000:]
+
+
+def test_to_torch_inside_distributed_data_parallel(tmp_path):
+    launched = launch("gloo", 2, tmp_path, torch_cases.CASES)
+    for case in torch_cases.CASES:
+        results_of(launched, case, 2)
