@@ -28,6 +28,8 @@ FIRST, SECOND = ROOT / "tests/data/0.1.0", ROOT / "tests/data/c06c524"
 
 
 def unpickled(name, release=FIRST):
+    if release == SECOND and np.__version__ == "1.26.0":
+        pytest.skip("NumPy reads the pickles of NumPy 2 from 1.26.1 on")
     return pickle.loads((release / f"{name}.pickle").read_bytes())
 
 

@@ -340,7 +340,7 @@ cdef class Backward:
         run_parts(update_part, &self.call, team, backward_scratch_bytes(self.widest))
 
     def stamp(self, list stamps not None, uint32_t value):
-        """For each table, write `value` at its distinct rows in a uint32 array with an item for each row, if not None."""
+        """For each table, write `value` at its distinct rows in a uint32 array of all its rows, if not None."""
         cdef const Table* table
         cdef int64_t index, which
         cdef uint32_t* target
