@@ -242,13 +242,10 @@ class Run:
             return ()
         return ((self.model.next_stamp() or 0, {name: tracker.stamps[f"tables.{name}"] for name in self.optimizers}),)
 
-    def step(self, observations: Sequence[Observation] = (), scale: float = 1) -> None:
-        """One update from the pending gradients and these, times `scale`. All that can fail comes before any change."""
+    def step(self, observations: Sequence[Observation] = ()) -> None:
+        """One update from the pending gradients and these. All that can fail comes before any change."""
         with self.turn(self.optimizers):
-            observations = [*self.pending, *observations]
-            if scale != 1:
-                observations = [Observation(batch, grad * np.float32(scale)) for batch, grad in observations]
-            if not self._collect(observations):
+            if not self._collect([*self.pending, *observations]):
                 return
             step, seed = self.counters.tolist()
             actions = [] if self.learners is None else [self.learners.stage(step + 1)]
