@@ -99,6 +99,7 @@ def _apply(model: Model, delta: Delta) -> bool:
             data[rows] = data[rows]  # this takes the page faults and cache misses now, while lookups can still run
             actions.append(partial(setitem, data, rows, _as_records(values[name])))
         changed: dict[str, Any] = {PARAMETERS: 0} if delta.parameters else {}
+        changed |= dict.fromkeys(live.name for live in model.vocabularies)
         model.commit(actions, changed, whole=True, version=VersionCell(new))
     return True
 

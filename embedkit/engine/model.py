@@ -11,6 +11,7 @@ Related models share their unchanged tables. When one of them is about to change
 oldest of them keeps the original, which may be the user's own array.
 """
 
+import gc
 import os
 import threading
 import weakref
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.drivers.backward import run_together
@@ -114,6 +116,13 @@ _commits = PerProcess(_Commits)
 os.register_at_fork(before=lambda: _commits.get().hold(), after_in_parent=lambda: _commits.get().release())
 
 
+def any_alive(objects: "weakref.WeakSet[Any]", beyond: int = 0) -> bool:
+    """Whether there are more than `beyond`, not counting those that only wait for the garbage collector."""
+    if len(objects) > beyond:
+        gc.collect()
+    return len(objects) > beyond
+
+
 def _owned_rows(table: Table) -> int:
     return table.rows if (spread := spread_of(table)) is None else sum(map(len, spread.owned))
 
@@ -141,6 +150,8 @@ class Model:
         self.places = {feature.name: place for place, feature in enumerate(features)}
         self.live, self.gate = find_live(features), Gate()
         self.vocabularies = list({live.name: live for live in self.live.values()}.values())
+        for live in self.vocabularies:
+            live.entries.holders.add(self)
         self.version, self.tracker = _version_on(self._shared_branch(0)), cast(Tracker | None, None)
         self.runs = weakref.WeakSet[Any]()  # that train it, and so have optimizer state for its rows
         self.changes = 0  # how many commits have ended
@@ -285,6 +296,12 @@ class Model:
             version: The one that the change leads to, if it is not this model's own.
         """
         branch = self._shared_branch(self.changes + 1)
+        for live in self.vocabularies:
+            if live.name in changed and any_alive(live.entries.holders, beyond=1):
+                raise ValueError(
+                    f"the Vocabulary of feature {shown(live.features[0])} is also in another engine, whose rows would "
+                    "not follow a change to it; drop that engine, or make it with select, astype or copy.deepcopy"
+                )
         if not alters_lookups:
             version, whole = self.version, False
         elif self.tracker is not None and (stamp := self.next_stamp()) is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +32,7 @@ class Entries:
 
     def __init__(self, store: Store, min_count: int, unknown: Unknown) -> None:
         self._store, self._min_count, self._unknown = store, min_count, unknown
+        self.holders = WeakSet[Any]()  # the models whose tables have rows for these ids
 
     @property
     def capacity(self) -> int:

@@ -271,3 +271,20 @@ def test_a_pipeline_admits_ahead(rng):
     for _, prepared in Pipeline(records, Call(trainer.prepare, record)):
         trainer.step(prepared, trainer.engine.lookup(prepared) - 1)
     assert vocabulary_of(trainer).count == 400 and set(records[-1]["k"].tolist()) <= known(trainer)
+
+
+def test_a_vocabulary_in_two_engines_cannot_change(tmp_path):
+    trainer = trainer_of(options={"track_changes": True})
+    ek.save(trainer.engine, tmp_path / "base")
+    served, other = ek.load(tmp_path / "base"), ek.Engine(trainer.engine.features, bad_ids="skip")
+    with pytest.raises(ValueError, match="feature 'k' is also in another engine"):
+        learn(trainer, [5])
+    assert known(trainer) == set()
+    other = ek.Engine(served.features)
+    learn(trainer, [5])
+    trainer.save_delta(tmp_path / "delta", served.version)
+    with pytest.raises(ValueError, match="feature 'k' is also in another engine"):
+        served.apply(tmp_path / "delta")
+    assert not other.lookup({"k": [5]}).any()
+    other = ek.Engine(copy.deepcopy(served.features))
+    assert served.apply(tmp_path / "delta") and served.lookup({"k": [5]}).all() and not other.lookup({"k": [5]}).any()
