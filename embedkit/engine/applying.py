@@ -18,7 +18,7 @@ from ..storage.delta_file import Delta, TableRows, read_delta
 from ..tables import formats
 from ..tables.table import Table
 from .cpu import is_cpu_backend
-from .model import PARAMETERS, Model
+from .model import PARAMETERS, Model, any_alive
 from .versions import Action, Version, VersionCell
 
 
@@ -35,6 +35,20 @@ def _require_successor(delta: Delta, new: Version, own: Version) -> None:
     else:
         cause = "it is for another model"
     raise ValueError(f"this delta leads from version {delta.since} to {new}, but the engine is at {own}: {cause}")
+
+
+def _require_whole(delta: Delta, model: Model) -> None:
+    """A trainer that has only a part of the model knows nothing of the rest, which its versions yet stand for."""
+    tables, features = (
+        {part.spec.name for part in delta.tables},
+        {f for its in delta.vocabularies for f in its.features},
+    )
+    lacking = [f"table {shown(name)}" for name in model.tables if name not in tables]
+    lacking += [
+        f"the vocabulary of {shown(v.features[0])}" for v in model.vocabularies if features.isdisjoint(v.features)
+    ]
+    if lacking:
+        raise ValueError(f"it comes from a trainer without {lacking[0]}, so it cannot bring that up to date")
 
 
 def _stored_values(changed: TableRows, table: Table) -> Array:
@@ -85,8 +99,11 @@ def _apply(model: Model, delta: Delta) -> bool:
         if model.version.settle().includes(str(new)):
             return False
         _require_successor(delta, new, model.version.settle())
+        _require_whole(delta, model)
         if model.tracker is not None:
             raise ValueError("this engine's changes are tracked, so it sends deltas and cannot also take them")
+        if any(len(its.arrays["rows"]) for its in delta.vocabularies) and any_alive(model.runs):
+            raise ValueError("it gives rows to other ids, but this engine's Trainer has state for the old ones")
         values = {name: _stored_values(part, model.tables[name]) for name, part in parts.items()}
         model.make_writable(touched)
     with model.changing(touched):

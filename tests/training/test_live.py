@@ -288,3 +288,27 @@ def test_a_vocabulary_in_two_engines_cannot_change(tmp_path):
     assert not other.lookup({"k": [5]}).any()
     other = ek.Engine(copy.deepcopy(served.features))
     assert served.apply(tmp_path / "delta") and served.lookup({"k": [5]}).all() and not other.lookup({"k": [5]}).any()
+
+
+@pytest.mark.parametrize(("part", "lacking"), [("bias", "table 'vectors'"), ("again", "the vocabulary of 'k'")])
+def test_a_delta_from_a_part_of_the_model_is_refused(part, lacking, tmp_path):
+    features = trainer_of().engine.features
+    engine = ek.Engine([*features, ek.Feature("again", features[0].table, key="k", processors=features[0].processors)])
+    ek.save(engine.select("k"), tmp_path / "base")
+    served, trainer = ek.load(tmp_path / "base"), Trainer(engine.select(part).astype({}), SGD(1), track_changes=True)
+    learn(trainer, [5])
+    trainer.save_delta(tmp_path / "delta", served.version)
+    with pytest.raises(ValueError, match=f"a trainer without {lacking}"):
+        served.apply(tmp_path / "delta")
+
+
+def test_a_delta_does_not_hand_a_trainers_rows_to_other_ids(tmp_path):
+    trainer = trainer_of(options={"track_changes": True})
+    ek.save(trainer.engine, tmp_path / "base")
+    standby = Trainer(served := ek.load(tmp_path / "base", mmap=False), Adagrad(0.1))
+    learn(trainer, [5])
+    trainer.save_delta(tmp_path / "delta", served.version)
+    with pytest.raises(ValueError, match="Trainer has state for the old ones"):
+        served.apply(tmp_path / "delta")
+    del standby
+    assert served.apply(tmp_path / "delta")
