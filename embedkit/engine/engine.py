@@ -258,7 +258,7 @@ class Engine:
             for name, wanted in formats_by_table(format, tables).items():
                 tables[name] = tables[name].astype(wanted, optimize=optimize)
             model = self._model.derive([changed(f, table=tables[f.table.name]) for f in self.features])
-            model.version = self._model.version
+            model.version = self._model.version_for(self.features)
         return self._of(model)
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":

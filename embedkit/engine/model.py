@@ -263,6 +263,12 @@ class Model:
                 sizes |= {live.name: live.entries.capacity for live in self.vocabularies}
                 self.tracker = Tracker(self.version.settle().number if start is None else start, sizes)
 
+    def version_for(self, features: Sequence[Feature]) -> VersionCell:
+        """For a copy of these features. If they are not all, the digest of their file must not name the whole model."""
+        if len(features) < len(self.features):
+            self.version.settle()
+        return self.version
+
     def next_stamp(self) -> int | None:
         """What the next commit will write for the rows that it changes, if changes are tracked."""
         return None if self.tracker is None else self.tracker.stamp_for(self.version.settle())

@@ -39,7 +39,9 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     model = model_of(engine)
     with operation(model.ranks, "save"), model.lock:  # so that the file has another thread's whole steps
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        write_model(path, engine.features, {}, notes=notes, version=model.version, ranks=model.ranks)
+        write_model(
+            path, engine.features, {}, notes=notes, version=model.version_for(engine.features), ranks=model.ranks
+        )
 
 
 def verify_file(file: ModelFile, ranks: Ranks | None) -> None:

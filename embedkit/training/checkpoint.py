@@ -98,7 +98,9 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
             described := _described(run), tensors, run.optimizers, 2 if described.keys() == _REQUIRED.keys() else 3
         )
         features = list(map(model.feature, run.names))
-        write_model(path, features, {}, notes=notes, version=model.version, training=training, ranks=model.ranks)
+        write_model(
+            path, features, {}, notes=notes, version=model.version_for(features), training=training, ranks=model.ranks
+        )
 
 
 def _optimizer(entry: object) -> Optimizer:

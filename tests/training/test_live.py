@@ -312,3 +312,14 @@ def test_a_delta_does_not_hand_a_trainers_rows_to_other_ids(tmp_path):
         served.apply(tmp_path / "delta")
     del standby
     assert served.apply(tmp_path / "delta")
+
+
+@pytest.mark.parametrize("part_of", [lambda engine: engine.select("a"), lambda engine: engine.select("a").astype({})])
+def test_saving_a_part_does_not_give_different_models_one_version(part_of, tmp_path):
+    versions = set()
+    for seed in (1, 2):
+        tables = ek.Table.random("a", 4, 2), ek.Table.random("b", 4, 2, seed=seed)
+        engine = ek.Engine([ek.Feature(table.name, table) for table in tables])
+        ek.save(part_of(engine), tmp_path / "part")
+        versions.add(engine.version)
+    assert len(versions) == 2
