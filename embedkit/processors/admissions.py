@@ -91,13 +91,13 @@ class Admissions:
         """All of its state, as int64 arrays that may be overwritten in place, after the entries have been restored."""
         return {"last_seen": self._usage.last_seen, "counts": self._usage.counts, "progress": self._usage.progress}
 
-    def plan(self, parts: Sequence[Batch], now: float, counted: Sequence[bool] | None = None) -> Plan:
+    def plan(self, parts: Sequence[Batch], now: float, counted: Sequence[bool | Array] | None = None) -> Plan:
         """What the ids of one call would do. Nothing changes.
 
         Args:
             parts: A batch of one key for each feature behind the vocabulary.
             now: The user's clock. A time before a row's last sighting leaves that row's time as it is.
-            counted: For each part, whether its ids count as sightings. By default, all do.
+            counted: For each part, or each of its ids, whether that counts as a sighting. By default, all do.
         """
         store, now = self._store, _checked_time(now, "now")
         _check_parts(parts, store)
@@ -106,7 +106,9 @@ class Admissions:
         bits = np.concatenate([part.ids for part in parts] or [np.empty(0)], dtype=np.int64, casting="unsafe")
         if counted is not None and len(counted) != len(parts):
             raise ValueError(f"there are {len(parts)} parts, but counted has {len(counted)} values")
-        is_sighting = None if counted is None or all(counted) else np.repeat(np.array(counted, bool), sizes)
+        is_sighting = None
+        if counted is not None and any(its is not True for its in counted):
+            is_sighting = np.concatenate(list(map(np.broadcast_to, counted, sizes)))
 
         made_at, seen_rows = store.actions, store.rows_of(bits)
         positions, places, strangers, sightings = tally_unknown(bits, seen_rows, is_sighting)

@@ -35,7 +35,7 @@ from ..plugins.optimizing import initial_state
 from ..tables import formats
 from ..tables.random_rows import random_rows
 from ..tables.table import owned_places, spread_of
-from .sightings import from_all_ranks, texts_of
+from .sightings import counted_once, from_all_ranks, texts_of
 
 
 class FreshRows(NamedTuple):
@@ -183,12 +183,10 @@ class Admitter:
         own: dict[str, Any] = {feature.name: self._recorders[feature.name].arrived for feature in features}
         rank, size = (0, 1) if model.ranks is None else (model.ranks.rank, model.ranks.size)
         arrived = [[part] for part in own.values()] if model.ranks is None else from_all_ranks(model.ranks, own)
-        # Features that read one key see the same sightings, so only the one that sees the most of them counts.
-        by_size = sorted(zip(features, arrived, strict=True), key=lambda pair: sum(len(part.ids) for part in pair[1]))
-        fullest, parts = {f.key: f.name for f, _ in by_size}, [part for its in arrived for part in its]
+        parts = [part for its in arrived for part in its]
         text_keys = [key for f in features if _has_text(own[f.name]) for key in f.keys]
         columns = [_raw_column(key, sources) for key in dict.fromkeys(text_keys)]
-        counted = [fullest[f.key] == f.name for f in features for _ in range(size)]
+        counted = counted_once([(f.key, rank) for f in features for rank in range(size)], parts)
         plan = live.entries.admissions.plan(parts, now, counted=counted)
         for name, rows in zip(own, plan.batches[rank::size], strict=True):
             self._replayers[name].rows = rows if model.ranks is None else renamed(rows, own[name].keys, [0])

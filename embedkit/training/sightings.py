@@ -3,7 +3,7 @@
 Each rank has the whole vocabulary. All plan with all ranks' ids, and so admit the same ids to the same rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -34,6 +34,35 @@ def from_all_ranks(ranks: Ranks, parts: Mapping[str, Batch]) -> list[list[Batch]
             batches.append(builders.with_kinds(batch, None if codes is None else codes.tobytes()))
         results.append(batches)
     return results
+
+
+def _repeats_before(ids: Array) -> Array:
+    """For each id, how many times it has already occurred."""
+    order, repeats = np.argsort(ids, kind="stable"), np.empty(len(ids), np.int64)
+    repeats[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    return repeats
+
+
+def counted_once(sources: Sequence[Hashable], parts: Sequence[Batch]) -> list[bool | Array]:
+    """For each part, whether its ids are sightings: all, none, or each on its own.
+
+    Parts from one source hold the same sightings, or what their features' earlier processors left of them. So an id
+    counts as often as it occurs in the part that has it most often.
+    """
+    counted, so_far = list[bool | Array](), dict[Hashable, Array]()
+    for source, part in zip(sources, parts, strict=True):
+        ids = part.ids.astype(np.int64, copy=False)
+        if source not in so_far:
+            so_far[source] = ids
+            counted.append(True)
+        elif np.array_equal(ids, so_far[source]):
+            counted.append(False)
+        else:
+            earlier = np.sort(so_far[source])
+            further = _repeats_before(ids) >= np.searchsorted(earlier, ids, "right") - np.searchsorted(earlier, ids)
+            so_far[source] = np.concatenate([earlier, ids[further]])
+            counted.append(further)
+    return counted
 
 
 def _packed(parts: Sequence[bytes]) -> tuple[Array, Array]:

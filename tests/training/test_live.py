@@ -323,3 +323,14 @@ def test_saving_a_part_does_not_give_different_models_one_version(part_of, tmp_p
         ek.save(part_of(engine), tmp_path / "part")
         versions.add(engine.version)
     assert len(versions) == 2
+
+
+@pytest.mark.parametrize(
+    ("bags", "min_count", "expected"),
+    [([[1, 2, 3, 4]], 1, {1, 2, 3, 4}), ([[1, 2, 3]], 2, set()), ([[1, 1, 2, 2], [3, 4, 4]], 2, {1, 2, 4})],
+)
+def test_features_that_keep_different_ids_of_one_key_count_each_once(bags, min_count, expected):
+    ids, table = Vocabulary(8, min_count=min_count), ek.Table.random("t", 8, 2)
+    features = [ek.Feature(end, table, key="k", processors=[Truncate(2, keep=end), ids]) for end in ("first", "last")]
+    Trainer(ek.Engine(features), SGD(1)).prepare({"k": bags})
+    assert set(ids.ids_of(np.flatnonzero(ids.row_mask())).tolist()) == expected
