@@ -5,7 +5,8 @@ oldest quarter is computed once, and later calls go on with one pass over the ro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -86,10 +87,26 @@ class Admissions:
         last_seen, counts = (aligned_empty(shape, np.dtype(np.int64)) for shape in [(store.capacity, 2), (buckets, 8)])
         last_seen[:] = counts[:] = 0
         self._usage = store.attach(Usage(last_seen, counts))
+        self._latest_step = np.zeros(1, np.int64)  # the last time that was a trainer's count of steps
 
     def arrays(self) -> dict[str, Array]:
         """All of its state, as int64 arrays that may be overwritten in place, after the entries have been restored."""
-        return {"last_seen": self._usage.last_seen, "counts": self._usage.counts, "progress": self._usage.progress}
+        usage = self._usage
+        return {
+            "last_seen": usage.last_seen,
+            "counts": usage.counts,
+            "progress": usage.progress,
+            "latest_step": self._latest_step,
+        }
+
+    @contextmanager
+    def at_step(self, steps: int) -> Iterator[None]:
+        """Around a call whose time is `steps`. A new trainer counts from 0 again, and all times then move with it."""
+        if (change := steps - int(self._latest_step[0])) < 0:
+            self._usage.shift_times(change, self._store.occupied)
+            self._latest_step[0] = steps
+        yield
+        self._latest_step[0] = steps
 
     def plan(self, parts: Sequence[Batch], now: float, counted: Sequence[bool | Array] | None = None) -> Plan:
         """What the ids of one call would do. Nothing changes.

@@ -115,6 +115,16 @@ cdef class Usage:
         cdef Search search = self.state.search
         return search.cut.time, search.cut.order, search.last_tie, search.next_row
 
+    def shift_times(self, double change, ndarray occupied):
+        """Add `change` to every time, which keeps the rows' order and their ages."""
+        cdef const uint8_t* taken = <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, self.capacity, "occupied")
+        cdef int64_t row
+        for row in range(self.capacity):
+            if taken[row]:
+                self.seen[row].time += change
+        self.state.latest.time += change
+        self.state.search.cut.time += change
+
     def totals(self, ndarray ids, ndarray sightings):
         """The counts that these distinct ids would have with these further sightings."""
         cdef const int64_t* bits = integers_in(ids, "ids")

@@ -10,7 +10,7 @@ Run.step        take the model's lock, and stop sharing the tables              
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Real
 from operator import setitem
@@ -266,8 +266,13 @@ class Run:
                     self._admitters.clear()
                 self._admitters[names] = Admitter(self.model, names)
             fresh = FreshRows(int(self.counters[1]), self.settings.init)
-            now = self.steps if now is None else self._on_first_rank(now, "now")
-            return self._admitters[names].prepare(self.model, batch, shared, now, fresh)
+            admitter = self._admitters[names]
+            if now is not None:
+                return admitter.prepare(self.model, batch, shared, self._on_first_rank(now, "now"), fresh)
+            with ExitStack() as clocks:
+                for live in admitter.vocabularies:
+                    clocks.enter_context(live.entries.admissions.at_step(self.steps))
+                return admitter.prepare(self.model, batch, shared, self.steps, fresh)
 
     def _on_first_rank(self, time: float, what: str) -> float:
         """The ranks' clocks differ, and their vocabularies must not."""

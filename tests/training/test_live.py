@@ -334,3 +334,16 @@ def test_features_that_keep_different_ids_of_one_key_count_each_once(bags, min_c
     features = [ek.Feature(end, table, key="k", processors=[Truncate(2, keep=end), ids]) for end in ("first", "last")]
     Trainer(ek.Engine(features), SGD(1)).prepare({"k": bags})
     assert set(ids.ids_of(np.flatnonzero(ids.row_mask())).tolist()) == expected
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_new_trainer_takes_over_the_ages_of_the_ids(resumed, tmp_path):
+    first = trainer_of(4)
+    for step in range(50):
+        learn(first, [1, 2, 3] if step < 40 else [3])
+    first.save(tmp_path / "run")
+    second = Trainer(Trainer.load(tmp_path / "run").engine if resumed else first.engine, SGD(1))
+    for ids in [7], [7], [8]:
+        learn(second, ids)
+    assert known(second) == {2, 3, 7, 8}
+    assert second.expire(-5) == 1 and second.expire(0.5) == 1 and known(second) == {7, 8}
