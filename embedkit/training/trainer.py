@@ -17,12 +17,13 @@ from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..engine import Engine
+from ..engine.chains import run_checked
 from ..engine.engine import engine_of, model_of
-from ..engine.live import entries_of
+from ..engine.live import vocabulary_place
 from ..engine.ranks import operation, ranks_of
 from ..engine.updating import with_update
 from ..engine.versions import Tracker, Version, VersionCell
-from ..plugins.members import known_ids
+from ..plugins.members import known_ids, member
 from ..plugins.optimizing import initial_state
 from ..plugins.protocols import Backend, Optimizer
 from ..storage.delta_file import write_delta
@@ -152,7 +153,7 @@ class Trainer:
 
         Args:
             feature: The name of a feature that has a `Vocabulary`.
-            ids: Integers or strings, as they reach that vocabulary. Those that have no row are ignored.
+            ids: Raw ids, as `lookup` takes them. Those that have no row are ignored.
 
         Returns:
             How many rows were freed.
@@ -167,7 +168,15 @@ class Trainer:
         if isinstance(ids, str | bytes):
             raise TypeError(f"ids must be a list, such as [{shown(ids)}]")
         batch = Batch.from_lists({feature: list(ids) if isinstance(ids, Set) else ids})
-        vocabulary = next(one for one in self._run.model.feature(feature).processors if entries_of(one) is live.entries)
+        chosen = self._run.model.feature(feature)
+        *earlier, vocabulary = chosen.processors[: (vocabulary_place(chosen) or 0) + 1]
+        if len(chosen.keys) > 1:
+            raise ValueError(
+                f"feature {shown(feature)} combines several keys, so its Vocabulary holds none of their ids"
+            )
+        for processor in earlier:
+            if not member(processor, "keeps_ids"):
+                batch = run_checked(processor, batch)
         known_ids(vocabulary, batch)  # refuses the wrong kind
         return self._run.forget(live, batch.ids.astype(np.int64))
 

@@ -347,3 +347,11 @@ def test_a_new_trainer_takes_over_the_ages_of_the_ids(resumed, tmp_path):
         learn(second, ids)
     assert known(second) == {2, 3, 7, 8}
     assert second.expire(-5) == 1 and second.expire(0.5) == 1 and known(second) == {7, 8}
+
+
+def test_forget_takes_raw_ids_behind_other_processors():
+    chain = [Truncate(1), ek.processors.Remap([7, 0, 1]), Vocabulary(4)]
+    trainer = Trainer(ek.Engine([ek.Feature("k", ek.Table.random("t", 4, 2), processors=chain)]), SGD(1))
+    learn(trainer, [7, 0])
+    assert trainer.forget("k", [0, 99]) == 1
+    assert trainer.engine.lookup({"k": [7, 0]}).any(axis=1).tolist() == [True, False]
