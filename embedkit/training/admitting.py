@@ -45,6 +45,15 @@ class FreshRows(NamedTuple):
     std: float
 
 
+def _gives_rows_below(feature: Feature, row: int) -> bool:
+    """Whether a processor chooses such rows for it. A feature that is given its rows directly may read any."""
+    for processor in reversed(feature.processors):
+        if members.member(processor, "table_rows") is not None:
+            row_mask = members.member(processor, "row_mask")
+            return row_mask is None or bool(np.any(row_mask()[:row]))
+    return False
+
+
 def require_admissible(model: Model, live: Live, fixed_rows: Mapping[str, Array]) -> None:
     """Raise unless the vocabulary's rows can be handed from one id to another."""
     for feature in map(model.feature, live.features):
@@ -65,6 +74,16 @@ def require_admissible(model: Model, live: Live, fixed_rows: Mapping[str, Array]
             raise ValueError(f"table {shown(name)} has fixed rows among those that its Vocabulary gives out")
         if any(other is not live and name in other.tables for other in model.vocabularies):
             raise ValueError(f"table {shown(name)} is behind two Vocabularies, which would give out the same rows")
+    for other in model.features:
+        if (
+            other.table.name in live.tables
+            and other.name not in model.live
+            and _gives_rows_below(other, live.entries.capacity)
+        ):
+            raise ValueError(
+                f"feature {shown(other.name)} maps its ids to rows of table {shown(other.table.name)} that a "
+                "Vocabulary gives out; put it behind that Vocabulary, or give it rows past the capacity"
+            )
 
 
 def _row_actions(model: Model, live: Live, rows: Array, values: Mapping[str, Array]) -> list[Action]:
@@ -146,7 +165,7 @@ def _raw_column(key: str, sources: Sequence[Any]) -> Any:
             if key in source:
                 raise TypeError(
                     f"{shown(key)} holds text, which a Vocabulary stores, but a Batch has only its hashes; "
-                    "pass the raw columns"
+                    "pass the raw columns. To add weights, then give the Batch to engine.prepare"
                 )
         elif isinstance(source, Mapping):
             if key in source:

@@ -355,3 +355,15 @@ def test_forget_takes_raw_ids_behind_other_processors():
     learn(trainer, [7, 0])
     assert trainer.forget("k", [0, 99]) == 1
     assert trainer.engine.lookup({"k": [7, 0]}).any(axis=1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("other", [Hash(6), ek.processors.Remap(["a", "b"], [3, 4])])
+def test_no_other_feature_may_claim_a_vocabularys_rows(other):
+    def trainer_with(processor):
+        table = ek.Table.random("t", 6, 2)
+        features = [ek.Feature("k", table, processors=[Vocabulary(4)]), ek.Feature("o", table, processors=[processor])]
+        return Trainer(ek.Engine(features), SGD(1))
+
+    with pytest.raises(ValueError, match="feature 'o' maps its ids to rows of table 't' that a Vocabulary gives out"):
+        trainer_with(other)
+    assert trainer_with(ek.processors.Remap(["a"], [4])).prepare({"k": [9], "o": ["a"]}).ids.tolist() == [0, 4]
