@@ -17,8 +17,9 @@ INTRODUCTION = """# API reference
 
 Every public name, from the docstrings. The examples assume `import numpy as np` and `import embedkit as ek`.
 The package ships type annotations. `embedkit_dask` adds
-`DaskBackend(client, plan=None, *, timeout=60.0)` and
-`lookup_partitions(frame, path, *, keep=(), weights=None, bad_ids="raise")`; see [Sharding](sharding.md#dask).
+`DaskBackend(client, plan=None, *, timeout=60.0)`,
+`lookup_partitions(frame, path, *, keep=(), weights=None, bad_ids="raise")` and `recommend_partitions`; see
+[Sharding](sharding.md#dask).
 """
 VALUES = {
     "hookimpl": "The decorator that marks a plugin's hooks.",

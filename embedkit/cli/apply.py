@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from .._checks.errors import blaming
 from .._system.text import printable
-from ..storage.container import Container
+from ..containers.container import Container
 from ..storage.model import load, save
 from ..storage.reader import ModelFile
 from .common import Report, progress, refuse_overwriting

@@ -9,15 +9,15 @@ from .._checks.errors import blaming
 from .._native.isa import selected as isa
 from .._native.runtime import threads
 from .._system.text import printable, show_bytes, show_table
+from ..containers.container import Container
+from ..containers.delta_file import Delta, read_delta
+from ..containers.file_kinds import is_safetensors, start_of
+from ..containers.manifest import DELTA_KEY
 from ..engine.layout import OutputLayout
 from ..engine.versions import Version
 from ..interop.checkpoint_files import is_model, open_checkpoint
 from ..interop.state_dict import StateDict
 from ..plugins.registry import registry
-from ..storage.container import Container
-from ..storage.delta_file import Delta, read_delta
-from ..storage.file_kinds import is_safetensors, start_of
-from ..storage.manifest import DELTA_KEY
 from ..storage.reader import ModelFile
 from .common import Report
 

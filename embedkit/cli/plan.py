@@ -8,7 +8,7 @@ from .. import sharding
 from .._checks import require
 from .._checks.errors import blaming
 from .._system.text import parse_bytes, read_text, show_bytes
-from ..storage.container import Container
+from ..containers.container import Container
 from ..storage.reader import ModelFile
 from .common import Report, assignments
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._system.files import StrPath, replacing
-from ..engine.ranks import Ranks
+from .._system.ranks import Ranks
 from ..tables.formats import ALIGNMENT
 
 _POLYNOMIAL = 0xEDB88320  # CRC-32's. In such numbers the highest bit is the constant term

@@ -11,10 +11,10 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
+from ..containers.container import Container
+from ..containers.delta_file import Delta, TableRows, read_delta
 from ..plugins.protocols import label
 from ..processors.entries import Change
-from ..storage.container import Container
-from ..storage.delta_file import Delta, TableRows, read_delta
 from ..tables import formats
 from ..tables.table import Table
 from .cpu import is_cpu_backend

@@ -31,6 +31,7 @@ from .._checks.names import listing
 from .._native.drivers.backward import run_together
 from .._native.runtime.forks import PerProcess
 from .._native.runtime.threads import check_threads
+from .._system.ranks import Ranks, ranks_of
 from ..plugins.members import parameters_of
 from ..plugins.protocols import Backend
 from ..plugins.registry import registry
@@ -40,7 +41,6 @@ from .feature import Feature, changed, tables_of
 from .learning import note_changed_parameters, with_own_state
 from .live import find_live
 from .preparation import Recipe
-from .ranks import Ranks, ranks_of
 from .request import Counts, Gate
 from .versions import Action, Tracker, Version, VersionCell
 from .view import Context, View

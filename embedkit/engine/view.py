@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
+from .._system.ranks import Ranks, ranks_of
 from ..plugins.protocols import Backend
 from ..tables.table import storage_of
 from .adapting import compile_for
@@ -15,10 +17,21 @@ from .learning import Reweighter
 from .live import Live, require_fresh, stamps_of
 from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
-from .ranks import CollectiveRunner, ranks_of
 from .reading import Reader
 from .recommending import Recommender
 from .request import Counts, Gate, Preparer, Request, Runner
+
+
+class CollectiveRunner(Runner):
+    """Lets the other ranks know when reading or processing a request fails here."""
+
+    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks = ranks
+
+    def run(self, batch: object, shared: object, out: object) -> Array:
+        with self._ranks.operation("lookup"):
+            return super().run(batch, shared, out)
 
 
 class Context(NamedTuple):

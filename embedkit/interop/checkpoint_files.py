@@ -21,9 +21,9 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from .._checks.names import listing
 from .._system.files import StrPath
-from ..storage.container import Container, parse_json
-from ..storage.file_kinds import is_old_torch, is_safetensors, is_zip, start_of
-from ..storage.reader import VERSION_KEY
+from ..containers.container import Container, parse_json
+from ..containers.file_kinds import is_old_torch, is_safetensors, is_zip, start_of
+from ..containers.manifest import MODEL_KEY
 from .config import read_document
 from .state_dict import Entry, StateDict, entries_of, short_dtype
 
@@ -43,7 +43,7 @@ class _Contents(NamedTuple):
 
 def is_model(path: StrPath) -> bool:
     """Whether it is one of embedkit's own files."""
-    return os.path.isfile(path) and is_safetensors(start_of(path)) and VERSION_KEY in Container(path).metadata
+    return os.path.isfile(path) and is_safetensors(start_of(path)) and MODEL_KEY in Container(path).metadata
 
 
 def _safetensors(path: Path) -> _Contents:

@@ -8,8 +8,8 @@ from .._checks import require
 from .._checks.errors import blaming
 from .._system.files import StrPath
 from .._system.text import read_text
+from ..containers.file_kinds import start_of
 from ..readers.text_file import refuse_other_kinds
-from ..storage.file_kinds import start_of
 
 Config = Mapping[str, Any] | StrPath
 

@@ -13,7 +13,7 @@ from .._checks.brevity import shortened, shown
 from .._checks.coerce import Array
 from .._checks.errors import warn
 from .._checks.names import a_few, listing, suggestion
-from ..storage.container import DTYPES
+from ..containers.container import DTYPES
 
 # What torch.compile, DataParallel, DistributedDataParallel and the like put into the names.
 _WRAPPER_PARTS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}

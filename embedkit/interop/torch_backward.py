@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from .._system.ranks import operation
 from ..batch import Batch
 from ..engine import Engine
-from ..engine.ranks import operation
 from ..training.run import Observation, Run
 
 

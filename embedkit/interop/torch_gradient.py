@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from .._checks.errors import warn
+from .._system.ranks import operation
 from ..engine.cpu_training import LARGEST_SUM
-from ..engine.ranks import operation
 from ..training.run import Observation, Run
 from ..training.trainer import Trainer, run_of
 

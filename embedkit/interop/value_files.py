@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import require
+from ..containers.container import parse_json
+from ..containers.file_kinds import kind_of, start_of
 from ..readers import values
 from ..readers.options import Options
 from ..readers.text_file import suffixes
-from ..storage.container import parse_json
-from ..storage.file_kinds import kind_of, start_of
 from .config import read_document
 
 _KINDS = {"integers": "id", "numbers": "number", "text": "text"}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from .._checks.errors import blaming
-from ..storage.file_kinds import kind_of, start_of
+from ..containers.file_kinds import kind_of, start_of
 from .csv_file import SUFFIXES, CsvFile
 from .options import Options
 from .parquet_file import ParquetFile

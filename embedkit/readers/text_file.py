@@ -12,7 +12,7 @@ from typing import Any
 
 from .._system.text import open_without_waiting
 from ..batch.arrow import pyarrow
-from ..storage.file_kinds import LFS_POINTER, TELLING_BYTES, is_lfs_pointer, is_safetensors, is_zip
+from ..containers.file_kinds import LFS_POINTER, TELLING_BYTES, is_lfs_pointer, is_safetensors, is_zip
 from .options import Options
 
 FIRST_BLOCK = 1 << 16  # small, because every part of a folder is opened for its header before any is read

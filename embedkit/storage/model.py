@@ -6,12 +6,12 @@ from typing import Any
 
 from .._checks.errors import blaming
 from .._system.files import StrPath
+from .._system.ranks import Ranks, operation, ranks_of
+from ..containers.container import Container
 from ..engine import Engine
 from ..engine.engine import model_of
 from ..engine.feature import tables_of
-from ..engine.ranks import Ranks, operation, ranks_of
 from ..engine.versions import VersionCell
-from .container import Container
 from .reader import ModelFile
 from .writer import write_model
 

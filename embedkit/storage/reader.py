@@ -5,6 +5,8 @@ from typing import Any
 
 from .._checks import require
 from .._checks.brevity import shown
+from ..containers.container import DTYPES, Container
+from ..containers.manifest import DELTA_KEY, MODEL_KEY, ManifestFile, digest
 from ..engine.feature import Feature
 from ..engine.model import Notes
 from ..engine.versions import Version
@@ -12,12 +14,9 @@ from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
 from ..tables import formats
 from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
-from .container import DTYPES, Container
-from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile, digest
 
 VERSION = 3
 ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a processor with an index is treated like a table
-VERSION_KEY = MODEL_KEY
 
 _SECTIONS: dict[str, dict[str, Any]] = {
     "tables": {"name": str, "rows": int, "dim": int, "format": str},

@@ -11,17 +11,17 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from .._system.files import StrPath
+from .._system.ranks import Ranks
+from ..containers.container import dtype_code
+from ..containers.manifest import MODEL_KEY, Pending, digest, write_file
 from ..engine.feature import Feature, tables_of
 from ..engine.model import Notes
-from ..engine.ranks import Ranks
 from ..engine.versions import Version, VersionCell
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
 from ..tables.table import Table, TableSpec, TrainingHints, hints_of, spread_of
-from .container import dtype_code
-from .manifest import MODEL_KEY, Pending, digest, write_file
 from .reader import checked_metadata
 
 # Called with each chunk of a table, as it was and as it is written.

@@ -9,13 +9,13 @@ from .._checks import coerce, require
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
+from .._system.ranks import ranks_of
+from ..containers.container import Container
+from ..containers.manifest import Pending
 from ..engine.model import PARAMETERS, Model, Options
-from ..engine.ranks import ranks_of
 from ..engine.versions import VersionCell
 from ..plugins.optimizing import settings_of
 from ..plugins.protocols import Backend, Optimizer
-from ..storage.container import Container
-from ..storage.manifest import Pending
 from ..storage.model import verify_file
 from ..storage.reader import ModelFile
 from ..storage.writer import TrainingState, write_model

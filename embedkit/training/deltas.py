@@ -8,9 +8,9 @@ import numpy as np
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import RowError
+from ..containers.delta_file import Delta, TableRows, VocabularyRows
 from ..engine.engine import formats_by_table
 from ..engine.model import PARAMETERS, Model
-from ..storage.delta_file import Delta, TableRows, VocabularyRows
 from ..storage.writer import first_not_finite, refuse_diverged
 from ..tables import formats
 from ..tables.table import Table, spread_of

@@ -8,11 +8,11 @@ import numpy as np
 from .._checks import faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+from .._system.ranks import Ranks
 from ..batch import Batch
 from ..engine.chains import place_of
 from ..engine.cpu import CpuBackend
 from ..engine.feature import Feature
-from ..engine.ranks import Ranks
 from ..ops.gradients import as_gradient, require_finite
 from ..plugins.members import parameters_of
 from ..plugins.protocols import Example, Optimizer, label

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._checks.coerce import Array
+from .._system.ranks import Ranks
 from ..batch import Batch, builders
 from ..batch.jagged import kind_codes
 from ..batch.raw_ids import PackedTexts, flat_values
-from ..engine.ranks import Ranks
 from ..processors.known_ids import Texts
 
 

@@ -14,19 +14,19 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
+from .._system.ranks import operation, ranks_of
 from ..batch import Batch
 from ..batch.arrow import Frame
+from ..containers.delta_file import write_delta
 from ..engine import Engine
 from ..engine.chains import run_checked
 from ..engine.engine import engine_of, model_of
 from ..engine.live import vocabulary_place
-from ..engine.ranks import operation, ranks_of
 from ..engine.updating import with_update
 from ..engine.versions import Tracker, Version, VersionCell
 from ..plugins.members import known_ids, member
 from ..plugins.optimizing import initial_state
 from ..plugins.protocols import Backend, Optimizer
-from ..storage.delta_file import write_delta
 from . import checkpoint
 from .deltas import gather
 from .run import Observation, Run, Settings

@@ -16,9 +16,9 @@ from random_requests import draw_shared_keys, from_lists
 from random_training import draw_optimizer, with_learners
 
 import embedkit as ek
+from embedkit.containers.container import Container
 from embedkit.distributed import DistributedBackend
 from embedkit.processors import PositionWeighted, Remap, Vocabulary
-from embedkit.storage.container import Container
 from embedkit.training import SGD, Adagrad, Adam, Trainer
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from twins import with_gradients  # noqa: F401
 
 from embedkit.training.losses import softmax_loss
 

@@ -12,7 +12,7 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._system.files import StrPath, replacing
-from ..engine.ranks import Ranks
+from .._system.ranks import Ranks
 from ..tables import formats
 from ..tables.spread import Portion
 from .container import DTYPES, Container, Tensor, build_header, dtype_code, parse_json

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from .._checks.coerce import Array
-from .._system.files import StrPath
-from .request import Runner
+from .files import StrPath
 
 _ALONE = nullcontext()
 
@@ -48,15 +47,3 @@ def ranks_of(backend: Any) -> Ranks | None:
 def operation(ranks: Ranks | None, method: str) -> AbstractContextManager[None]:
     """Take it before the model's lock."""
     return _ALONE if ranks is None else ranks.operation(method)
-
-
-class CollectiveRunner(Runner):
-    """Lets the other ranks know when reading or processing a request fails here."""
-
-    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._ranks = ranks
-
-    def run(self, batch: object, shared: object, out: object) -> Array:
-        with self._ranks.operation("lookup"):
-            return super().run(batch, shared, out)
