@@ -63,16 +63,16 @@ def merged_plugin():
         name: ek.Engine(
             [ek.Feature(key, table, processors=[make()]) for key, table in zip(KEYS, tables, strict=True)], threads=1
         )
-        for name, make in {"one": lambda: one, "each": lambda: recency(10)}.items()
+        for name, make in {"one": lambda: one, "embedkit": lambda: recency(10)}.items()
     }
     for size, target in [(1, 0.5), (2048, None)]:
         some = [ek.Batch(KEYS, *request) for request in requests(tables, BAG_LENGTHS["multi-hot"], size)]
         times = race(peers.agree({name: lookups(engine, some) for name, engine in engines.items()}), rounds=7)
-        ratio = Ratio.of(times["one"], times["each"])
+        ratio = Ratio.of(times["one"], times["embedkit"])
         yield {
             "Workload": f"batch {size}, multi-hot",
             "One instance": duration(statistics.median(times["one"])),
-            "26 instances": duration(statistics.median(times["each"])),
+            "26 instances": duration(statistics.median(times["embedkit"])),
             "Ratio (range)": ratio,
             "Target": verdict(ratio.median, target),
         }

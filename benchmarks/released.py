@@ -104,8 +104,9 @@ def serve():
 
 
 def _worker(package):
-    command = [sys.executable, "-P", "-c", "from benchmarks.released import serve; serve()"]
-    environment = os.environ | {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "OPENBLAS_NUM_THREADS": "1"}
+    code = f"import sys, embedkit; sys.path.insert(0, {str(ROOT)!r}); from benchmarks.released import serve; serve()"
+    command = [sys.executable, "-P", "-c", code]
+    environment = os.environ | {"PYTHONPATH": str(package), "OPENBLAS_NUM_THREADS": "1"}
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
     )

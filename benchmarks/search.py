@@ -30,7 +30,8 @@ TARGETS = {  # for each of PLACES
 }
 
 faiss.omp_set_num_threads(1)
-faiss.cvar.distance_compute_blas_threshold = 20  # by default it would not use BLAS for many queries, and be slower
+# faiss uses BLAS from this many values in a call's queries. That is quicker for many queries, and slower for one.
+faiss.cvar.distance_compute_blas_threshold = 20 * DIM
 
 
 def _gaussian(rows, seed=0):

@@ -44,6 +44,7 @@ def time_calls(calls, repeats=1):
 
 
 def duration(seconds):
+    seconds = float(f"{seconds:.3g}")  # so that 999.9 µs becomes 1 ms
     unit, scale = next(
         (u, s) for u, s in [("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)] if seconds >= s or u == "ns"
     )
