@@ -118,8 +118,8 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
 cdef void stamp_rows(uint32_t* stamps, const Gradient* gradient, uint32_t value) noexcept nogil:
     cdef int64_t j, last = gradient.row_count - 1
     for j in range(gradient.row_count):
-        prefetch(<uintptr_t>(stamps + gradient.terms[gradient.starts[min(j + TERMS_AHEAD, last)]].row))
-        stamps[gradient.terms[gradient.starts[j]].row] = value
+        prefetch(<uintptr_t>(stamps + gradient.rows[min(j + TERMS_AHEAD, last)]))
+        stamps[gradient.rows[j]] = value
 
 
 cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:

@@ -36,7 +36,8 @@ cdef struct Gradient:  # of one table, or a share of that for one thread. kernel
     int64_t term_count
     float largest_square  # among its sources
     float largest_weight
-    # The results of `sort`: the terms of distinct row j are terms[starts[j]:starts[j + 1]].
+    # The results of `sort`: distinct row j is rows[j], and its terms are terms[starts[j]:starts[j + 1]].
+    uint32_t* rows  # a prefetch that took the row from its first term would itself wait for memory
     uint32_t* starts
     int64_t row_count
     int64_t rows_before  # the distinct rows in the table's earlier shares

@@ -50,16 +50,17 @@ cdef void sort_terms(Gradient* gradient) noexcept nogil:
 cdef void find_distinct_rows(Gradient* gradient) noexcept nogil:
     """Every place is stored, and only that of a new row is kept: a branch would be mispredicted."""
     cdef uint32_t* starts = <uint32_t*>gradient.spare
+    cdef uint32_t* distinct = starts + gradient.term_count + 1
     cdef const Term* terms = gradient.terms
     cdef int64_t i, rows = 0, previous = -1, count = gradient.term_count
     while count and terms[count - 1].row == gradient.table.count:  # the ids that were left out
         count -= 1
     for i in range(count):
-        starts[rows] = <uint32_t>i
+        starts[rows], distinct[rows] = <uint32_t>i, terms[i].row
         rows += terms[i].row != previous
         previous = terms[i].row
     starts[rows] = <uint32_t>count
-    gradient.starts, gradient.row_count = starts, rows
+    gradient.rows, gradient.starts, gradient.row_count = distinct, starts, rows
 
 
 cdef void sort_gradient(Gradient* gradient) noexcept nogil:

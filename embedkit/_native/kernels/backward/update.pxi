@@ -173,13 +173,10 @@ cdef inline void step_row(
         write_rounded(table, row, widened, update.noise)
 
 
-cdef inline int64_t row_at(const Gradient* gradient, int64_t j) noexcept nogil:
-    return gradient.terms[gradient.starts[j]].row
-
-
 cdef inline void sum_row(float* total, const Gradient* gradient, int64_t j, double* long_total) noexcept nogil:
     cdef const Term* terms = gradient.terms + gradient.starts[j]
     cdef int64_t count = gradient.starts[j + 1] - gradient.starts[j]
+    prefetch_far(<uintptr_t>(terms + 8 * TERMS_AHEAD))
     if unlikely(count > MOST_CHECKED):
         sum_many_terms(total, long_total, terms, count, gradient.sources, gradient.table.dim)
     else:
@@ -199,13 +196,13 @@ cdef inline int64_t update_rows(
     memset(scratch, 0, backward_scratch_bytes(dim))
     if rule != WRITE_OUT:
         for j in range(first, min(last, first + ROWS_AHEAD)):
-            prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, j), rule)
+            prefetch_row_and_state(&gradient.table, &update, gradient.rows[j], rule)
     while first < last:
         count = min(<int64_t>UPDATED_ROWS, last - first)
         for i in range(count):
             if rule != WRITE_OUT and first + i + ROWS_AHEAD < last:
-                prefetch_row_and_state(&gradient.table, &update, row_at(&gradient, first + i + ROWS_AHEAD), rule)
-            rows[i], rates[i] = row_at(&gradient, first + i), update.rate
+                prefetch_row_and_state(&gradient.table, &update, gradient.rows[first + i + ROWS_AHEAD], rule)
+            rows[i], rates[i] = gradient.rows[first + i], update.rate
             sum_row(scratch + i * pitch, &gradient, first + i, <double*>(widened + pitch))
         if rule == ROWWISE_ADAGRAD:
             find_rowwise_rates(rates, &update, rows, count, scratch, dim)
@@ -229,10 +226,10 @@ cdef int64_t assign_rows(
     memset(widened, 0, 4 * source_pitch(table.dim))
     for j in range(first, last):
         if table.format == FLOAT32:
-            memcpy(<void*>address_of(table, row_at(gradient, j)), values + j * table.dim, 4 * table.dim)
+            memcpy(<void*>address_of(table, gradient.rows[j]), values + j * table.dim, 4 * table.dim)
         else:
             memcpy(widened, values + j * table.dim, 4 * table.dim)
-            write_rounded(table, row_at(gradient, j), widened, update.noise)
+            write_rounded(table, gradient.rows[j], widened, update.noise)
     return 0
 
 
