@@ -7,12 +7,17 @@ cdef enum:
     RAISE = -2
 
 
+cdef tuple MAPPED_KINDS = (None, "id", "text")  # an empty vocabulary is of no kind
+cdef tuple REMAP_TAKERS = (None, "a Remap of integers", "a Remap of strings")
+cdef tuple LIVE_TAKERS = ("a Vocabulary", "a Vocabulary of integers", "a Vocabulary of strings")
+
+
 cdef struct Mapping:
     Slots table
     int64_t unknown
     int64_t unknown_rows  # if more than one, unknown ids are hashed over this many rows from `unknown` on
-    bint takes_text
-    bint takes_any  # an empty vocabulary is of no kind
+    uint8_t kind  # a place in MAPPED_KINDS
+    const uint8_t* live_kind  # in its place, for a Vocabulary, which gets its kind with its first id
 
 
 cdef struct Misses:
@@ -63,7 +68,10 @@ cdef class RemapKernel(ProcessorKernel):
                 mappings[i].unknown, mappings[i].unknown_rows = unknown.start, len(unknown)
             else:
                 mappings[i].unknown = {"drop": DROP, "raise": RAISE}.get(unknown, unknown)
-            mappings[i].takes_text, mappings[i].takes_any = kind == "text", kind is None
+            if isinstance(kind, cnp.ndarray):
+                mappings[i].live_kind = <const uint8_t*>cnp.PyArray_DATA(kind)
+            else:
+                mappings[i].kind = MAPPED_KINDS.index(kind)
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat = batch.flat()
@@ -73,13 +81,16 @@ cdef class RemapKernel(ProcessorKernel):
         cdef Bags bags
         cdef Py_ssize_t key
         cdef int64_t bag
+        cdef bint takes_text
         for key in range(len(flat.keys)):
             out.take_key(flat, key, &bags)
             mapping = (<Mapping*>self.options)[key * self.per_key]
             misses.count = misses.last_place = 0
-            if not mapping.takes_any:
-                taker = "a Remap of strings" if mapping.takes_text else "a Remap of integers"
-                require_kind(flat, key, &bags, mapping.takes_text, taker)
+            if mapping.live_kind != NULL:
+                takes_text = mapping.live_kind[0] == 2 if mapping.live_kind[0] else bags.kind == TEXT
+                require_kind(flat, key, &bags, takes_text, LIVE_TAKERS[min(mapping.live_kind[0], 2)])
+            elif mapping.kind:
+                require_kind(flat, key, &bags, mapping.kind == 2, REMAP_TAKERS[mapping.kind])
             bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
             if bag < 0:
                 flat.reject_offsets(key)

@@ -107,7 +107,7 @@ cdef class Edit:
         cdef Store store = self.store
         cdef int64_t i
         store.actions += 1
-        store.form = self.form
+        store.set_form(self.form)
         if self.size:
             store.changes += 1
             store.branch, store.earlier_branches, store.branch_pid = self.branch, self.earlier_branches, self.branch_pid

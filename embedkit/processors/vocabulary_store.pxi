@@ -45,6 +45,7 @@ cdef class Store:
     cdef readonly int64_t capacity, count, admitted, evicted
     cdef readonly int64_t high_ids  # how many ids have their top bit set, and so read differently when unsigned
     cdef readonly str form
+    cdef readonly ndarray kind_cell  # one byte, from which a RemapKernel reads what `form` now takes
     cdef readonly Usage usage  # None until `attach`
     cdef readonly int64_t actions  # how many have run; a plan or an action is stale once this has moved
     cdef ndarray text, text_offsets
@@ -70,8 +71,13 @@ cdef class Store:
             checked_data(text, cnp.NPY_UINT8, -1, "text", True)
             checked_data(text_offsets, cnp.NPY_INT64, self.capacity + 1, "text_offsets")
         self.id_map, self.ids, self.occupied = IdMap(slots), ids, occupied
-        self.text, self.text_offsets, self.form = text, text_offsets, form
+        self.text, self.text_offsets, self.kind_cell = text, text_offsets, np.zeros(1, np.uint8)
+        self.set_form(form)
         self.count, self.high_ids, self.branch, self.earlier_branches = count, high_ids, branch, {}
+
+    cdef void set_form(self, str form) noexcept:
+        self.form = form
+        (<uint8_t*>data_of(self.kind_cell))[0] = 0 if not form else 2 if form == "text" or form == "bytes" else 1
 
     def __dealloc__(self):
         cdef int64_t row
