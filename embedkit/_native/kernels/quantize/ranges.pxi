@@ -54,6 +54,11 @@ cdef inline bint has_sign_bit(const char* row, int64_t dim, int format) noexcept
     return bits >> (8 * size - 1)
 
 
+cdef inline int64_t bytes_ahead(int64_t dim, int format) noexcept nogil:
+    """At least a whole group, or the second pass would prefetch rows that the first has already read."""
+    return max(LANES * bytes_of(dim, format), <int64_t>4 * STREAM_AHEAD)
+
+
 cdef inline void find_range(Group* group, int lane, int format) noexcept nogil:
     cdef const char* row = group.first_row + lane * group.stride
     cdef vec values = load_last_values(row, group.dim, format)
@@ -63,7 +68,7 @@ cdef inline void find_range(Group* group, int lane, int format) noexcept nogil:
     cdef int64_t size = vector_bytes(format), at = 0, last = bytes_of(group.dim - LANES, format)
     while at < last:
         # Half of a later row here and half while encoding, so that memory is busy during both.
-        prefetch(<uintptr_t>row + (at >> 1) + 2 * STREAM_AHEAD)
+        prefetch(<uintptr_t>row + (at >> 1) + bytes_ahead(group.dim, format))
         values, others = load(row + at, format), load(row + min(at + size, last), format)
         low = vmin(low, vmin(values, others))
         high = vmax(high, vmax(values, others))
@@ -81,7 +86,7 @@ cdef inline void prefetch_while_encoding(
     """The second half of a later row, at half the pace at which these vectors of `row` are encoded."""
     cdef int line, half = vector_bytes(format) // 2
     for line in range((vectors * half + CACHE_LINE - 1) // CACHE_LINE):
-        prefetch(<uintptr_t>row + (dim // LANES + first) * half + line * CACHE_LINE + 2 * STREAM_AHEAD)
+        prefetch(<uintptr_t>row + (dim // LANES + first) * half + line * CACHE_LINE + bytes_ahead(dim, format))
 
 
 cdef inline void transpose_group(float* columns, const Group* group, int format) noexcept nogil:
