@@ -29,6 +29,7 @@ cnp.import_array()
 
 cdef enum:
     ROW_COST = 8  # updating a row takes about as long as adding this many terms
+    STAMPS_AHEAD = 64
     NANOSECONDS_PER_TERM = 6
     BYTES_PER_NANOSECOND = 8  # that collecting writes
     PARTS_PER_THREAD = 16  # some rows are in cache and some are not, so costs are rough
@@ -118,7 +119,7 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
 cdef void stamp_rows(uint32_t* stamps, const Gradient* gradient, uint32_t value) noexcept nogil:
     cdef int64_t j, last = gradient.row_count - 1
     for j in range(gradient.row_count):
-        prefetch(<uintptr_t>(stamps + gradient.rows[min(j + TERMS_AHEAD, last)]))
+        prefetch(<uintptr_t>(stamps + gradient.rows[min(j + STAMPS_AHEAD, last)]))
         stamps[gradient.rows[j]] = value
 
 

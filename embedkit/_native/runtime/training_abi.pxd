@@ -5,7 +5,7 @@ from .abi cimport MAX, Bags, Pooling, Rows
 
 
 cdef enum:
-    TERMS_AHEAD = 24  # the most terms between a source's prefetch and its use
+    TERMS_AHEAD = 16  # the terms between a source's prefetch and its use
     UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
     BLOCK_QUERIES = 64  # whose softmax is worked out together
 

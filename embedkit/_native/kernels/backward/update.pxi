@@ -25,7 +25,7 @@ cdef inline void sum_columns(
         totals[k] = vsplat(0)
     for i in range(count):
         for k in range((vectors * VECTOR_BYTES + CACHE_LINE - 1) // CACHE_LINE):
-            prefetch_far(<uintptr_t>sources + 4 * pitch * terms[i + TERMS_AHEAD].source + k * CACHE_LINE)
+            prefetch(<uintptr_t>sources + 4 * pitch * terms[i + TERMS_AHEAD].source + k * CACHE_LINE)
         source, weight = sources + terms[i].source * pitch, vsplat_f32(&terms[i].weight)
         for k in range(vectors):
             totals[k] = vfma(vload_f32(source + k * LANES), weight, totals[k])
@@ -116,6 +116,13 @@ cdef inline void prefetch_row_and_state(const Rows* table, const Update* update,
         prefetch_columns(<uintptr_t>update.state[which] + 4 * row * table.dim, table.dim, FLOAT32)
 
 
+cdef inline void bring_near(const Rows* table, uint64_t row) noexcept nogil:
+    """From the L2 cache, where the earlier prefetch left the row, into the L1 while its block is being summed."""
+    cdef int64_t line, size = min(table.row_bytes, <int64_t>MOST_PREFETCHED_BYTES)
+    for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(address_of(table, row) + line * CACHE_LINE)
+
+
 cdef void write_rounded(const Rows* table, int64_t row, float* values, uint64_t seed) noexcept nogil:
     cdef Rows source = one_row(values, table.dim, FLOAT32)
     cdef Rows target = one_row(<void*>address_of(table, row), table.dim, table.format)
@@ -176,7 +183,7 @@ cdef inline void step_row(
 cdef inline void sum_row(float* total, const Gradient* gradient, int64_t j, double* long_total) noexcept nogil:
     cdef const Term* terms = gradient.terms + gradient.starts[j]
     cdef int64_t count = gradient.starts[j + 1] - gradient.starts[j]
-    prefetch_far(<uintptr_t>(terms + 8 * TERMS_AHEAD))
+    prefetch_far(<uintptr_t>(terms + 12 * TERMS_AHEAD))
     if unlikely(count > MOST_CHECKED):
         sum_many_terms(total, long_total, terms, count, gradient.sources, gradient.table.dim)
     else:
@@ -203,6 +210,8 @@ cdef inline int64_t update_rows(
             if rule != WRITE_OUT and first + i + ROWS_AHEAD < last:
                 prefetch_row_and_state(&gradient.table, &update, gradient.rows[first + i + ROWS_AHEAD], rule)
             rows[i], rates[i] = gradient.rows[first + i], update.rate
+            if rule != WRITE_OUT:
+                bring_near(&gradient.table, rows[i])
             sum_row(scratch + i * pitch, &gradient, first + i, <double*>(widened + pitch))
         if rule == ROWWISE_ADAGRAD:
             find_rowwise_rates(rates, &update, rows, count, scratch, dim)
