@@ -112,9 +112,10 @@ def _apply(model: Model, delta: Delta) -> bool:
         _require_successor(delta, new, model.version.settle())
         actions = _processor_actions(delta, model)
         for name in touched:
-            rows, data = parts[name].rows, _as_records(model.tables[name].data)
-            data[rows] = data[rows]  # this takes the page faults and cache misses now, while lookups can still run
-            actions.append(partial(setitem, data, rows, _as_records(values[name])))
+            rows, data = parts[name].rows, model.tables[name].data
+            for column in data[:, 0], data[:, -1]:  # this takes the page faults now, while lookups can still run
+                column[rows] = column[rows]
+            actions.append(partial(setitem, _as_records(data), rows, _as_records(values[name])))
         changed: dict[str, Any] = {PARAMETERS: 0} if delta.parameters else {}
         changed |= dict.fromkeys(live.name for live in model.vocabularies)
         model.commit(actions, changed, whole=True, version=VersionCell(new))
