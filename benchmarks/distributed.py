@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def _torchrec(tables, size):
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-    from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+    from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 
     configs = [
         torchrec.EmbeddingBagConfig(name=t.name, num_embeddings=t.rows, embedding_dim=t.dim, feature_names=[key])
@@ -35,7 +36,8 @@ def _torchrec(tables, size):
     bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
     _apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, bags.parameters(), {"lr": RATE, "eps": 1e-8})
     sharders = [EmbeddingBagCollectionSharder()]
-    planner = EmbeddingShardingPlanner(Topology(RANKS, "cpu"), batch_size=size)
+    lengths = {t.name: ParameterConstraints(pooling_factors=[n]) for t, n in zip(tables, MULTI_HOT, strict=True)}
+    planner = EmbeddingShardingPlanner(Topology(RANKS, "cpu"), batch_size=size, constraints=lengths)
     plan = planner.collective_plan(bags, sharders, torch.distributed.group.WORLD)
     model = torchrec.distributed.DistributedModelParallel(
         bags, device=torch.device("cpu"), plan=plan, sharders=sharders
@@ -69,7 +71,9 @@ def _measure(rank, size, most_rows, samples, rounds):
     tables = [random_table(f"t{i}", min(rows, most_rows), DIM, "float32", i) for i, rows in enumerate(DLRM_ROWS)]
     arrays = requests(tables, MULTI_HOT, size, RANKS * SHARES * max(1, samples // size), np.int64)[rank::RANKS]
     grad = np.random.default_rng(rank).standard_normal((size, DIM * len(tables)), np.float32)
-    backend, peer = DistributedBackend(), _torchrec(tables, size)
+    specs = [replace(table.spec, ids_per_sample=count) for table, count in zip(tables, MULTI_HOT, strict=True)]
+    plan = ek.sharding.plan(specs, [ek.sharding.Worker(f"rank {r}", "4GiB") for r in range(RANKS)], batch_size=size)
+    backend, peer = DistributedBackend(plan=plan), _torchrec(tables, size)
     trainer = ek.training.Trainer(engine_of(tables, backend=backend), ek.training.RowwiseAdagrad(RATE))
     out = np.empty_like(grad)
     contenders = {
