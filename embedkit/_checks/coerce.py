@@ -126,7 +126,7 @@ def integers(value: Any, what: str) -> Array:
         objects = values if kind == "O" else np.array(value, object)
         items = objects.ravel().tolist()
         if set(map(type, items)) == {int} and min(items) >= 0 and 2**63 <= max(items) < 2**64:
-            return objects.astype(np.uint64)  # hashes, which need no look at each item in Python
+            return objects.astype(np.uint64)  # these are hashes, and need no per-item check in Python
         return _from_objects(objects, what)
     if is_float(values.dtype):
         return _from_floats(values, what)

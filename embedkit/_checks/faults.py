@@ -14,7 +14,7 @@ def _reject_not_finite(values: Array, what: str, subject: str, narrowed: bool) -
 
 
 def check_finite(values: Array, what: str, subject: str, *, narrowed: bool = True) -> None:
-    """`narrowed` values have been made float32, which may be why one is infinite."""
+    """Raise unless all values are finite. `narrowed` says that they were cast to float32, which can overflow."""
     if not np.isfinite(values).all():
         _reject_not_finite(values, what, subject, narrowed)
 

@@ -100,7 +100,7 @@ def private_copy(array: Array) -> Array:
 def _copy_access(old: os.stat_result, descriptor: int) -> None:
     """Give a new file the mode of the one it replaces, and its group and owner as far as the system allows."""
     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))  # first, while the file is still ours
-    # One at a time, because a member of the group may set that, while only root may give a file away.
+    # Two calls, because a member of the group may set the group, while only root may change the owner.
     for owner, group in [(-1, old.st_gid), (old.st_uid, -1)]:
         with suppress(OSError):
             os.fchown(descriptor, owner, group)

@@ -45,5 +45,5 @@ def ranks_of(backend: Any) -> Ranks | None:
 
 
 def operation(ranks: Ranks | None, method: str) -> AbstractContextManager[None]:
-    """Take it before the model's lock."""
+    """`ranks.operation`, or a no-op without ranks. Enter it before taking the model's lock."""
     return _ALONE if ranks is None else ranks.operation(method)

@@ -32,7 +32,7 @@ class ReadAhead:
     def _prepared(self, records: Iterable[Any], prepare: Callable[[Any, int], Any]) -> Iterator[tuple[Any, Any]]:
         # In a generator, a step's StopIteration becomes an error and cannot pass for the end of the records.
         for number, record in enumerate(records):
-            self._in_step = True  # before the check, so that `stop` either sees it or is seen
+            self._in_step = True  # set before the check, so that `stop` sees this flag or we see `_stopped`
             if self._stopped:
                 return
             outputs = prepare(record, number)

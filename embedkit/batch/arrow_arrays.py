@@ -84,7 +84,7 @@ def _hashes(texts: Any) -> tuple[Array, Array]:
 
 
 def _from_decimals(values: Any, as_numbers: bool) -> Any:
-    """Those without a fractional part are integers, so one key can feed both Bucketize and a table of ids."""
+    """Decimals as integers or floats. Whole ones become integers, so a key can feed both Bucketize and a table."""
     pa = pyarrow()
     if values.type.bit_width < 128:  # few of pyarrow's functions take these
         values = values.cast(pa.decimal128(values.type.precision, values.type.scale))

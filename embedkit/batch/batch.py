@@ -71,7 +71,7 @@ class Batch(Jagged):
             >>> ek.Batch.from_lists({"seen": [[1, 2], None], "city": ["Oslo", "Rome"]}).kinds
             {'seen': 'id', 'city': 'text'}
         """
-        if type(bags) is dict and weights is None and numbers == ():  # at batch 1, even a call less counts
+        if type(bags) is dict and weights is None and numbers == ():  # at batch size 1, saving one call matters
             batch = builders.from_plain_lists(cls, bags, list(bags.values()), None)
             if batch is not None:
                 return batch

@@ -24,7 +24,7 @@ class Column(NamedTuple):
     nulls: Array | None = None  # true for the values that stand in for a null inside a list
 
     def with_stand_ins(self) -> "Column":
-        """From a column whose values lack the nulls, one with a zero for each."""
+        """A copy of the column with a zero inserted in `values` for each null that was left out."""
         if self.nulls is None:
             return self
         filled = np.zeros(len(self.nulls), self.values.dtype)

@@ -28,7 +28,10 @@ def leaf_types(cells: Collection[Any]) -> set[type]:
 
 
 def are_times(types: Collection[type]) -> bool:
-    """Whether these are all times or all dates. pyarrow reads an integer among times as one, and a time as a date."""
+    """Whether the types are all times or all dates.
+
+    pyarrow misreads a mixture: it takes an integer among times for a time, and a time among dates for a date.
+    """
     are_days = all(issubclass(kind, date) and not issubclass(kind, datetime) for kind in types)
     return are_days or all(issubclass(kind, datetime | np.datetime64) for kind in types)
 

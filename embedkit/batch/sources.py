@@ -41,7 +41,7 @@ def _check_pandas(column: Any, what: str) -> None:
 
 
 def _from_pandas(series: Any, what: str) -> Any:
-    """As pandas has it, NaN is null."""
+    """The source of a pandas column. NaN counts as null, as it does in pandas."""
     pa = pyarrow()
     _check_pandas(series, what)
     if is_a(series.dtype, "pandas", "SparseDtype"):

@@ -32,12 +32,12 @@ class TableRows(NamedTuple):
 class VocabularyRows(NamedTuple):
     features: Sequence[str]  # that have this vocabulary
     form: str
-    arrays: Mapping[str, Array]  # those of ENTRY_ARRAYS
+    arrays: Mapping[str, Array]  # named as in ENTRY_ARRAYS
 
 
 class Delta(NamedTuple):
     since: str
-    version: Sequence[str]  # the one that it leads to comes last
+    version: Sequence[str]  # as `Version.ends`: the last is the version that the delta leads to
     tables: Sequence[TableRows]
     vocabularies: Sequence[VocabularyRows]
     parameters: Mapping[str, Array]

@@ -35,12 +35,12 @@ def require_finite(grad: Array, what: str = "grad") -> None:
 
 
 def _valueless_table(rows: int, dim: int) -> RowBlock:
-    """For a gradient that does not depend on the table's values."""
+    """A table of zeros that stores only one row, for a gradient that does not depend on the table's values."""
     return FLOAT32.block(np.broadcast_to(np.zeros(dim, np.float32), (rows, dim)), dim)
 
 
 def _row_gradients(uses: Sequence[FeatureUse], dim: int, threads: int | None) -> list[tuple[Array, Array]] | None:
-    """For each use, as of a table of its own, the distinct rows and their gradients. None for bad input."""
+    """For each use separately, the distinct rows and their gradients. None for bad input."""
     backward = Backward(threads)
     counts = backward.collect([TableUses([use]) for use in uses], False)
     if counts is None:

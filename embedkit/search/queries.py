@@ -10,7 +10,10 @@ METRICS = ("dot", "cosine", "l2")
 
 
 def _unit_length(queries: Array) -> Array:
-    """Each row of a float64 matrix at length 1, or 0. Dividing by its largest value keeps the squares in range."""
+    """A float64 matrix's rows, scaled to length 1 unless they are zero.
+
+    Each row is first divided by its largest value, which keeps the squares in range.
+    """
     largest = np.abs(queries).max(axis=1, keepdims=True)
     scaled = queries / np.where(largest, largest, 1)
     lengths: Array = np.maximum(np.sqrt(np.square(scaled).sum(axis=1, keepdims=True)), 1)

@@ -26,7 +26,7 @@ def _sample(table: Table) -> Table:
 
 
 def _formats_that_hold_every_row(table: Table) -> list[str]:
-    """A sample will not do for this: one row that a format refuses would fail the conversion."""
+    """Every row is checked, not a sample, because one row that a format refuses would fail the conversion."""
     remaining = list(formats.FORMATS)
     for part in formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim)):
         chunk = Table(table.name, table.data[part], table.format)

@@ -25,6 +25,6 @@ def looks_like_int8(packed: Array) -> bool:
         if not (np.isfinite(half_scales) & (half_scales > 0) & np.isfinite(half_biases)).all():
             return True
         # Either reading is possible, as often happens with a row or two. An int8 row uses both ends of its range of
-        # codes, and that range is of a size with its bias.
+        # codes, and the span of its values is comparable in size to its bias.
         spans = (codes.min(axis=1) == 0) & (codes.max(axis=1) == 255)
         return bool((spans & (np.abs(np.log2(255 * scales / np.abs(biases))) < 16)).all())

@@ -23,7 +23,7 @@ from .._native.runtime.traits import format_traits
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
 HELD_BY_EVERY_FORMAT = 30_000  # no row whose magnitudes stay within this is refused
-TBE_ROW_ALIGNMENT = 16  # TorchRec's; FBGEMM alone does not pad
+TBE_ROW_ALIGNMENT = 16  # TorchRec pads rows to this many bytes; FBGEMM alone does not pad
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -41,7 +41,7 @@ class Layout:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """Of the arrays that hold such rows."""
+        """The dtype of the arrays that hold such rows."""
         return coerce.bfloat16() if self.name == "bfloat16" else np.dtype(self.dtype_name)
 
     @property
@@ -59,7 +59,7 @@ class Layout:
 
     @property
     def scale_dtype(self) -> np.dtype[Any]:
-        """Of the scale and the bias in the trailer."""
+        """The dtype of the scale and the bias in the trailer."""
         return np.dtype(f"f{self.trailer_bytes // 2}")
 
     def code_bytes(self, dim: int) -> int:
@@ -73,11 +73,11 @@ class Layout:
         return self.code_bytes(dim) + self.trailer_bytes
 
     def row_items(self, dim: int) -> int:
-        """The last axis of an array of such rows."""
+        """The length of the last axis of an array of such rows."""
         return self.row_bytes(dim) // self.itemsize
 
     def dim_of(self, row_items: int) -> int:
-        """The width of rows that a user passed without one. Past that point, widths are always stated."""
+        """Infer the width of rows that a user passed without stating it. All later code is given the width."""
         dim = (row_items * self.itemsize - self.trailer_bytes) * 8 // self.bits
         if dim < self.least_dim:
             raise ValueError(

@@ -11,14 +11,14 @@ class Portion(NamedTuple):
     """Where the rows of one rank's array go in a longer one that the ranks make between them."""
 
     total: int  # rows in the longer one
-    runs: Sequence[tuple[int, slice]]  # each has its first row there, and its rows in this rank's array
+    runs: Sequence[tuple[int, slice]]  # for each run, its first row in the longer array and its slice of this rank's
 
 
 class SpreadRows(ABC):
     """A rank owns some whole rows: it keeps their optimizer state and their stamps.
 
-    An array of those has the owned rows end to end, and a row's place is its index there. Each replica owns its rows,
-    and only the first of them writes the rows to files.
+    An array of state or stamps has the owned rows end to end, and a row's place is its index there. Each replica owns
+    its rows, and only the first replica writes them to files.
     """
 
     @property
@@ -33,11 +33,11 @@ class SpreadRows(ABC):
 
     @abstractmethod
     def portion(self) -> Portion:
-        """Of an array with the owned rows, in one with all the table's rows."""
+        """Where an array of the owned rows goes in an array of all the table's rows."""
 
     @abstractmethod
     def places_of(self, rows: Array) -> Array:
-        """Of those among these rows that this rank owns."""
+        """The places of the given rows that this rank owns. Other rows are left out."""
 
     @abstractmethod
     def rows_at(self, places: Array) -> Array:

@@ -12,13 +12,13 @@ class PooledFeature(NamedTuple):
     table: RowBlock
     pooling: str
     padding_id: int | None = None
-    column: int = 0  # its first, in the output
+    column: int = 0  # the feature's first column in the output
 
 
 class FeatureUse(NamedTuple):
     """One feature's part in its table's gradient."""
 
-    feature: PooledFeature  # its column is that in `grad`
+    feature: PooledFeature  # `feature.column` counts columns of `grad`
     batch: KeyedBags
     key: int
     grad: Array  # float32 rows, one for each sample

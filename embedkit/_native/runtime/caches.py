@@ -5,7 +5,10 @@ from contextlib import suppress
 
 
 def last_level_bytes(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> int:
-    """As Linux gives it for one core; glibc counts the whole socket's. If unknown, a size that nothing exceeds."""
+    """The cache size that Linux reports for one core, or if that is unknown, a size that nothing exceeds.
+
+    glibc is not asked, because it counts the whole socket's cache.
+    """
     with suppress(OSError, ValueError), open(f"{folder}/index3/size") as file:
         return int(file.read().strip().removesuffix("K")) * 1024
     return sys.maxsize
