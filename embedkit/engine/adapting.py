@@ -36,7 +36,7 @@ def as_backend_features(backend: Backend, features: Sequence[Feature]) -> tuple[
 
 class Compiled(NamedTuple):
     lookup: Callable[[Batch, Any], int]
-    out_types: tuple[type, ...]  # that it takes besides NumPy's arrays
+    out_types: tuple[type, ...]  # the types that `lookup` accepts for `out`, besides NumPy arrays
     # A collective backend's way to make several lookups in one call, since other ranks may have only one to make.
     together: Callable[[Sequence[tuple[Batch, Any]]], int] | None
 

@@ -23,7 +23,10 @@ from .versions import Action, Version, VersionCell
 
 
 def _require_successor(delta: Delta, new: Version, own: Version) -> None:
-    """The delta holds each changed row's final values, so it also serves a model that is already part of the way."""
+    """Raise unless the model's version lies between the delta's start and end.
+
+    A delta holds each changed row's final values, so it also serves a model that is already part of the way.
+    """
     if not new.includes(delta.since):
         raise ValueError(f"damaged: version {delta.since} does not lead to {new}")
     if new.includes(str(own)) and own.includes(delta.since):
@@ -38,7 +41,10 @@ def _require_successor(delta: Delta, new: Version, own: Version) -> None:
 
 
 def _require_whole(delta: Delta, model: Model) -> None:
-    """A trainer that has only a part of the model knows nothing of the rest, which its versions yet stand for."""
+    """Raise unless the delta covers every table and vocabulary of the model.
+
+    A version stands for the whole model, but a trainer that has only a part knows nothing of the rest.
+    """
     tables, features = (
         {part.spec.name for part in delta.tables},
         {f for its in delta.vocabularies for f in its.features},

@@ -44,7 +44,7 @@ def _blame(processor: object, combining_for: str | None, given: Batch, error: Ex
 
 
 def _blame_nobody(given: Batch, error: Exception | None, result: object) -> None:
-    """For the engine's own stages, whose errors already name their feature."""
+    """Add no blame. The engine's own stages use this, because their errors already name the feature."""
 
 
 def run_checked(processor: Processor, batch: Batch, combined_key: str | None = None) -> Batch:

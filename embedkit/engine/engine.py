@@ -322,7 +322,10 @@ def engine_of(model: Model) -> Engine:
 
 
 def require_wide_enough(table: Table, format: str, advice: str) -> None:
-    """For a format that was asked of every table. The error ends with `advice` on how to ask for each on its own."""
+    """Raise unless the table's width suits a format that was requested for all tables.
+
+    The error ends with `advice`, which says how to request a format for each table separately.
+    """
     layout = layout_of(format)
     try:
         layout.row_bytes(table.dim)

@@ -140,14 +140,14 @@ class Feature:
 
 
 def padding_of(feature: Feature) -> Padding | None:
-    """Its `padding_id` as a batch holds it."""
+    """The feature's `padding_id` as a batch holds it."""
     if isinstance(feature.padding_id, str):
         return Padding(_hash_of(feature.padding_id), is_text=True)
     return None if feature.padding_id is None else Padding(feature.padding_id, is_text=False)
 
 
 def row_padding(feature: Feature) -> int | None:
-    """The padding that a backend leaves out. Padding of text is gone by then."""
+    """The padding id that a backend leaves out. Text padding is removed before the backend runs."""
     return None if isinstance(feature.padding_id, str) else feature.padding_id
 
 

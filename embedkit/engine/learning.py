@@ -38,7 +38,7 @@ def with_own_state(features: Sequence[Feature]) -> list[Feature]:
 
 
 def first_learner(feature: Feature) -> int:
-    """The place from which on all of a feature's processors have parameters."""
+    """The index where the feature's trailing run of processors with parameters begins."""
     place = len(feature.processors)
     while place and can_learn(processor := feature.processors[place - 1]):
         with blaming(place_of(processor, [feature.name])):
@@ -49,7 +49,7 @@ def first_learner(feature: Feature) -> int:
 
 
 class Reweighter:
-    """The learning ends of a model's chains."""
+    """Reruns the learning processors at the ends of a model's chains, to refresh a prepared batch's weights."""
 
     def __init__(self, features: Sequence[Feature], skip_bad_ids: bool, identity: object) -> None:
         self._features, self._skip_bad_ids, self._identity = features, skip_bad_ids, identity
@@ -60,7 +60,7 @@ class Reweighter:
         return {feature.name: (feature, first) for feature, first in firsts if first < len(feature.processors)}
 
     def moment(self) -> object:
-        """Equal for as long as this model's parameters stay the same. Take it before running the processors."""
+        """A token that changes whenever this model's parameters do. Take it before running the processors."""
         return self._identity, _latest_change
 
     def inputs_in(self, trace: Sequence[tuple[list[int], int, Batch]], names: Sequence[str]) -> LearnerInputs:

@@ -13,7 +13,7 @@ from .preparation import PreparedBatch
 
 
 class Live(NamedTuple):
-    """A `Vocabulary`, and what lies behind it."""
+    """A `Vocabulary`'s entries, with the features and tables that use them."""
 
     entries: Entries
     features: tuple[str, ...]
@@ -21,7 +21,7 @@ class Live(NamedTuple):
 
     @property
     def name(self) -> str:
-        """In a tracker and in a checkpoint."""
+        """The vocabulary's name in a tracker and in a checkpoint."""
         return f"vocabularies.{self.features[0]}"
 
 
@@ -37,7 +37,7 @@ def vocabulary_place(feature: Feature) -> int | None:
 
 
 def find_live(features: Sequence[Feature]) -> dict[str, Live]:
-    """By the name of each feature that has one."""
+    """The `Live` of each feature that has a `Vocabulary`, by the feature's name."""
     groups: dict[int, tuple[Any, list[Feature]]] = {}
     for feature in features:
         if (place := vocabulary_place(feature)) is not None:

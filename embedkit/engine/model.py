@@ -61,7 +61,7 @@ class Notes(NamedTuple):
     """What a model carries beside its features, in files, pickles and related models."""
 
     metadata: Mapping[str, str] = {}
-    # Features whose vocabularies were one object until `updated` grew it for one table have the same label here.
+    # By feature, a label. Features with equal labels shared one vocabulary until `updated` grew it for one table.
     vocabulary_kin: Mapping[str, str] = {}
 
 
@@ -153,7 +153,7 @@ class Model:
         for live in self.vocabularies:
             live.entries.holders.add(self)
         self.version, self.tracker = _version_on(self._shared_branch(0)), cast(Tracker | None, None)
-        self.runs = weakref.WeakSet[Any]()  # that train it, and so have optimizer state for its rows
+        self.runs = weakref.WeakSet[Any]()  # the runs that train this model, and so have optimizer state for its rows
         self.changes = 0  # how many commits have ended
         self.changes_when_pickled = 0
         self.shares: dict[str, Share] = {}  # by table
@@ -173,7 +173,7 @@ class Model:
             self._first_branch = int(drawn[0][0][0])
 
     def _shared_branch(self, change: int) -> str | None:
-        """The ranks must give a version the same name, so they count on from one random number. None if alone."""
+        """A branch name that is equal on all ranks, which count on from one random number. None without ranks."""
         return None if self.ranks is None else f"{(self._first_branch + change) % 2**64:016x}"
 
     @property
@@ -223,7 +223,7 @@ class Model:
         self.tables = tables_of(self.features)
         for view in list(self._views.values()):
             view.rebind(list(map(self.feature, view.names)))
-        with self.gate.lock:  # this waits for the readers that are starting over, and tells the others to
+        with self.gate.lock:  # waits for readers that are retrying; `open` makes the other readers retry
             self.gate.open()
 
     def _shared_among(self, tables: Collection[str]) -> dict[str, list["Model"]]:
@@ -248,7 +248,7 @@ class Model:
                     model.join(name, share)
 
     def make_writable(self, tables: Collection[str]) -> None:
-        """Move to writable copies of the read-only ones. A mapped table is copied page by page, as it changes."""
+        """Replace the read-only tables with writable copies. A mapped table is copied page by page, as it changes."""
         with self.lock:
             if read_only := [name for name in tables if not self.tables[name].data.flags.writeable]:
                 self.move_to({name: writable_copy(self.tables[name]) for name in read_only})
@@ -256,7 +256,7 @@ class Model:
                     self.shares.pop(name, Share()).leave([self])
 
     def track_changes(self, start: int | None = None) -> None:
-        """From now on, or for a checkpoint, whose stamps are then filled in, from the version number `start`."""
+        """Start tracking changes. A checkpoint passes its version number as `start`, and then fills in the stamps."""
         with self.lock:
             if self.tracker is None:
                 sizes = {f"tables.{name}": _owned_rows(table) for name, table in self.tables.items()} | {PARAMETERS: 1}
@@ -264,7 +264,10 @@ class Model:
                 self.tracker = Tracker(self.version.settle().number if start is None else start, sizes)
 
     def version_for(self, features: Sequence[Feature]) -> VersionCell:
-        """For a copy of these features. If they are not all, the digest of their file must not name the whole model."""
+        """The version for a copy of these features.
+
+        For a subset it is settled first, so that the digest of a partial file never names the whole model.
+        """
         if len(features) < len(self.features):
             self.version.settle()
         return self.version
@@ -275,7 +278,7 @@ class Model:
 
     @contextmanager
     def changing(self, tables: Collection[str]) -> Iterator[None]:
-        """Hold `lock`, with these tables to this model alone. `features` and `tables` may be new objects by then."""
+        """Hold `lock`, and stop sharing these tables. That may replace `self.features` and `self.tables`."""
         while True:
             with self.lock:
                 if not (shared := self.shares and self._shared_among(tables)):

@@ -42,11 +42,11 @@ class Recipe:
 
 class Preparation(NamedTuple):
     recipe: Recipe
-    learner_inputs: LearnerInputs | None  # None once the bags have been changed, and so no longer follow from these
+    learner_inputs: LearnerInputs | None  # None once the bags have changed and no longer follow from the inputs
     moment: object = None  # stands for the learned parameters from which the weights came; see `learning.py`
-    # By feature, the state in which its Vocabulary was. A batch that was joined from several has one for each part.
+    # By feature, the stamp of its Vocabulary. A batch that was joined from several has a mapping for each part.
     stamps: Sequence[Mapping[str, Any]] = ()
-    stamp_of_sample: Array | None = None  # None unless there are several
+    stamp_of_sample: Array | None = None  # None unless there are several stamps
 
     def mark(self, bags: Batch) -> "PreparedBatch":
         prepared = view_as(PreparedBatch, bags)

@@ -23,7 +23,10 @@ from .preparation import PreparedBatch
 
 
 def _rows_with_ids(ids_of: Callable[[Array], object], count: int) -> Array:
-    """For a processor without `row_mask`: `ids_of` raises IndexError for a range with such a row, so halve those."""
+    """A mask of the rows that have ids, for a processor without `row_mask`.
+
+    `ids_of` raises IndexError if any row of a range has no id, so a range that fails is halved and tried again.
+    """
     mask, ranges = np.zeros(count, bool), [(0, count)]
     while ranges:
         start, stop = ranges.pop()

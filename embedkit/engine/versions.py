@@ -62,7 +62,7 @@ class Version(NamedTuple):
 class VersionCell:
     """One state of a model, which its copies from `astype` share. It gets a version only when one is needed.
 
-    If that is when it is saved, the version is a digest of the file. Saving the same model then gives the same bytes.
+    A version that is first needed for saving is a digest of the file, so saving the same model gives the same bytes.
     """
 
     def __init__(self, version: Version | None = None, writer: object = None) -> None:
@@ -74,7 +74,7 @@ class VersionCell:
         return self._named.get("version")
 
     def settle(self, branch: str | None = None) -> Version:
-        """Its version. If it has none yet, that is the first on this branch, or on a random one."""
+        """The version. A cell without one gets the first version of `branch`, or of a random branch."""
         return self.known or self._named.setdefault("version", Version.first(branch or os.urandom(8).hex()))
 
     def after_change(self, by: object, new_branch: str | None = None) -> "VersionCell":
@@ -99,7 +99,7 @@ class Tracker:
         return stamp
 
     def stamping(self, changed: Mapping[str, Any], stamp: int) -> list[Action]:
-        """`changed` has rows, or a slice, by name."""
+        """The actions that stamp the changed rows. `changed` maps each tracked name to row numbers or a slice."""
         return [partial(setitem, self.stamps[name], rows, stamp) for name, rows in changed.items()]
 
     def changed_since(self, since: str, now: Version, names: Collection[str]) -> dict[str, Array]:

@@ -124,7 +124,7 @@ class View:
         retired.successor = self.runner
 
     def recommender(self, name: str) -> Recommender:
-        recommenders = self._recommenders  # before the features, so that a rebind cannot leave an old table in here
+        recommenders = self._recommenders  # read before `features`, so that a rebind cannot leave an old table cached
         if name not in recommenders:
             with blaming(f"feature {name!r}"):
                 recommenders[name] = Recommender(self.features[self.names.index(name)], self._context.threads)

@@ -42,7 +42,7 @@ def _describes(cls: Any, name: str, method: str = "__call__") -> bool:
 
 
 def _is_own_data(processor: object, name: str) -> bool:
-    """Whether an instance keeps something else under a member's name, as one that predates the member may."""
+    """Whether an instance keeps unrelated data under a member's name, as a processor older than the member may."""
     if (value := getattr(processor, "__dict__", {}).get(name)) is None:
         return False
     if name in FLAGS:
@@ -96,7 +96,7 @@ def known_mask(processor: Any, batch: Batch) -> Array:
 
 
 def known_ids(vocabulary: Any, batch: Batch) -> Array:
-    """`known_mask` outside a chain, for a batch of one key. It refuses the wrong kind, unless there are no ids yet."""
+    """`known_mask` outside a chain, for a batch of one key. A vocabulary that has ids refuses the wrong kind."""
     if member(vocabulary, "known_mask") is None:
         raise ValueError(f"{label(vocabulary)} has its own __call__, so it is not known which ids it lacks")
     with blaming(f"processor {label(vocabulary)}"):
@@ -130,7 +130,10 @@ def check_members(processor: object) -> None:
 
 
 def stated_kinds(processor: object, key: str | None = None) -> frozenset[str] | None:
-    """Its `takes_kinds` for this key. One that combines keys may give `{key: kinds}`, with None for all others."""
+    """The processor's `takes_kinds` for this key.
+
+    A processor that combines keys may give `{key: kinds}`, where the key None stands for all other keys.
+    """
     kinds = member(processor, "takes_kinds")
     if isinstance(kinds, Mapping):
         kinds = kinds.get(key, kinds.get(None))

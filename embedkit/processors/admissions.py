@@ -101,7 +101,7 @@ class Admissions:
 
     @contextmanager
     def at_step(self, steps: int) -> Iterator[None]:
-        """Around a call whose time is `steps`. A new trainer counts from 0 again, and all times then move with it."""
+        """Wrap a call whose time is `steps`. A new trainer counts from 0 again, so the stored times are shifted."""
         if (change := steps - int(self._latest_step[0])) < 0:
             self._usage.shift_times(change, self._store.occupied)
             self._latest_step[0] = steps

@@ -31,7 +31,7 @@ def _checked_edges(value: ArrayLike) -> Array:
 
 
 def _ceilings(edges: Array, dtype: type[np.int64] | type[np.uint64]) -> Array:
-    """The least integer of this type that reaches each edge, for the edges that one does."""
+    """For each edge, the least integer of this type that reaches it. Edges above the type's range are left out."""
     limits = np.iinfo(dtype)
     return np.array([math.ceil(max(edge, limits.min)) for edge in edges.tolist() if edge <= limits.max], dtype)
 

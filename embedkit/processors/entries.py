@@ -49,7 +49,7 @@ class Entries:
 
     @property
     def form(self) -> str:
-        """As in a `Change`."""
+        """The form of the ids, as in `Change.form`."""
         return self._store.form
 
     @property

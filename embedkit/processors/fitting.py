@@ -32,7 +32,10 @@ def frequent_ids(column: Any, min_count: int, max_size: int | None) -> RawIds:
 
 
 def _sorted_numbers(column: Any) -> Array:
-    """Without nulls and NaN. Integers stay integers, since a float64 would round a time in nanoseconds."""
+    """The column's values, sorted, without nulls and NaN.
+
+    Integers stay integers, since a float64 would round a time in nanoseconds.
+    """
     read = reading.id_column(sources.of_column(column, "values"), "values", AsNumbers.IF_FLOATS)
     values = read.values if read.nulls is None else read.values[~read.nulls]
     if read.kind is Kind.TEXT and len(values):

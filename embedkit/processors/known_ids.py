@@ -207,7 +207,7 @@ class KnownIds:
                 raise ValueError(f"ids[{place}], {texts.item(place)!r:.80}, has the same hash as {other!r:.80}")
 
     def including(self, ids: RawIds, wanted_rows: Array) -> Self:
-        """A copy in which each of these distinct ids that was missing has its wanted row; or this, if none was."""
+        """A copy that gives each missing id its wanted row, or `self` if none is missing. `ids` must be distinct."""
         bits = bits_of(ids)
         found = self.table.rows_of(bits)
         if isinstance(ids, Texts) and (found >= 0).any():

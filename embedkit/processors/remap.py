@@ -35,7 +35,7 @@ def _checked_unknown(unknown: Unknown) -> Unknown:
 
 
 def _known_ids(ids: Any, rows: Any) -> KnownIds:
-    """From `Remap`'s first two arguments."""
+    """The `KnownIds` for `Remap`'s first two arguments."""
     if isinstance(ids, Mapping):
         if rows is not None:
             raise TypeError("ids is a dict, which already gives each id its row, so rows must be None")

@@ -75,7 +75,7 @@ class Vocabulary:
         unknown_rows: int | None = None,
         **contents: Any,
     ) -> Self:
-        """From `state()`, with or without the index arrays; or from the arguments of `__init__`."""
+        """A vocabulary from `state()`, with or without the index arrays, or from the arguments of `__init__`."""
         unknown = _unknown_of(unknown, unknown_rows)
         vocabulary = cls.__new__(cls)
         if not contents:
@@ -230,7 +230,10 @@ def _stored(
     slots: Any = None,
     summary: Any = None,
 ) -> Store:
-    """With the index arrays this takes constant time. Only shapes are checked, which keeps every use safe."""
+    """A `Store` over saved arrays, in constant time if the index arrays are given.
+
+    Only shapes are checked, which is enough to keep every use safe.
+    """
     ids = private_copy(checked_vector(ids, "ids", np.int64, capacity))
     occupied = private_copy(checked_vector(occupied, "occupied", np.uint8, capacity))
     if KINDS[require.choice(form, KINDS, "form")] == "text":
