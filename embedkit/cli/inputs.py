@@ -115,7 +115,7 @@ def open_samples(arguments: Namespace, keys: Sequence[str], kinds: Mapping[str, 
 
 
 def _placed(error: Exception, chunk: Chunk) -> ValueError:
-    """An error of the model's, which counts samples within one batch, with their place in the file."""
+    """Add the place in the file to a model's error, which counts samples only within one batch."""
     places, cause = context_of(error)
     sample = _SAMPLE.search(str(error))
     if chunk.lines is not None and sample and int(sample[1]) < len(chunk.lines):

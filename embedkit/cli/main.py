@@ -85,7 +85,7 @@ def _show(text: str) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """argparse would print --help and --version itself, and ignore a failure to."""
+    """Parse the arguments. We print --help and --version ourselves, because argparse ignores a failed write."""
     printed = io.StringIO()
     try:
         with redirect_stdout(printed):

@@ -75,8 +75,8 @@ class _Importer:
             raise ValueError(f"its tensor must be 2-D, not of shape {data.shape}")
         source = require.choice(entry.get("layout", "torchrec"), ("torchrec", "torch"), "layout")
         if data.dtype.name == "uint8":
-            require.section(entry, _TABLE_FIELDS, "a packed table", ("format", "dim"))  # its bytes say neither
-            if "embedding_bags" not in tensor.split("."):  # not named by TorchRec, and the layouts can be of one size
+            require.section(entry, _TABLE_FIELDS, "a packed table", ("format", "dim"))  # the bytes reveal neither
+            if "embedding_bags" not in tensor.split("."):  # not a TorchRec name, and both layouts can be the same size
                 require.section(entry, _TABLE_FIELDS, "a packed table", ("layout",))
             if source == "torchrec":
                 data = formats.from_tbe(data, formats.layout_of(entry["format"]), entry["dim"], self.allocate)
@@ -156,7 +156,7 @@ class _Importer:
 def import_checkpoint(
     source: Source, config: Config, allocate: formats.Allocator = aligned_empty, *, copy: bool = True
 ) -> Imported:
-    """`allocate` provides the memory for tables that have to be re-laid. Without `copy`, others may be borrowed."""
+    """`allocate` provides memory for tables that must be re-laid. Without `copy`, other tables may view the source."""
     if not isinstance(source, Mapping | str | os.PathLike):
         advice = "; for a module, use from_torch or pass its state_dict()" if hasattr(source, "state_dict") else ""
         raise TypeError(f"a checkpoint is a path or a state dict, not {type(source).__name__}{advice}")

@@ -120,7 +120,10 @@ def _torch_load(path: Path, pickle_start: bytes, *, mmap: bool) -> object:
 
 
 def _can_be_mapped(archive: zipfile.ZipFile, folder: str) -> bool:
-    """PyTorch maps an entry's bytes without asking whether they are compressed, and swaps foreign ones in place."""
+    """Whether the archive is uncompressed and in this machine's byte order.
+
+    PyTorch maps an entry's bytes even if they are compressed, and swaps bytes of the other order in place.
+    """
     if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
         return False
     order = f"{folder}/byteorder"

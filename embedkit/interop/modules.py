@@ -28,7 +28,7 @@ _QUANTIZED_PROCESSED_COLLECTION = "torchrec.quant.embedding_modules.FeatureProce
 _SEQUENCES = "torchrec.modules.embedding_modules.EmbeddingCollection"
 _QUANTIZED_SEQUENCES = "torchrec.quant.embedding_modules.EmbeddingCollection"
 _POSITION_WEIGHTED = "torchrec.modules.feature_processor_.PositionWeightedModule"
-# The options of a TorchRec table under which an id is not a row. Float collections do not act on the later two.
+# The options of a TorchRec table under which an id is not a row. Only quantized collections act on the last two.
 _ID_MAPPINGS = ("pruning_indices_remapping",)  # as in TorchRec 0.8
 _QUANTIZED_ID_MAPPINGS = (*_ID_MAPPINGS, "use_virtual_table", "num_embeddings_post_pruning")
 

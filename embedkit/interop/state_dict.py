@@ -163,14 +163,14 @@ class StateDict:
             raise ValueError(f"there is no tensor {shown(name)}{suggestion(name, self.entries)}")
         if len({self.entries[match].identity for match in matches}) == 1:
             return min(matches, key=lambda match: self.entries[match].stored_as is not None)
-        # What is a whole name in the bare model is still one when a wrapper is around all of that model.
+        # A full name in the bare model still counts as a full name when the whole model is inside a wrapper.
         whole = [match for match in matches if _unwrapped(match) == name]
         if len(whole) == 1 and all(match.startswith(whole[0].removesuffix(name)) for match in matches):
             return whole[0]
         raise ValueError(f"{shown(name)} could be any of {listing(matches)}; give the full name")
 
     def contents(self) -> str:
-        """The tensors for an error message, or of many those nearest to the one last sought."""
+        """A list of the tensors for an error message. If there are many, it has those nearest the last name sought."""
         # TorchRec's "tbes" entries are bookkeeping, and outnumber the rest.
         few, rest = a_few([name for name in self.entries if "tbes" not in name.split(".")], near=self._last_sought)
         return ", ".join(f"{shortened(name, 120)} {shortened(str(self.entries[name]), 40)}" for name in few) + rest

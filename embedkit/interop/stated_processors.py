@@ -73,7 +73,10 @@ class StatedProcessors:
         return processor
 
     def _live(self, name: str, options: dict[str, Any], table: str, key: object) -> Processor:
-        """A row of a table belongs to one id, so its features need one vocabulary. Those of one key can share it."""
+        """The vocabulary for a feature of this table and key.
+
+        A row belongs to one id, so all features of a table need one vocabulary. Features of one key can share one too.
+        """
         statements = [repr((name, sorted(options.items()), use)) for use in (("table", table), ("key", key))]
         known = [self._shared[statement] for statement in statements if statement in self._shared]
         vocabulary = known[0] if known else _made(name, options)

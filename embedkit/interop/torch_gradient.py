@@ -58,7 +58,7 @@ class _Accumulated:
         return norm if norm <= float(np.finfo(np.float32).max) else math.inf
 
     def norm(self) -> float:
-        """It costs about as much as a step, so it is measured only when it is read, and only once."""
+        """The gradients' L2 norm. Measuring it costs about as much as a step, so that is done on demand and cached."""
         self._forget_if_changed()
         if self._norm is None:
             self._norm = self._measured_norm()

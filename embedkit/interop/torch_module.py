@@ -108,7 +108,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """A parent's `requires_grad_` and `AveragedModel` look only for parameters, and the tables are none.
+        """A parent's `requires_grad_` and `AveragedModel` look only for parameters, and so miss the tables.
 
         Their search for parameters calls this method and no other, so this is the one place to notice them.
         """

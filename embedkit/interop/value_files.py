@@ -111,7 +111,7 @@ def read_values(source: Mapping[str, Any]) -> Values:
     if "first_row" in source:
         if rows is not None:
             raise ValueError("it gives each id's row, so leave first_row out")
-        # From row 0 no rows are passed on, so a plugin's vocabulary need not take them.
+        # With first_row 0, `rows` stays None, so a plugin's vocabulary need not accept that option.
         if first := require.whole_number(source["first_row"], "first_row", high=2**62):
             rows = np.arange(first, first + count)
     if options.null and isinstance(items, list) and None in items:

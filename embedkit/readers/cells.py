@@ -44,7 +44,7 @@ def _among(texts: Any, words: Collection[str]) -> Any:
 
 
 def _with_nulls(texts: Any, words: Collection[str]) -> Any:
-    """Not by `if_else`, which in pyarrow 15 misreads a slice of strings."""
+    """`texts` with each of `words` made null. It avoids `if_else`, which in pyarrow 15 misreads a slice of strings."""
     is_null = np.asarray(_among(texts, words))
     return texts.take(pyarrow().array(np.arange(len(texts)), mask=is_null)) if is_null.any() else texts
 
@@ -197,7 +197,7 @@ class Cells:
             self._note(name, f"null {text}", f"{text}, which was looked up as text; {advice}")
 
     def _note_spelling(self, name: str, texts: Any) -> None:
-        """Ids are compared exactly, so what the eye misses stays. But often it is a slip that makes an id unknown."""
+        """Note likely slips, such as stray spaces. Ids are compared exactly, so a slip can make an id unknown."""
         compute = pyarrow(".compute")
         if name in self._types:
             return

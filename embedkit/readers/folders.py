@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 
 def is_hidden(name: str) -> bool:
-    """Such as _SUCCESS, _temporary and .part-0.crc. A partition's column may start with an underscore, though."""
+    """Whether a name is like _SUCCESS, _temporary or .part-0.crc. A partition, such as _day=1, is not hidden."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
 
 

@@ -36,7 +36,7 @@ def read_head(blocks: Iterator[bytes]) -> bytes:
 
 
 def _separators(head: bytes, suffix: str, options: Options) -> list[str]:
-    """Those to try. The first is for a file of one column, where nothing shows the separator."""
+    """The separators to try. The first is used for a file of one column, where nothing shows the separator."""
     if options.separator is not None:
         return [options.separator]
     hint = _EXCEL_HINT.match(head)
@@ -87,7 +87,7 @@ def _without_header(
 
 
 def _candidates(lines: list[bytes], dialects: list[Dialect], wanted: Collection[str]) -> Iterator[tuple[Header, int]]:
-    """Each line as a header, in the dialect that finds the most wanted columns in it, and how many that finds."""
+    """Each line as a header, in the dialect that finds the most wanted columns, with the number of columns found."""
     spellings = set(map(bare, wanted))
     for number, line in enumerate(lines[:TITLE_LINES]):
         if len(line) > LONGEST_ROW:

@@ -79,7 +79,7 @@ def _python_string(literal: str) -> str:
 
 
 def _python(cell: str) -> Items:
-    """Not by `ast.literal_eval` on the whole cell, which would join NumPy's ['a' 'b'] into one string."""
+    """A printed list's items. `ast.literal_eval` on the whole cell would join NumPy's ['a' 'b'] into one string."""
     items: Items = []
     for match in _matches(_PYTHON_ITEM, _inside(cell.removeprefix("c"), *_BRACKETS).strip()):
         if match["bare"] == "...":

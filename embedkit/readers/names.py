@@ -15,7 +15,7 @@ def without_case(name: str) -> str:
 
 
 def bare(name: str) -> str:
-    """The same for "item_id", "Item Id", "itemId" and R's "Item.Id"."""
+    """The name without case or word breaks: equal for "item_id", "Item Id", "itemId" and R's "Item.Id"."""
     return _WORD_BREAKS.sub("", unicodedata.normalize("NFKC", name).casefold()) or name
 
 

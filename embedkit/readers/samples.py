@@ -22,10 +22,10 @@ from .options import Options
 class Chunk(NamedTuple):
     path: str
     start: int  # the number of its first row in that file
-    lines: Array | None  # on which its rows start, in a text file
+    lines: Array | None  # in a text file, the line on which each row starts
     columns: Any  # a table of what the model reads
     kept: Any  # a table of the columns that are copied
-    bytes_done: int  # of the input's `nbytes`, with this chunk
+    bytes_done: int  # how much of the input's `nbytes` has been read, including this chunk
 
 
 class _Batch(NamedTuple):

@@ -37,7 +37,7 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
     model = model_of(engine)
-    with operation(model.ranks, "save"), model.lock:  # so that the file has another thread's whole steps
+    with operation(model.ranks, "save"), model.lock:  # so that the file never has half of another thread's step
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
         write_model(
             path, engine.features, {}, notes=notes, version=model.version_for(engine.features), ranks=model.ranks
@@ -45,7 +45,7 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
 
 
 def verify_file(file: ModelFile, ranks: Ranks | None) -> None:
-    """Ranks share the work, and hear of any damage at their next collective call."""
+    """Check the file's checksums. Ranks share the work, and hear of any damage at their next collective call."""
     file.verify(None if ranks is None else list(file.manifest["tensors"])[ranks.rank :: ranks.size])
 
 

@@ -16,7 +16,7 @@ from ..tables import formats
 from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
 
 VERSION = 3
-ALWAYS_CHECKED_BYTES = 1 << 20  # a larger array of a processor with an index is treated like a table
+ALWAYS_CHECKED_BYTES = 1 << 20  # an indexed processor's larger arrays are mapped and verified like tables
 
 _SECTIONS: dict[str, dict[str, Any]] = {
     "tables": {"name": str, "rows": int, "dim": int, "format": str},
@@ -85,7 +85,7 @@ class ModelFile(ManifestFile):
                 type(i) is int and i in processors for i in entry["processors"]
             ):
                 raise ValueError(f"feature {shown(entry['name'])} refers to a table or a processor that is not there")
-        # Before any processor could have an index, the manifest did not list those that do.
+        # An older manifest has no `indexed_processors`. In such a file, only a Remap with "slots" has an index.
         remaps = [i for i in processors if self.manifest["processors"][i]["name"] == "remap"]
         usual = [i for i in remaps if "slots" in self.manifest["processors"][i]["arrays"]]
         indexed = require.typed(self.manifest.get("indexed_processors", usual), list, "its indexed_processors")

@@ -36,14 +36,14 @@ class TrainingState(NamedTuple):
 
 
 def first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
-    """Among float rows. It compares bits, since NumPy is slow to convert 16-bit floats."""
+    """The first float row that is not finite. It compares bits, since NumPy is slow to convert 16-bit floats."""
     magnitudes = rows.view(f"u{layout.itemsize}") & ((1 << layout.bits - 1) - 1)
     infinity = np.array([np.inf], layout.dtype).view(magnitudes.dtype)[0]
     return coerce.first_true(magnitudes.max(axis=1) >= infinity) if magnitudes.max() >= infinity else None
 
 
 def refuse_diverged(table: Table, row: int) -> NoReturn:
-    """The file might replace the last good checkpoint, or reach the servers."""
+    """Refuse to save a row that is not finite: the file might replace the last good checkpoint, or reach servers."""
     raise ValueError(
         f"row {row} of table {shown(table.name)} is not finite, so training has diverged; "
         "go back to an earlier checkpoint, and lower the rate"
