@@ -32,12 +32,12 @@ class _Holder(NamedTuple):
 
     index_in_plan: int
     worker: str
-    columns: slice  # the band's, within the shard
+    columns: slice  # where the band's columns lie within the shard
     whole: bool  # it has all the band's rows and no other columns, so its reply is the result
 
 
 class _Band(NamedTuple):
-    """Columns that no shard's edge divides, and the shards that between them hold every row of those."""
+    """Columns that no shard's edge divides, and the shards that together hold every row of those columns."""
 
     columns: range
     starts: Array

@@ -55,7 +55,7 @@ class ShardSource:
             self.rows = self.rows.view(formats.LAYOUTS[self.spec.format].dtype)
 
     def layout_at(self, dim: int) -> formats.Layout:
-        """Of rows that have `dim` of the table's columns."""
+        """The layout of rows that have `dim` of the table's columns."""
         return formats.layout_of_columns(formats.LAYOUTS[self.spec.format], self.spec.dim, range(dim))
 
     def as_table(self, rows: Array) -> Table:

@@ -46,7 +46,7 @@ class FreshRows(NamedTuple):
 
 
 def _gives_rows_below(feature: Feature, row: int) -> bool:
-    """Whether a processor chooses such rows for it. A feature that is given its rows directly may read any."""
+    """Whether a processor may give the feature rows below `row`. A feature that is given rows directly may read any."""
     for processor in reversed(feature.processors):
         if members.member(processor, "table_rows") is not None:
             row_mask = members.member(processor, "row_mask")
@@ -176,7 +176,7 @@ def _raw_column(key: str, sources: Sequence[Any]) -> Any:
 
 
 class Admitter:
-    """For the features with these names, of which some have a `Vocabulary`. Use it inside `model.changing`."""
+    """Admits ids for the named features, some of which have a `Vocabulary`. Use it inside `model.changing`."""
 
     def __init__(self, model: Model, names: tuple[str, ...]) -> None:
         self._features = list(map(model.feature, names))
@@ -223,7 +223,7 @@ class Admitter:
         return plan._replace(unknown=plan.unknown[rank::size]), actions
 
     def _require_same_rows(self, feature: Feature, prepared: Batch) -> None:
-        """A later processor that does not promise to keep the ids is held to that here."""
+        """Raise if a processor after the vocabulary changed its rows. Processors that state `keeps_ids` are trusted."""
         later = feature.processors[(vocabulary_place(feature) or 0) + 1 :]
         if doubtful := [processor for processor in later if not members.member(processor, "keeps_ids")]:
             given: Any = self._replayers[feature.name].rows

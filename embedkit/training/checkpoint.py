@@ -58,13 +58,13 @@ def _stamps(model: Model, names: Sequence[str]) -> dict[str, Array]:
     if model.tracker is None:
         return {}
     tracked = {PARAMETERS: PARAMETERS} | {(name := f"tables.{model.feature(f).table.name}"): name for f in names}
-    # A vocabulary is named after its first feature, which may be another in a selection.
+    # A vocabulary is named after its first feature, which may differ between a selection and the whole model.
     tracked |= {model.live[name].name: f"vocabularies.{name}" for name in reversed(names) if name in model.live}
     return {f"changes.{stored}": model.tracker.stamps[name] for name, stored in tracked.items()}
 
 
 def _spread_arrays(run: Run) -> dict[str, SpreadRows]:
-    """By their names in a checkpoint, the arrays of which a rank has only its own rows, with their tables' rows."""
+    """The arrays of which a rank has only its own rows, as {name in a checkpoint: the table's `SpreadRows`}."""
     tables = {name: spread for name, table in run.model.tables.items() if (spread := spread_of(table)) is not None}
     of_state = {array: tables[name] for name in run.optimizers if name in tables for array in run.state_of(name)}
     return of_state | {f"changes.tables.{name}": spread for name, spread in tables.items()}

@@ -17,7 +17,10 @@ from ..plugins.protocols import Example
 
 
 class ExampleMaker:
-    """For batches that have a key for each of `features`. `slots` has the backend's names for each one's slots."""
+    """Makes examples from batches with a key for each of `features`.
+
+    `slots` maps each feature's name to the backend's names for its slots.
+    """
 
     def __init__(self, features: Sequence[Feature], slots: Mapping[str, Sequence[str]]) -> None:
         self.features, self._slots = features, slots

@@ -88,7 +88,7 @@ class Learners:
     ) -> None:
         """Add one feature's part to `totals`, which has a float64 gradient for each parameter's index.
 
-        `inputs` are what its learners were given, `pooled` are its final bags, and `weight_grads` belong to those.
+        `inputs` are the batches that its learners were given. `weight_grads` belong to its final bags, `pooled`.
         """
         for processor in self.chains[feature.name]:
             for name, values in parameters_of(processor).items():

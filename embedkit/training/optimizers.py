@@ -50,7 +50,7 @@ class FusedOptimizer:
         super().__setattr__(name, value)
 
     def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
-        """In the order in which the kernel takes the arrays."""
+        """The shapes of the state's arrays, in the order in which the kernel takes them."""
         return {}
 
     def _options(self) -> dict[str, Any]:

@@ -275,7 +275,7 @@ class Run:
                 return admitter.prepare(self.model, batch, shared, self.steps, fresh)
 
     def _on_first_rank(self, time: float, what: str) -> float:
-        """The ranks' clocks differ, and their vocabularies must not."""
+        """The first rank's `time`. The ranks' clocks differ, but their vocabularies must stay equal."""
         if self.model.ranks is None:
             return time
         if isinstance(time, bool) or not isinstance(time, Real):

@@ -18,7 +18,7 @@ from ..processors.known_ids import Texts
 
 
 def from_all_ranks(ranks: Ranks, parts: Mapping[str, Batch]) -> list[list[Batch]]:
-    """For each of these batches of one key, by feature, every rank's. Their keys name the rank, for error messages."""
+    """For each feature's batch of one key, the batches of all ranks. Their keys name the rank, for error messages."""
     arrays: list[Array | None] = []
     for part in parts.values():
         kinds = kind_codes(part)
