@@ -16,7 +16,7 @@ from .sources import fingerprint
 
 
 def checksum(*parts: Any) -> str:
-    """Of arrays, and of other values by their repr."""
+    """A CRC-32 over the bytes of arrays and the repr of other values."""
     crc = 0
     for part in parts:
         is_array = isinstance(part, np.ndarray)

@@ -39,7 +39,7 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 def _write_tensor(descriptor: int, start: int, pieces: Iterable[tuple[int, Array]]) -> list[list[int]]:
-    """Returns [first byte, end, checksum] for each unbroken run that it wrote."""
+    """Write this rank's pieces of a tensor. Returns [first byte, end, checksum] for each unbroken run."""
     runs: list[list[int]] = []
     for offset, piece in pieces:
         data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data

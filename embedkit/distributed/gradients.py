@@ -60,7 +60,10 @@ class Delivery(NamedTuple):
 
 
 class GradientSender:
-    """`first_blocks` has the trained tables. Their blocks of rows are numbered in one sequence, from these numbers."""
+    """Sends gradients to the homes of their rows.
+
+    All blocks of rows are numbered in one sequence. `first_blocks` has the first number of each trained table.
+    """
 
     def __init__(
         self, server: Server, features: Sequence[Feature], first_blocks: Mapping[str, int], bad_ids: str
@@ -95,7 +98,7 @@ class GradientSender:
     def _route(
         self, messages: list[list[Any]], layout: TableLayout, batch: Batch, key: int, how: Feature | None, grad: Array
     ) -> None:
-        """Add one key's parcels to the messages. Its bags are sums, unless a feature says `how` they were pooled."""
+        """Add one key's parcels to the messages. The bags were pooled as the feature `how` says, or else summed."""
         padding_id, mean = (None, False) if how is None else (row_padding(how), how.pooling == "mean")
         blocks, counts, _ = routing.route(batch, key, layout.home_starts, layout.spec.rows, padding_id)
         if mean:

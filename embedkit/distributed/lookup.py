@@ -70,7 +70,7 @@ class Server:
         return lookups[key]
 
     def pool(self, parcels: Sequence[Parcel], values: Array) -> int:
-        """Returns how many bad ids it skipped."""
+        """Pool each parcel's bags into its reply. Returns how many bad ids were skipped."""
         pairs = zip(parcels, _replies(parcels, values), strict=True)
         return sum(self._lookup(parcel.labels.tobytes())(parcel.batch(), out) for parcel, out in pairs)
 
@@ -101,7 +101,7 @@ class Requests:
     def add_key(
         self, layout: TableLayout, batch: Batch, key: int, pooling: str, padding_id: int | None, out: Array
     ) -> None:
-        """One key, of a table that may be split in any way. `out` has the table's columns."""
+        """Request one key's lookup, in a table that may be split in any way. `out` has the table's columns."""
         for band in layout.bands:
             blocks, counts, bad = routing.route(batch, key, band.starts, layout.spec.rows, padding_id)
             in_shard, asked = "sum" if pooling == "mean" and counts is not None else pooling, []

@@ -30,7 +30,7 @@ Message = Sequence[Array | Columns | None]
 
 
 def words_for(nbytes: int) -> int:
-    """Whole cache lines."""
+    """The number of words that hold `nbytes`, rounded up to whole cache lines."""
     return -(-nbytes // (8 * LINE_WORDS)) * LINE_WORDS
 
 
@@ -74,5 +74,5 @@ def pack(message: Message, words: Array) -> None:
 
 
 def unpack(words: Array) -> list[Any]:
-    """Views of `words`."""
+    """The message's arrays, as views of `words`."""
     return _arrays_in(words, words[1 : 1 + 3 * words[0]].reshape(-1, 3).tolist()) if len(words) else []

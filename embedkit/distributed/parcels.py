@@ -22,13 +22,13 @@ KEPT_LAYOUTS = 256
 
 
 class Label(NamedTuple):
-    """What to do with one key of a parcel. It says all, so ranks may look up different selections in one call."""
+    """What to do with one key of a parcel. A label is self-contained, so ranks may look up different selections."""
 
     target: int  # the number of a shard in a lookup, and of a block of rows in training
     pooling: int
     padded: int
     padding_id: int
-    column: int  # its first, in the parcel's matrix
+    column: int  # the key's first column in the parcel's matrix
     width: int
 
     @classmethod
@@ -46,7 +46,7 @@ def as_array(labels: Sequence[Label]) -> Array:
 
 
 def labels_in(raw: bytes) -> list[Label]:
-    """From the bytes of `as_array`, which serve as the key of a cache."""
+    """The labels in the bytes of an `as_array` result. Bytes can serve as the key of a cache."""
     return [Label(*row) for row in np.frombuffer(raw, np.int64).reshape(-1, len(Label._fields)).tolist()]
 
 
@@ -64,7 +64,7 @@ class Parcel(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of its matrix."""
+        """The shape of the parcel's matrix."""
         last = Label(*self.labels[-1].tolist())
         return (len(self.offsets) - 1) // len(self.labels), last.column + last.width
 
@@ -81,7 +81,7 @@ def parcels_in(message: Sequence[Any]) -> Iterator[Parcel]:
 class Member(NamedTuple):
     key: int  # its place in the batch
     feature: Feature
-    column: int  # its first, in the output or the gradient
+    column: int  # the feature's first column in the output or the gradient
     target: int
 
 

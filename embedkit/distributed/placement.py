@@ -29,7 +29,7 @@ class Placement:
     """Shards are read when they are first needed. By then a trainer has usually said how much state they will have."""
 
     def __init__(self, ranks: Ranks, tables: Mapping[str, Table], plan: Plan | Sequence[Worker]) -> None:
-        """Given workers in place of a plan, it makes its own."""
+        """If `plan` is a sequence of workers, the placement makes a plan for them."""
         self.ranks, self.sources = ranks, dict(tables)
         self._may_plan = not isinstance(plan, Plan)
         self._follow(plan if isinstance(plan, Plan) else plan_with_state([t.spec for t in tables.values()], plan, {}))
@@ -51,7 +51,7 @@ class Placement:
         self.sources = {name: table for name, table in self.sources.items() if self.layouts[name].packed_by_columns}
 
     def shards(self) -> dict[int, Table]:
-        """This rank's, by their number in the plan."""
+        """This rank's shards, by their number in the plan."""
         if self._shards is None:
             self._shards = {
                 held.number: read_shard(table, held.rows, held.columns)

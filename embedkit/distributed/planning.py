@@ -16,7 +16,7 @@ USABLE_SHARE = 0.75  # the rest is for Python, the batches and the dense half of
 
 
 def machine_memory() -> int:
-    """Of this machine or container, for all the ranks on it."""
+    """The bytes of memory in this machine or container, which all the ranks on it share."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"

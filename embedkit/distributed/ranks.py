@@ -66,7 +66,7 @@ def _as_text(value: object) -> Array:
 
 
 def _described(error: Exception) -> dict[str, Any]:
-    """Other ranks raise the nearest built-in type that takes a plain message."""
+    """An error as JSON for the other ranks, which raise the nearest built-in type that takes a plain message."""
     kind = next(k for k in type(error).__mro__ if k.__module__ == "builtins" and not issubclass(k, UnicodeError))
     if isinstance(error, OSError) and error.errno:
         return {"kind": kind.__name__, "text": str(error.strerror), "errno": error.errno, "file": str(error.filename)}
@@ -90,7 +90,7 @@ class Ranks:
         self.calls = self.sent_bytes = 0
         self._lock = threading.RLock()
         self._method: str | None = None
-        self._all_know = False  # of the error that is on its way out of the operation
+        self._all_know = False  # whether every rank knows of the error that is leaving the operation
         self._broken = False
         self._outgoing, self._answers = _Scratch(), _Scratch()
 

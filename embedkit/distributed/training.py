@@ -155,7 +155,7 @@ class DistributedTraining:
                 if count:
                     block = self.blocks[number]
                     name = block.layout.spec.name
-                    # The kernel adds the row's number within the block, which makes it that within the table.
+                    # The kernel adds the row's number within the block. The sum is its number in the table.
                     noise = ((of_step ^ self._places[name] << 32) + block.rows.start) % 2**64
                     fused = not block.layout.by_columns and getattr(self._optimizers[name], "__kernel_update__", None)
                     if fused and (update := fused(block.state, step, noise)):

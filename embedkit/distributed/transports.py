@@ -42,7 +42,7 @@ class MpiTransport:
 
 
 def transport_for(group: Any) -> Transport:
-    """It imports neither library: a program that has a group has imported the one that it came from."""
+    """The group's transport. Neither library is imported here, since whoever made the group has imported it."""
     mpi, torch = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
     if mpi is not None and isinstance(group, mpi.Intracomm):
         return MpiTransport(group)
