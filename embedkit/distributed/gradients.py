@@ -70,6 +70,7 @@ class GradientSender:
     ) -> None:
         self._server, self._ranks, self._layouts = server, server.placement.ranks, server.placement.layouts
         self._features, self._first_blocks, self._bad_ids = {f.name: f for f in features}, first_blocks, bad_ids
+        self._trainer = server.placement.name_a_trainer()
         self._routes: dict[tuple[tuple[str, ...], frozenset[str]], _Routes] = {}
 
     def _find_routes(self, keys: Sequence[str], weighted: Collection[str]) -> _Routes:
@@ -160,7 +161,7 @@ class GradientSender:
                 if len(one.rows):
                     waiting.append(one)
         flags = (_HAS_EXAMPLES if examples else 0) | (_NEEDS_ROWS if waiting else 0)
-        received, flags = self._ranks.exchange("sending gradients", messages, flags)
+        received, flags = self._ranks.exchange(f"sending gradients to {self._trainer}", messages, flags)
         if flags & _NEEDS_ROWS:
             requests.run()
             messages = [[] for _ in range(self._ranks.size)]

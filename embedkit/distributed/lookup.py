@@ -124,7 +124,10 @@ class Requests:
     def run(self) -> int:
         """Collective. Returns how many of this rank's ids were skipped."""
         messages = [[field for parcel in parcels for field in parcel] for parcels in self._parcels]
-        given = [list(parcels_in(message)) for message in self._ranks.exchange("sending ids", messages).messages]
+        placement = self._server.placement
+        placement.shards()  # all ranks copy theirs at the same call, whether or not it asks anything of them
+        received = self._ranks.exchange(f"sending ids to {placement.name}", messages).messages
+        given = [list(parcels_in(message)) for message in received]
         answers = self._ranks.answer(
             lambda rank, values: self._server.pool(given[rank], values),
             list(map(_reply_size, given)),

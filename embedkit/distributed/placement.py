@@ -1,5 +1,6 @@
 """One model's tables, as one rank holds them."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from .._checks.names import listing
@@ -31,8 +32,14 @@ class Placement:
     def __init__(self, ranks: Ranks, tables: Mapping[str, Table], plan: Plan | Sequence[Worker]) -> None:
         """If `plan` is a sequence of workers, the placement makes a plan for them."""
         self.ranks, self.sources = ranks, dict(tables)
+        # The names go into every exchange, so that ranks which call different models or trainers find that out.
+        self.name, self._trainers = f"model {ranks.gather_json('naming the model', os.urandom(4).hex())[0]}", 0
         self._may_plan = not isinstance(plan, Plan)
         self._follow(plan if isinstance(plan, Plan) else plan_with_state([t.spec for t in tables.values()], plan, {}))
+
+    def name_a_trainer(self) -> str:
+        self._trainers += 1
+        return f"trainer {self._trainers} of {self.name}"
 
     def _follow(self, plan: Plan) -> None:
         _check_plan(plan, self.sources)

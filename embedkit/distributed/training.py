@@ -166,7 +166,7 @@ class DistributedTraining:
             if stamps is not None:
                 arrays: list[Array | None] = [self.blocks[number].part_of(stamps[1]) for number in self._touched]
                 stores.append(partial(self._backward.stamp, arrays, stamps[0]))
-            rates = list(dict.fromkeys(getattr(self._optimizers[name], "lr", None) for name in sorted(self.state)))
+            rates = [getattr(self._optimizers[name], "lr", None) for name in sorted(self.state)]
             received = self._ranks.exchange(f"step {step}, seed {seed}, learning rates {rates}", messages).messages
             stores += [store for message in received for store in self._stores_of(message)]
         apply = partial(self._backward.apply, [updates.get(number) for number in self._touched])

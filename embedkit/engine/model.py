@@ -286,6 +286,15 @@ class Model:
                     return
             self._stop_sharing(shared)
 
+    def require_own_vocabularies(self, changed: Collection[str]) -> None:
+        """Raise if another model also holds a vocabulary that is among these names."""
+        for live in self.vocabularies:
+            if live.name in changed and any_alive(live.entries.holders, beyond=1):
+                raise ValueError(
+                    f"the Vocabulary of feature {shown(live.features[0])} is also in another engine, whose rows would "
+                    "not follow a change to it; drop that engine, or make it with select, astype or copy.deepcopy"
+                )
+
     def commit(
         self,
         actions: list[Action],
@@ -305,12 +314,7 @@ class Model:
             version: The one that the change leads to, if it is not this model's own.
         """
         branch = self._shared_branch(self.changes + 1)
-        for live in self.vocabularies:
-            if live.name in changed and any_alive(live.entries.holders, beyond=1):
-                raise ValueError(
-                    f"the Vocabulary of feature {shown(live.features[0])} is also in another engine, whose rows would "
-                    "not follow a change to it; drop that engine, or make it with select, astype or copy.deepcopy"
-                )
+        self.require_own_vocabularies(changed)
         if not alters_lookups:
             version, whole = self.version, False
         elif self.tracker is not None and (stamp := self.next_stamp()) is not None:

@@ -110,7 +110,8 @@ def _changed(model: Model, live: Live, rows: Array) -> dict[str, Array]:
 
 def _commit(model: Model, actions: list[Action], changed_rows: Mapping[str, Array]) -> None:
     if model.ranks is not None:
-        model.ranks.agree("changing the vocabularies")
+        model.require_own_vocabularies(changed_rows)  # `commit` would raise on one rank alone
+        model.ranks.agree(f"changing the vocabularies at version {model.version.settle()}")
     model.commit(actions, changed_rows, whole=True, alters_lookups=any(map(len, changed_rows.values())))
 
 

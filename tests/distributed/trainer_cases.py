@@ -237,6 +237,35 @@ def files_load_on_any_number_of_ranks(job):
         ek.load("absent.model" if job.rank == job.size - 1 else path, backend=backend)
 
 
+def ranks_that_part_ways_are_stopped(job):
+    if job.size == 1:
+        return
+    first, tables = job.rank == 0, [ek.Table(name, np.zeros((6, 1))) for name in "abc"]
+    engines = [
+        ek.Engine(
+            [ek.Feature(t.name, t, processors=[Vocabulary(6)] if t.name == "c" else []) for t in tables],
+            backend=DistributedBackend(job.group, plan_of(tables, job.size, "row_wise")),
+        )
+        for _ in range(2)
+    ]
+    with pytest.raises(RuntimeError, match="same calls in the same order"):
+        engines[first].select("a").lookup({"a": [0, 5]})
+    trainers = {name: Trainer(engines[0].select(name), SGD(1)) for name in "ab"}
+    with pytest.raises(RuntimeError, match=r"trainer 1 of model .* trainer 2 of model"):
+        trainers["a"].step({"a": [5]}, [[1.0]]) if first else trainers["b"].step({"b": [0]}, [[1.0]])
+
+    trainer = Trainer(engines[0], {"a": SGD(0.1), "b": SGD(0.5), "c": SGD(0.1)})
+    trainer.optimizer["c"].lr = 0.1 if first else 0.5
+    with pytest.raises(RuntimeError, match="learning rates"):
+        trainer.step(engines[0].select("a").prepare({"a": [5]}), [[1.0]])
+    (vocabulary,) = engines[0].features[2].processors
+    other = ek.Engine([ek.Feature("c", tables[2], processors=[vocabulary])]) if first else None
+    with pytest.raises(ValueError, match=r"rank 0: .* also in another engine"):
+        trainer.prepare({"c": [job.rank]}, features="c")
+    del other
+    assert vocabulary.count == 0 and not engines[0].lookup(dict.fromkeys("abc", range(6))).any()
+
+
 CASES = [
     twenty_steps_of_random_models,
     vocabularies_and_deltas,
@@ -244,4 +273,5 @@ CASES = [
     a_full_disk_leaves_the_old_file,
     whole_tables_are_refused_by_name,
     files_load_on_any_number_of_ranks,
+    ranks_that_part_ways_are_stopped,
 ]
