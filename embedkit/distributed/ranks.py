@@ -98,6 +98,11 @@ class Ranks:
     def operation(self, method: str) -> Iterator[None]:
         """All the other methods are called inside this. When operations nest, the outermost gives the name."""
         with self._lock:
+            if self._method is not None and method.startswith("save"):
+                raise RuntimeError(
+                    f"{method} was called during {self._method}, as from a signal handler, where the other ranks "
+                    "cannot join it; set a flag there, and save between steps once all ranks know of it"
+                )
             if self._method is not None:
                 yield
                 return

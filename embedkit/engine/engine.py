@@ -11,6 +11,7 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._system.files import StrPath
+from .._system.ranks import operation, ranks_of
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..plugins.protocols import Backend
@@ -45,8 +46,9 @@ class Engine:
         bad_ids: str = "raise",
         threads: int | None = None,
     ) -> None:
-        self._model = Model(tuple(require.ordered(features, "features")), Options(backend, bad_ids, threads))
-        self._view = self._model.view(tuple(self._model.places))
+        with operation(ranks_of(backend), "Engine"):
+            self._model = Model(tuple(require.ordered(features, "features")), Options(backend, bad_ids, threads))
+            self._view = self._model.view(tuple(self._model.places))
         self._whole: Engine | None = None  # the engine that this one was selected from
 
     @classmethod

@@ -266,6 +266,23 @@ def ranks_that_part_ways_are_stopped(job):
     assert vocabulary.count == 0 and not engines[0].lookup(dict.fromkeys("abc", range(6))).any()
 
 
+def no_rank_is_left_waiting(job):
+    last, table = job.size - 1, ek.Table.random("t", 6, 1)
+    with pytest.raises(ValueError, match=f"rank {last}: threads"):
+        ek.Engine([ek.Feature("f", table)], backend=DistributedBackend(job.group), threads=int(job.rank != last))
+
+    def interrupting(batch):
+        if job.rank == last:
+            trainer.save("inside.model")
+        return batch
+
+    interrupting.pure = True
+    engine = ek.Engine([ek.Feature("f", table, processors=[interrupting])], backend=DistributedBackend(job.group))
+    trainer = Trainer(engine, SGD(1))
+    with pytest.raises(RuntimeError, match=f"rank {last}: save was called during step"):
+        trainer.step({"f": [0]}, [[1.0]])
+
+
 CASES = [
     twenty_steps_of_random_models,
     vocabularies_and_deltas,
@@ -273,5 +290,6 @@ CASES = [
     a_full_disk_leaves_the_old_file,
     whole_tables_are_refused_by_name,
     files_load_on_any_number_of_ranks,
+    no_rank_is_left_waiting,
     ranks_that_part_ways_are_stopped,
 ]
