@@ -1,6 +1,7 @@
 """One file that all the ranks write, each its own pieces, and that then replaces the old file in one step."""
 
 import os
+import stat
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -73,6 +74,9 @@ def write_together(
     ranks.require_same("comparing headers", facts)
     with ExitStack() as replacement:
         file = replacement.enter_context(replacing(path)) if ranks.rank == 0 else None
+        if file is not None:  # it has the old file's mode, which may keep the ranks from opening it to write
+            mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+            os.fchmod(file.fileno(), mode | stat.S_IRUSR | stat.S_IWUSR)
         name = ranks.gather_json("opening the file", file and os.path.basename(file.name))[0]
         runs, end = {}, len(blank)
         try:
@@ -88,6 +92,7 @@ def write_together(
             raise
         all_runs = ranks.gather_json("writing", runs)
         if file is not None:
+            os.fchmod(file.fileno(), mode)
             file.truncate(end)
             checksums = {
                 tensor: _checksum_of(tensor, size, [run for its in all_runs for run in its[tensor]])

@@ -189,6 +189,9 @@ def a_full_disk_leaves_the_old_file(job):
     for strategy in ("row_wise", halves_of_columns):
         trainer, last = small_trainer(job, strategy), job.size - 1
         trainer.save("kept.model")
+        os.chmod("kept.model", 0o444)
+        trainer.save("kept.model")
+        assert os.stat("kept.model").st_mode & 0o777 == 0o444
         before = (job.folder / "kept.model").read_bytes()
         trainer.step({"f": [[1]], "g": ["a"]}, np.ones((1, 16)))
         limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
