@@ -102,7 +102,8 @@ def test_a_bound_that_is_slightly_too_tight_is_caught(metric):
     expected = scan(values, queries, 1, metric=metric)
     assert expected[0].tolist() == [[900]]
     assert_as_scan(values, queries, 1, metric=metric)
-    for name, found, _ in screened_searches(values, queries, 1, bound_factor=0.9, metric=metric):
+    # A second thread could begin at row 900's block, with no floor yet that the bound could fall short of.
+    for name, found, _ in screened_searches(values, queries, 1, bound_factor=0.9, metric=metric, threads=1):
         assert not same_bits(found, expected), name
 
 
