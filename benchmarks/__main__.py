@@ -25,13 +25,16 @@ PEERS = ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu", "lightfm-n
 NEEDS = {"trained": "RATINGS", "hybrid_model": "RATINGS", "replay": "RATINGS", "released": "RELEASE"}
 
 
-def machine():
+def processor():
     fields = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     cpu = f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family', 'unknown')})"
     virtual = ", virtual machine" if "hypervisor" in fields.get("flags", "") else ""
+    return f"{cpu}, {os.cpu_count()} cores{virtual}"
+
+
+def machine():
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in PEERS)
     yield {
-        "Hardware": f"{cpu}, {os.cpu_count()} cores{virtual}",
         "Kernels": isa.active + (f" with {isa.byte_dot}" if isa.byte_dot else ""),
         "Software": f"{platform.system()}, Python {platform.python_version()}, {versions}",
     }
@@ -45,10 +48,10 @@ def measure(module, suite):
     return json.loads(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], cwd=PAGE.parents[1]))
 
 
-def put_table(page, suite, rows):
+def put_table(page, suite, rows, footer=""):
     text = page.read_text()
     match = next(match for match in TABLE.finditer(text) if match[3] == suite)
-    page.write_text(f"{text[: match.start(4)]}{markdown(rows)}\n{text[match.end(4) :]}")
+    page.write_text(f"{text[: match.start(4)]}{markdown(rows)}\n{footer}{text[match.end(4) :]}")
 
 
 def suites_in(page):
@@ -66,7 +69,7 @@ def main(wanted):
         rows = measure(suites[suite], suite)
         print(suite, markdown(rows), sep="\n", flush=True)
         verdicts = [dict([next(iter(row.items()))], Target=target) for row in rows if (target := row.pop("Target", ""))]
-        put_table(PAGE, suite, rows)
+        put_table(PAGE, suite, rows, f"\n<sub>{processor()}</sub>\n")  # a run of some suites may be on another machine
         if suite in suites_in(SCORECARD):
             put_table(SCORECARD, suite, verdicts)
     chart.draw({match[3]: match[4] for match in TABLE.finditer(PAGE.read_text())}, PAGE.with_name("speed.svg"))
