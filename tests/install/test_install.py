@@ -46,9 +46,9 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dist(clone, tmp_path_factory):
-    """An sdist, and a wheel built from it."""
+    """An sdist, and a wheel built from it. These tests are about packaging, so the kernels need not be quick."""
     folder = tmp_path_factory.mktemp("dist")
-    python("-m", "build", "--outdir", folder, clone, cwd=folder)
+    python("-m", "build", "--outdir", folder, clone, cwd=folder, CFLAGS="-O1")
     return folder
 
 
