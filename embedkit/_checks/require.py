@@ -25,7 +25,9 @@ def choice(value: object, options: Collection[str], what: str) -> str:
 def typed(value: Any, kind: Any, what: str) -> Any:
     """A value from a file, if it is of `kind`."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise ValueError(f"{what} must be of type {getattr(kind, '__name__', kind)}, not {shown(value)}")
+        raise ValueError(
+            f"{what} must be of type {kind.__name__ if isinstance(kind, type) else kind}, not {shown(value)}"
+        )
     return value
 
 
