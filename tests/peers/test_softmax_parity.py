@@ -7,6 +7,8 @@ from twins import with_gradients  # noqa: F401
 
 from embedkit.training.losses import softmax_loss
 
+pytestmark = pytest.mark.usefixtures("with_gradients")
+
 
 @pytest.mark.parametrize(("query_count", "item_count", "dim"), [(256, 256, 64), (100, 700, 20)])
 def test_softmax_loss_equals_cross_entropy(query_count, item_count, dim):
