@@ -18,6 +18,7 @@ from ..processors.entries import Change
 from ..tables import formats
 from ..tables.table import Table
 from .cpu import is_cpu_backend
+from .live import each_once
 from .model import PARAMETERS, Model, any_alive
 from .versions import Action, Version, VersionCell
 
@@ -69,16 +70,14 @@ def _stored_values(changed: TableRows, table: Table) -> Array:
             raise ValueError(
                 f"it is {table.format} here, but its rows came as {spec.format}; send that format, or floats"
             )
-        stored = np.empty((len(values), target.row_items(table.dim)), target.dtype)
-        formats.convert(values, source, stored, target, table.dim)
-        return stored
+        return formats.converted(values, source, target, table.dim)
 
 
 def _processor_actions(delta: Delta, model: Model) -> list[Action]:
     """A model may have only some of the trainer's features, so what belongs to the others is passed over."""
     actions, staged = list[Action](), set[str]()
     for features, form, arrays in delta.vocabularies:
-        for live in {model.live[name].name: model.live[name] for name in features if name in model.live}.values():
+        for live in each_once(model.live[name] for name in features if name in model.live):
             with blaming(f"the vocabulary of {shown(live.features[0])}", ValueError):
                 if live.name in staged:
                     raise ValueError("the delta has it twice")

@@ -1,6 +1,6 @@
 """Finds a model's vocabularies that can change, and checks prepared batches against them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,11 @@ def find_live(features: Sequence[Feature]) -> dict[str, Live]:
         for entries, its in groups.values()
     ]
     return {name: live for live in found for name in live.features}
+
+
+def each_once(found: Iterable[Live]) -> list[Live]:
+    """The vocabularies without repeats, since several features may stand behind one."""
+    return list({live.name: live for live in found}.values())
 
 
 def stamps_of(live: Mapping[str, Live]) -> dict[str, object]:

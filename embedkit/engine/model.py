@@ -39,7 +39,7 @@ from ..tables.table import Table, spread_of, writable_copy
 from .chains import check_chains
 from .feature import Feature, changed, tables_of
 from .learning import note_changed_parameters, with_own_state
-from .live import find_live
+from .live import each_once, find_live
 from .preparation import Recipe
 from .request import Counts, Gate
 from .versions import Action, Tracker, Version, VersionCell
@@ -149,7 +149,7 @@ class Model:
         self.recipe, self.counts = Recipe(features, options.bad_ids == "skip"), Counts(len(features))
         self.places = {feature.name: place for place, feature in enumerate(features)}
         self.live, self.gate = find_live(features), Gate()
-        self.vocabularies = list({live.name: live for live in self.live.values()}.values())
+        self.vocabularies = each_once(self.live.values())
         for live in self.vocabularies:
             live.entries.holders.add(self)
         self.version, self.tracker = _version_on(self._shared_branch(0)), cast(Tracker | None, None)

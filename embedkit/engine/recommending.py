@@ -16,7 +16,7 @@ from ..plugins import members
 from ..plugins.members import member
 from ..plugins.protocols import label
 from ..search import top_k
-from ..tables.table import storage_of
+from ..tables.table import hints_of
 from .chains import place_of, run_checked
 from .feature import Feature
 from .preparation import PreparedBatch
@@ -128,7 +128,7 @@ class Recommender:
                     raise ValueError("it must return 1-D booleans")
         elif self._vocabularies:
             mask = self._probed_rows
-        imported_padding = list(storage_of(feature.table).hints.fixed_rows)
+        imported_padding = list(hints_of(feature.table).fixed_rows)
         has_padding = imported_padding or feature.padding_id is not None
         if allow is None and not has_padding and (mask is None or (len(mask) == feature.table.rows)):
             return None if mask is None or mask.all() else mask

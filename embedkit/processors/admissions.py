@@ -69,7 +69,7 @@ def _check_parts(parts: Sequence[Batch], store: Store) -> None:
     for part in parts:
         if not isinstance(part, Batch) or len(part.keys) != 1:
             raise TypeError(f"each part must be a Batch of one key, not {part!r:.80}")
-        check_kinds(part, [store])
+        check_kinds(part, store)
     if store.form:
         return
     keys = {KINDS[_form_of(part)]: shown(part.keys[0]) for part in parts if len(part.ids)}

@@ -119,7 +119,7 @@ class Vocabulary:
 
     def known_mask(self, batch: Batch) -> Array:
         """For each id of the batch, whether it has a row of its own."""
-        check_kinds(batch, [self._store])
+        check_kinds(batch, self._store)
         return self.__entries__.rows_of(batch.ids) >= 0
 
     def row_mask(self) -> Array:

@@ -1,7 +1,5 @@
 """Lookups through vocabularies, which run the kernel of `Remap` over their live hash tables."""
 
-from collections.abc import Sequence
-
 from ..batch import Batch
 from ..batch.kinds import Kind, reject_kind
 from .changes import KINDS
@@ -12,11 +10,10 @@ from .vocabulary_core import Store
 _TAKERS = {"id": "a Vocabulary of integers", "text": "a Vocabulary of strings", None: "a Vocabulary"}
 
 
-def check_kinds(batch: Batch, stores: Sequence[Store]) -> None:
-    """Raise if key `k` holds what `stores[k]` cannot take. A single store stands for every key."""
-    each = list(stores) * len(batch.keys) if len(stores) == 1 else stores
-    for (key, kind), store in zip(batch.kinds.items(), each, strict=False):
-        settled = KINDS[store.form]
+def check_kinds(batch: Batch, store: Store) -> None:
+    """Raise if a key holds what the vocabulary cannot take."""
+    settled = KINDS[store.form]
+    for key, kind in batch.kinds.items():
         if (kind == "number" or settled not in (None, kind)) and len(batch[key].ids):
             reject_kind(key, next(code for code in Kind if code.public_name == kind), _TAKERS[settled])
 

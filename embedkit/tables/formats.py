@@ -270,3 +270,12 @@ def slice_columns(rows: Array, layout: Layout, dim: int, columns: range) -> Arra
     codes = rows[:, layout.code_bytes(columns.start) : layout.code_bytes(columns.stop)]
     out = aligned_empty((len(rows), layout.row_bytes(len(columns))), layout.dtype)
     return np.concatenate([codes, rows[:, -layout.trailer_bytes :]], axis=1, out=out)
+
+
+def converted(rows: Array, source: Layout, target: Layout, dim: int) -> Array:
+    """`rows` in the target layout: a new array, or `rows` itself if that is already their layout."""
+    if target is source:
+        return rows
+    result = np.empty((len(rows), target.row_items(dim)), target.dtype)
+    convert(rows, source, result, target, dim)
+    return result

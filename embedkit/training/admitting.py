@@ -24,7 +24,7 @@ from ..batch.jagged import renamed
 from ..engine.chains import after_chains, place_of
 from ..engine.cpu import check_batch
 from ..engine.feature import Feature, changed
-from ..engine.live import Live, stamps_of, vocabulary_place
+from ..engine.live import Live, each_once, stamps_of, vocabulary_place
 from ..engine.model import Model
 from ..engine.preparation import PreparedBatch
 from ..engine.request import has_bad_ids
@@ -90,11 +90,9 @@ def _row_actions(model: Model, live: Live, rows: Array, values: Mapping[str, Arr
     """Store float32 `values` in these rows of each table behind the vocabulary, and give them new optimizer state."""
     actions: list[Action] = []
     for name in live.tables:
-        table, stored = model.tables[name], values[name]
-        if (layout := formats.LAYOUTS[table.format]) is not formats.FLOAT32:
-            stored = np.empty((len(rows), layout.row_items(table.dim)), layout.dtype)
-            with blaming(f"the fresh rows of table {shown(name)}"):
-                formats.convert(values[name], formats.FLOAT32, stored, layout, table.dim)
+        table = model.tables[name]
+        with blaming(f"the fresh rows of table {shown(name)}"):
+            stored = formats.converted(values[name], formats.FLOAT32, formats.LAYOUTS[table.format], table.dim)
         spread, places = spread_of(table), owned_places(table, rows)
         actions += [partial(setitem, table.data, rows, stored)] if spread is None else spread.stage(rows, stored)
         for run in model.runs:
@@ -194,7 +192,7 @@ class Admitter:
             after.append(changed(feature, processors=(replayer, *feature.processors[place + 1 :])))
         self._whole = model.view(names).intake
         self._before, self._after = Intake(tuple(before), model.context), Intake(tuple(after), model.context)
-        self.vocabularies = list({live.name: live for live in self._whole.live.values()}.values())
+        self.vocabularies = each_once(self._whole.live.values())
 
     def _plan(
         self, model: Model, live: Live, sources: Sequence[Any], now: float, fresh: FreshRows

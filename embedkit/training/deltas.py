@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import RowError
@@ -20,14 +18,10 @@ def _table_rows(table: Table, rows: Array, values: Array, format: str) -> TableR
     spec, source = replace(table.spec, format=format), formats.LAYOUTS[table.format]
     if len(rows) and not source.quantized and (place := first_not_finite(values, source)) is not None:
         refuse_diverged(table, int(rows[place]))
-    if (target := formats.LAYOUTS[format]) is source:
-        return TableRows(spec, rows, values)
-    converted = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
     try:
-        formats.convert(values, source, converted, target, table.dim)
+        return TableRows(spec, rows, formats.converted(values, source, formats.LAYOUTS[format], table.dim))
     except RowError as error:
         raise ValueError(f"table {shown(table.name)}: row {rows[error.row]} {error.cause}") from None
-    return TableRows(spec, rows, converted)
 
 
 def gather(model: Model, since: str, format: str | Mapping[str, str] | None) -> Delta:

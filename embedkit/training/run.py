@@ -27,7 +27,7 @@ from .._native.runtime.forks import PerProcess
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
 from ..engine.cpu import check_batch
-from ..engine.live import Live, require_fresh
+from ..engine.live import Live, each_once, require_fresh
 from ..engine.model import PARAMETERS, Model
 from ..engine.preparation import PreparedBatch
 from ..engine.request import has_bad_ids
@@ -113,7 +113,7 @@ class Run:
         self._impure = next(
             (place_of(p, [f.name]) for f in self._view.features for p in f.processors if not member(p, "pure")), None
         )
-        self.vocabularies = list({live.name: live for live in self._view.intake.live.values()}.values())
+        self.vocabularies = each_once(self._view.intake.live.values())
         for live in self.vocabularies:
             require_admissible(model, live, self._fixed_rows)
         model.runs.add(self)
