@@ -125,6 +125,7 @@ setup(
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,
+            "freethreading_compatible": True,  # docs/architecture.md lists the shared state, and what guards it
         },
     ),
 )

@@ -23,6 +23,7 @@ cnp.import_array()
 
 
 cdef extern from "Python.h":
+    const bint FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"
     const char* utf8_or_null "PyUnicode_AsUTF8AndSize"(object text, Py_ssize_t* size)
 
 cdef enum:  # kinds.AsNumbers
@@ -147,6 +148,13 @@ cdef int fill_key(int64_t* ids, int64_t* offsets, column, int as_numbers) except
     return NOT_PLAIN if key.huge_count else UNSIGNED_IDS  # with ids that really are negative, no one type holds all
 
 
+cdef frozen_column(column):
+    """A column whose lists are tuples, which no other thread can change."""
+    if not is_plain_sequence(column):
+        return column
+    return tuple([tuple(bag) if type(bag) is list else bag for bag in tuple(column)])
+
+
 def from_plain_lists(cls, keys, list columns not None, bytes as_numbers):
     """A batch from equally long lists of bags of ints, floats or text, or None if the columns are anything else.
 
@@ -155,6 +163,8 @@ def from_plain_lists(cls, keys, list columns not None, bytes as_numbers):
     cdef tuple names = as_keys(keys)
     cdef Py_ssize_t key, sample, count = 0, size = -1
     cdef PyObject* bag
+    if FREE_THREADED:
+        columns = [frozen_column(column) for column in columns]
     for column in columns:
         if not is_plain_sequence(column) or size not in (-1, PySequence_Fast_GET_SIZE(column)):
             return None
@@ -172,7 +182,7 @@ def from_plain_lists(cls, keys, list columns not None, bytes as_numbers):
     cdef bytearray kinds = None
     cdef int kind
     offsets[0] = 0
-    # No Python code runs from the count to the end of this loop, so the lists stay as they were.
+    # No Python code runs from the count to the end of this loop, so under the GIL the lists stay as they were.
     for key in range(len(columns)):
         kind = fill_key(ids, offsets + key * size, columns[key], NEVER if as_numbers is None else as_numbers[key])
         if kind == NOT_PLAIN:

@@ -1,5 +1,6 @@
 """The storage behind `Batch`: bags of ids under keys, in TorchRec's layout."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT64_MAX
@@ -17,18 +18,30 @@ from .._checks.names import listing
 
 cnp.import_array()
 
-cdef tuple recent_keys = ()  # a server sends the same keys every time, and perhaps others as `shared`
+
+@cython.final
+cdef class RecentKeys:
+    """Keys that were checked lately. A server sends the same ones every time, and perhaps others as `shared`."""
+
+    cdef tuple latest, previous
+
+
+cdef RecentKeys recent = RecentKeys()
 
 
 cdef tuple as_keys(keys):
-    global recent_keys
+    cdef tuple latest, previous, known
     if type(keys) in (list, tuple, dict):
         given = tuple(keys)
-        for known in recent_keys:
-            if given == known:
-                return known
+        with cython.critical_section(recent):
+            latest, previous = recent.latest, recent.previous
+        if given == latest:
+            return latest
+        if given == previous:
+            return previous
     known = require.keys(keys)
-    recent_keys = (known, *recent_keys[:1])
+    with cython.critical_section(recent):
+        recent.latest, recent.previous = known, recent.latest
     return known
 
 
@@ -168,17 +181,18 @@ cdef class Jagged(KeyedBags):
         """A view's key whose source has one sample, with that bag in every sample."""
         cdef Origin origin = self.selection.origins[key]
         cdef Jagged one
-        if self.repeated_keys is None:
-            self.repeated_keys = {}
-        if key not in self.repeated_keys:
+        cdef dict copies
+        with cython.critical_section(self):
+            if self.repeated_keys is None:
+                self.repeated_keys = {}
+            copies = self.repeated_keys
+        if key not in copies:
             one = (<Jagged>self.sources[origin.source]).alone(origin.key)
             weights = None if one.weight_array is None else np.tile(one.weight_array, self.size)
             offsets = np.arange(self.size + 1) * len(one.id_array)
             # Not an assignment: another thread may already be reading a copy of its own from here.
-            self.repeated_keys.setdefault(
-                key, one.derive(np.tile(one.id_array, self.size), offsets, weights, one.key_kinds)
-            )
-        return self.repeated_keys[key]
+            copies.setdefault(key, one.derive(np.tile(one.id_array, self.size), offsets, weights, one.key_kinds))
+        return copies[key]
 
     cdef int bags(self, Py_ssize_t key, Bags* bags) except -1:
         cdef Origin origin
@@ -246,9 +260,10 @@ cdef class Jagged(KeyedBags):
         cdef Cut everything = Cut(length=INT64_MAX, from_end=False)
         if self.selection is None:
             return self
-        if self.flattened is None:
-            self.flattened = self.copy(&everything, False)
-        return self.flattened
+        with cython.critical_section(self):
+            if self.flattened is None:
+                self.flattened = self.copy(&everything, False)
+            return self.flattened
 
     cdef Jagged copy(self, const Cut* cuts, bint cut_per_key):
         """A batch with arrays of its own. Unweighted keys beside weighted ones get weights of 1."""
@@ -304,9 +319,12 @@ cdef class Jagged(KeyedBags):
 
     cpdef _place_of(self, key):
         """The index of `key` among the keys, or None."""
-        if self.key_places is None:
-            self.key_places = {name: place for place, name in enumerate(self.keys)}
-        return self.key_places.get(key) if isinstance(key, str) else None
+        cdef dict places
+        with cython.critical_section(self):
+            if self.key_places is None:
+                self.key_places = {name: place for place, name in enumerate(self.keys)}
+            places = self.key_places
+        return places.get(key) if isinstance(key, str) else None
 
     def __getitem__(self, key):
         place = self._place_of(key)

@@ -173,7 +173,7 @@ class Engine:
         if isinstance(columns, Batch):
             raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
         batch, _, skipped_nulls = self._view.intake.reader(columns, None, weights)
-        self._model.counts.skipped += skipped_nulls
+        self._model.counts.add_skipped(skipped_nulls)
         return batch
 
     def stats(self) -> dict[str, dict[str, int]]:

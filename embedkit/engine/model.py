@@ -69,16 +69,21 @@ class Share:
     """The related models that hold one table, oldest first. A pickle keeps only its identity, and they join again."""
 
     def __init__(self) -> None:
-        self._holders: list[weakref.ref[Model]] = []
+        # Related models join under different locks, so each change is one operation on a dict, which keeps their order.
+        self._holders: dict[weakref.ref[Model], None] = {}
 
     def join(self, model: "Model") -> None:
-        self._holders = [*(holder for holder in self._holders if holder() is not None), weakref.ref(model)]
+        for holder in self._holders.copy():
+            if holder() is None:
+                self._holders.pop(holder, None)
+        self._holders[weakref.ref(model)] = None
 
     def leave(self, models: Collection["Model"]) -> None:
-        self._holders = [holder for holder in self._holders if holder() not in models]
+        for model in models:
+            self._holders.pop(weakref.ref(model), None)
 
     def holders(self) -> list["Model"]:
-        return [model for holder in self._holders if (model := holder()) is not None]
+        return [model for holder in self._holders.copy() if (model := holder()) is not None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Share, ()

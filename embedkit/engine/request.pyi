@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from threading import RLock
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 from .._checks.coerce import Array
 from .._checks.loans import Loan
@@ -50,13 +50,17 @@ class Request:
     def sources(self) -> tuple[Batch, ...]: ...
 
 class Counts:
-    skipped: int
     def __init__(self, features: int) -> None: ...
+    def add_skipped(self, count: int) -> None: ...
+    def add_unknown(self, place: int, count: int) -> None: ...
+    @property
+    def skipped(self) -> int: ...
     @property
     def ids(self) -> Array: ...
     @property
     def unknown(self) -> Array: ...
 
+@final
 class Gate:
     def __init__(self) -> None: ...
     @property

@@ -3,6 +3,7 @@
 A `Runner` checks `out` and calls the backend. Both are compiled because at batch 1 they are much of the cost.
 """
 
+cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from numpy cimport ndarray
@@ -23,6 +24,7 @@ from .feature import padding_of
 
 cnp.import_array()
 
+include "sharing.pxi"
 include "stages.pxi"
 
 
@@ -52,55 +54,6 @@ cdef class Request:
     cdef readonly tuple sources  # the batch, and then the shared sample if there is one
     cdef list tallies  # of (the features' indexes, a kernel's tally)
     cdef int64_t skipped_nulls, skipped_by_backend
-
-
-cdef class Counts:
-    """What a model's features have been given. All the engines that select from one model add to the same counts."""
-
-    cdef readonly ndarray ids, unknown
-    cdef public int64_t skipped
-
-    def __init__(self, features):
-        self.ids, self.unknown = np.zeros(features, np.int64), np.zeros(features, np.int64)
-
-
-cdef class Gate:
-    """Lets readers see all of a change or none of it, without taking a lock while nothing changes.
-
-    `sequence` is odd during a change, and never the same after one. A reader notes it, reads, and looks again. If it
-    has moved, the reader starts over while holding `lock`, which a writer holds too. So a writer waits only for readers
-    that an earlier change has interrupted, and a reader is interrupted at most once.
-    """
-
-    cdef int64_t sequence
-    cdef object locks
-
-    def __init__(self):
-        self.locks = PerProcess(RLock)
-
-    @property
-    def lock(self):
-        return self.locks.get()
-
-    def close(self):
-        self.sequence = (self.sequence + 2) | 1
-
-    def open(self):
-        self.sequence = (self.sequence | 1) + 1
-
-    def read(self, function):
-        """The result of `function()`, from a time without a change. It may be called twice."""
-        cdef int64_t before = self.sequence
-        if not before & 1:
-            try:
-                result = function()
-                if self.sequence == before:
-                    return result
-            except Exception:
-                if self.sequence == before:
-                    raise
-        with self.lock:
-            return function()
 
 
 cdef struct Counted:  # what counting needs to know of one feature
@@ -138,12 +91,16 @@ cdef class Preparer:
         )
 
     cdef Match match_for(self, tuple keys, tuple shared_keys):
-        cdef Match match = self.match  # read once: another thread may replace it
+        cdef Match match
+        with cython.critical_section(self):  # another thread may replace it
+            match = self.match
         if match is None or not (
             (keys is match.keys or keys == match.keys)
             and (shared_keys is match.shared_keys or shared_keys == match.shared_keys)
         ):
-            self.match = match = self.match_keys(keys, shared_keys)
+            match = self.match_keys(keys, shared_keys)
+            with cython.critical_section(self):
+                self.match = match
         return match
 
     cdef int require_rows(self, Jagged batch) except -1:
@@ -209,7 +166,11 @@ cdef class Preparer:
         return count
 
     cpdef int count(self, Request request) except -1:
-        """Add a request to the totals. No lock is needed, because nothing here lets go of the GIL."""
+        """Add a request to the totals."""
+        with cython.critical_section(self.counts):
+            return self.add_to_counts(request)
+
+    cdef int add_to_counts(self, Request request) except -1:
         self.counts.skipped += request.skipped_by_backend
         if request.match is None:
             return 0
@@ -308,22 +269,25 @@ cdef class Runner:
     def run(self, batch, shared, out):
         """This is `Gate.read`, written out because a function object would show in a small request's time."""
         cdef Request request = self.preparer.receive(batch, shared)
-        cdef int64_t before = self.gate.sequence
+        cdef int64_t before = self.gate.begin_reading()
         cdef bint whole = not before & 1 and self.successor is None
         if whole:
             try:
                 result = self.look_up(request, out)
             except Exception:
-                if self.gate.sequence == before:
+                if not self.gate.has_moved(before):
                     raise
-        if not whole or self.gate.sequence != before:
+        if not whole or self.gate.has_moved(before):
             with self.gate.lock:
                 result = self.latest().look_up(request, out)
         self.preparer.count(request)
         return result
 
     cdef Runner latest(self):
-        return self if self.successor is None else self.successor.latest()
+        cdef Runner successor
+        with cython.critical_section(self):
+            successor = self.successor
+        return self if successor is None else successor.latest()
 
     cdef look_up(self, Request request, out):
         self.preparer.process(request)

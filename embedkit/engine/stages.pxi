@@ -95,7 +95,8 @@ cdef class Chain:
                 trace.append((self.members, stage.learns_at, batch))
             result, tally = stage.run(batch), None
             if result is not batch:
-                tally, result.tally = result.tally, None
+                with cython.critical_section(result):  # a plugin may give two threads the same batch
+                    tally, result.tally = result.tally, None
             if stage.count_unknown is not None:
                 tally = np.zeros((TALLIES, len(self.members)), np.int64)
                 tally[<int>UNKNOWN_IDS] = stage.count_unknown(batch)

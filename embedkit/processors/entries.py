@@ -74,8 +74,12 @@ class Entries:
     def read(self, rows: ArrayLike) -> Change:
         """A copy of these rows as they are now."""
         store, wanted = self._store, flat_int64(rows, "rows").copy()
-        text, offsets = store.texts_of(wanted)  # this checks the rows too
-        return Change(wanted, store.occupied[wanted] != 0, store.ids[wanted], text, offsets, store.form)
+        while True:  # another thread may run an action between these reads
+            actions = store.actions
+            text, offsets = store.texts_of(wanted)  # this checks the rows too
+            held = Change(wanted, store.occupied[wanted] != 0, store.ids[wanted], text, offsets, store.form)
+            if store.actions == actions:
+                return held
 
     def stage(self, change: Change) -> Action:
         """The action that makes each row as `change` says. An id may move between the rows of one change.

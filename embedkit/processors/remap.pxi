@@ -18,6 +18,7 @@ cdef struct Mapping:
     int64_t unknown_rows  # if more than one, unknown ids are hashed over this many rows from `unknown` on
     uint8_t kind  # a place in MAPPED_KINDS
     const uint8_t* live_kind  # in its place, for a Vocabulary, which gets its kind with its first id
+    void* store  # a Vocabulary's `Store`, whose critical section keeps changes out
 
 
 cdef struct Misses:
@@ -61,6 +62,7 @@ cdef int64_t remap_bags(Clean out, Misses* misses, Bags bags, int64_t size, Mapp
 
 cdef class RemapKernel(ProcessorKernel):
     def __cinit__(self, list options):
+        """Each option is (id_map, unknown, kind), with a Vocabulary's `Store` in place of its kind."""
         cdef Mapping* mappings = <Mapping*>self.allocate(options, sizeof(Mapping))
         for i, (id_map, unknown, kind) in enumerate(options):
             mappings[i].table = (<IdMap?>id_map).table
@@ -68,10 +70,10 @@ cdef class RemapKernel(ProcessorKernel):
                 mappings[i].unknown, mappings[i].unknown_rows = unknown.start, len(unknown)
             else:
                 mappings[i].unknown = {"drop": DROP, "raise": RAISE}.get(unknown, unknown)
-            if isinstance(kind, cnp.ndarray):
-                mappings[i].live_kind = <const uint8_t*>cnp.PyArray_DATA(kind)
-            else:
+            if kind in MAPPED_KINDS:
                 mappings[i].kind = MAPPED_KINDS.index(kind)
+            else:
+                mappings[i].live_kind, mappings[i].store = <const uint8_t*>data_of(kind.kind_cell), <void*>kind
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat = batch.flat()
@@ -87,11 +89,14 @@ cdef class RemapKernel(ProcessorKernel):
             mapping = (<Mapping*>self.options)[key * self.per_key]
             misses.count = misses.last_place = 0
             if mapping.live_kind != NULL:
-                takes_text = mapping.live_kind[0] == 2 if mapping.live_kind[0] else bags.kind == TEXT
-                require_kind(flat, key, &bags, takes_text, LIVE_TAKERS[min(mapping.live_kind[0], 2)])
-            elif mapping.kind:
-                require_kind(flat, key, &bags, mapping.kind == 2, REMAP_TAKERS[mapping.kind])
-            bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
+                with cython.critical_section(<object>mapping.store):
+                    takes_text = mapping.live_kind[0] == 2 if mapping.live_kind[0] else bags.kind == TEXT
+                    require_kind(flat, key, &bags, takes_text, LIVE_TAKERS[min(mapping.live_kind[0], 2)])
+                    bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
+            else:
+                if mapping.kind:
+                    require_kind(flat, key, &bags, mapping.kind == 2, REMAP_TAKERS[mapping.kind])
+                bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
             if bag < 0:
                 flat.reject_offsets(key)
             if bag < flat.size:

@@ -92,11 +92,12 @@ cdef class Edit:
     def __call__(self):
         self.require_fresh()
         cdef Usage usage = self.store.usage
-        if usage is None:
-            self.run(Moment(0, 0))
-        else:  # an id that arrives without a sighting counts as seen at the latest time that is known
+        cdef Moment now = Moment(0, 0)
+        if usage is not None:  # an id that arrives without a sighting counts as seen at the latest time that is known
             usage.state.calls += self.size > 0
-            self.run(in_call(usage.state.latest, usage.state.calls))
+            now = in_call(usage.state.latest, usage.state.calls)
+        with cython.critical_section(self.store):
+            self.run(now)
 
     cdef int require_fresh(self) except -1:
         if self.staged_at != self.store.actions:
@@ -224,7 +225,8 @@ cdef class Sighting:
         cdef Moment now = in_call(self.now, state.calls)
         state.latest = later_of(state.latest, now)
         self.mark_seen(now)
-        self.edit.run(now)
+        with cython.critical_section(store):
+            self.edit.run(now)
         self.keep_counts()
         # If the clock went back, rows that were free have just joined the pass, which may now exceed a quarter.
         if store.count > held and not is_before(state.search.cut, now):

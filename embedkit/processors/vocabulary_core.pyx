@@ -1,6 +1,7 @@
 """The compiled parts of a `Vocabulary`: its mapping, the record of its use, and the actions that change both.
 
-Nothing here releases the GIL, so a lookup sees all of an action or none of it.
+A lookup sees all of an action or none of it: nothing here releases the GIL, and without one, each action and each
+reader holds the `Store`'s critical section. Plans and staging need none, because they run under the model's lock.
 """
 
 cimport cython

@@ -20,4 +20,4 @@ def check_kinds(batch: Batch, store: Store) -> None:
 
 def kernel_for(vocabularies: list[tuple[Store, Unknown]]) -> RemapKernel:
     """A kernel that looks key `k` up in `vocabularies[k]`, and sees all their later changes."""
-    return RemapKernel([(store.id_map, unknown, store.kind_cell) for store, unknown in vocabularies])
+    return RemapKernel([(store.id_map, unknown, store) for store, unknown in vocabularies])

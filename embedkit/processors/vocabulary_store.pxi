@@ -85,6 +85,7 @@ cdef class Store:
             for row in range(self.capacity):
                 erase_block((<Block**>data_of(self.blocks))[row])
 
+    @cython.critical_section
     def attach(self, Usage usage not None):
         """From now on, every action keeps `usage` in step with the rows. If two threads race, both get the first."""
         if usage.capacity != self.capacity:
@@ -93,6 +94,7 @@ cdef class Store:
             self.usage = usage
         return self.usage
 
+    @cython.critical_section
     def history(self):
         """What a copy needs in order to understand this one's stamps."""
         freed_at = None if self.freed_at is None else self.freed_at.copy()
@@ -114,6 +116,7 @@ cdef class Store:
             return Text(<char*>b"", 0)
         return packed_text(self.text, self.text_offsets, row)
 
+    @cython.critical_section
     def rows_of(self, ndarray ids):
         """The row of each of the contiguous int64 `ids`, or -1."""
         cdef const int64_t* bits = integers_in(ids, "ids")
@@ -130,6 +133,7 @@ cdef class Store:
             raise ValueError(f"the vocabulary is damaged: it has {self.capacity:,} rows, but gives row {largest}")
         return result
 
+    @cython.critical_section
     def texts_of(self, ndarray wanted):
         """The text of these rows end to end, and its offsets. A free row's text is empty."""
         cdef const int64_t* rows = rows_in(wanted, self.capacity)

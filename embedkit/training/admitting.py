@@ -253,5 +253,5 @@ class Admitter:
         _commit(model, actions, changed_rows)
         self._after.preparer.count(request)
         for name, count in unknown.items():
-            model.counts.unknown[model.places[name]] += count
+            model.counts.add_unknown(model.places[name], count)
         return prepared.preparation._replace(stamps=(stamps_of(self._whole.live),)).mark(prepared.plain)

@@ -26,7 +26,8 @@ class PerProcess(Generic[T]):
         depth = fork_depth()
         if depth not in self._by_depth:
             # Several threads may get here together. setdefault is atomic, so they all end up with the same value.
-            self._by_depth.setdefault(depth, self._inherit(self._by_depth[max(self._by_depth)]))
+            known = self._by_depth.copy()
+            self._by_depth.setdefault(depth, self._inherit(known[max(known)]))
         return self._by_depth[depth]
 
 
