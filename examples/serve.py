@@ -3,8 +3,9 @@
 Usage: python examples/serve.py [model.safetensors] [--port 8000] [--deltas FOLDER]
 
 The model needs the features "history" and "item", which share one table and one `Remap` or `Vocabulary` of strings.
-Without a file it makes one up. New items last until the service stops. With --deltas, the model instead follows the
-files that `Trainer.save_delta` writes to a folder. It needs `pip install --upgrade fastapi starlette uvicorn`.
+If it also has a feature "user", of strings, a request that names a known user is answered from that user's vector.
+Without a file it makes a model up. New items last until the service stops. With --deltas, the model instead follows
+the files that `Trainer.save_delta` writes to a folder. It needs `pip install --upgrade fastapi starlette uvicorn`.
 
 A body may take 2 MiB, or the reply is 413. A list may have 10,000 values and an id 1,000 characters, or it is 422.
 """
@@ -29,11 +30,13 @@ import embedkit as ek
 
 MOST_BYTES = 2 << 20
 BOUNDED = Field(max_length=10_000, fail_fast=True)  # without fail_fast, each bad value would get its own error
-Ids = Annotated[list[Annotated[str, Field(max_length=1000)]], BOUNDED]
+Id = Annotated[str, Field(max_length=1000)]
+Ids = Annotated[list[Id], BOUNDED]
 
 
 class Wish(BaseModel):
     history: Ids
+    user: Id | None = None
     count: int = Field(10, ge=1, le=1000)
 
 
@@ -131,9 +134,12 @@ def at_one_version(engine, answer, request):
 
 
 def recommended(engine, wish):
-    (user,) = engine.select("history").lookup({"history": [wish.history]})
-    items, scores = engine.top_k("item", user, wish.count, exclude=wish.history)
-    return {"items": items.compressed().tolist(), "scores": scores[: items.count()].tolist()}
+    (query,), reply = engine.select("history").lookup({"history": [wish.history]}), {}
+    if wish.user is not None:
+        (own,) = engine.select("user").lookup({"user": [wish.user]})
+        query, reply = own if own.any() else query, {"known_user": bool(own.any())}
+    items, scores = engine.top_k("item", query, wish.count, exclude=wish.history)
+    return reply | {"items": items.compressed().tolist(), "scores": scores[: items.count()].tolist()}
 
 
 def ranked(engine, candidates):
