@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(shell find embedkit -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 
-.PHONY: demo test tox benchmark
+.PHONY: demo test tox docs benchmark
 
 # Its matrices are small, and on a busy machine BLAS's threads would spend most of the time waiting for each other.
-demo: .venv/built
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python examples/recommend.py $(if $(RATINGS),"$(RATINGS)")
+demo: .venv/demo-tools
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python examples/demo.py $(if $(RATINGS),"$(RATINGS)")
 
 test: .venv/test-tools
 	$(BIN)/pytest -m "not slow"
@@ -26,6 +26,10 @@ benchmark: .venv/peers
 
 .venv/built: .venv/pip pyproject.toml setup.py $(KERNELS)
 	$(BIN)/pip install -e .
+	touch $@
+
+.venv/demo-tools: .venv/built
+	$(BIN)/pip install -q --group demo
 	touch $@
 
 .venv/test-tools: .venv/built

@@ -33,15 +33,18 @@ class Settings(NamedTuple):
 GRID = [Settings(rate, decay) for rate in (0.05, 0.1, 0.2) for decay in (0.02, 0.05, 0.1)]
 
 
+def tags_of(movies):
+    genres = movies["genres"].fillna("(no genres listed)").str.split("|")
+    return genres + movies["title"].fillna("").str.lower().str.findall(r"\w+")
+
+
 def read(ratings_path, movies_path):
     """The distinct (user, item) pairs, and a catalogue with the tags of every film that is listed or rated."""
     options = {"keep_default_na": False, "na_values": [""], "dtype_backend": "pyarrow", "low_memory": False}
     log = pd.read_csv(ratings_path, usecols=["userId", "movieId"], **options).dropna().drop_duplicates()
     movies = pd.read_csv(movies_path, dtype={"title": "string", "genres": "string"}, **options)
     movies = movies.merge(log[["movieId"]].drop_duplicates(), how="outer").drop_duplicates("movieId")
-    genres = movies["genres"].fillna("(no genres listed)").str.split("|")
-    words = movies["title"].fillna("").str.lower().str.findall(r"\w+")
-    catalogue = pd.DataFrame({"item": movies["movieId"], "tags": genres + words}).dropna()
+    catalogue = pd.DataFrame({"item": movies["movieId"], "tags": tags_of(movies)}).dropna()
     return log.rename(columns={"userId": "user", "movieId": "item"}), catalogue
 
 
@@ -57,13 +60,15 @@ def feature(name, vocabulary, pooling="sum"):
 
 
 class Model:
-    def __init__(self, log, catalogue, settings):
+    def __init__(self, log, catalogue, settings, users=None):
+        """`users` maps users to rows. By default it is a `Remap` of those in `log`."""
         self.films = Remap(catalogue["item"].array)  # so a film's row is also its place in the catalogue
-        user, tags = feature("user", Remap.fit(log["user"])), feature("tags", Remap.fit(catalogue["tags"]), "mean")
+        user = feature("user", Remap.fit(log["user"]) if users is None else users)
+        tags = feature("tags", Remap.fit(catalogue["tags"]), "mean")
         engine = ek.Engine([user, feature("item", self.films), tags], threads=1)
         self.trainer = Trainer(engine, RowwiseAdagrad(settings.rate, weight_decay=settings.weight_decay))
         self.users, self.items = engine.select("user"), engine.select("item", "tags")
-        self.clicks, self.catalogue = self.users.prepare(log), self.items.prepare(catalogue)
+        self.clicks, self.catalogue = self.trainer.prepare(log, features="user"), self.items.prepare(catalogue)
         self.clicked = engine.select("item").prepare(log).ids
         self.log_q = np.log(np.bincount(self.clicked)[self.clicked])  # popular films are negatives more often
         self.rng = np.random.default_rng(0)

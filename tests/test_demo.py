@@ -1,3 +1,4 @@
+import re
 import runpy
 import subprocess
 import sys
@@ -6,6 +7,32 @@ import pytest
 from reference import FORMATS, ROOT
 
 read_ratings = runpy.run_path(str(ROOT / "examples/ratings.py"))["read_ratings"]
+
+
+def demo(*arguments):
+    return subprocess.run([sys.executable, ROOT / "examples/demo.py", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_demo_beats_popularity_at_each_stage_of_a_models_life():
+    output = demo().stdout
+    trained, served, newcomers = ((float(a), float(b)) for a, b in re.findall(r": ([\d.]+), against ([\d.]+)", output))
+    assert all(ours > 1.3 * popular for ours, popular in (trained, served, newcomers))
+    assert served[0] == pytest.approx(trained[0], abs=0.01) and "made up" in output and "100%" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lines", "message"), [("1,2,3,4\n", "too few"), ("1,x,3,4\n", "line 2")])
+def test_the_demo_says_what_is_wrong_with_a_file(tmp_path, lines, message):
+    (tmp_path / "r.csv").write_text(f"userId,movieId,rating,timestamp\n{lines}")
+    result = demo(tmp_path / "r.csv")
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_made_up_files_never_replace_real_ones(tmp_path):
+    (tmp_path / "movies.csv").write_text("mine")
+    subprocess.run([sys.executable, ROOT / "examples/ratings.py", tmp_path], check=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.slow
