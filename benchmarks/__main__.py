@@ -1,4 +1,4 @@
-"""Measures every suite, or those named, and rewrites their tables in docs/performance.md, README.md and the chart.
+"""Measures every suite, or those named, and rewrites their tables, the summaries of them and the chart.
 
 Usage: python -m benchmarks [SUITE ...]
 """
@@ -14,15 +14,17 @@ from pathlib import Path
 
 from embedkit._native.isa import selected as isa
 
-from . import chart
+from . import chart, summary
 from .timing import markdown
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+README = Path(__file__).parents[1] / "README.md"
 SCORECARD = Path(__file__).with_name("README.md")
 TABLE = re.compile(r"(<!-- (\w+)\.(\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 PEERS = ("numpy", "torch", "fbgemm-gpu-cpu", "torchrec", "faiss-cpu", "lightfm-next", "implicit")
 # The environment variable without which a suite cannot run.
-NEEDS = {"trained": "RATINGS", "hybrid_model": "RATINGS", "replay": "RATINGS", "released": "RELEASE"}
+NEEDS = dict.fromkeys(["trained", "hybrid_model", "replay"], "RATINGS")
+NEEDS |= {"released": "RELEASE", "single_requests": "FREE_THREADED"}
 
 
 def processor():
@@ -55,7 +57,14 @@ def put_table(page, suite, rows, footer=""):
 
 
 def suites_in(page):
-    return {suite: module for _, module, suite, _, _ in TABLE.findall(page.read_text())}
+    return {suite: module for _, module, suite, _, _ in TABLE.findall(page.read_text()) if module != "summary"}
+
+
+def summarize():
+    tables = {match[3]: match[4] for match in TABLE.finditer(PAGE.read_text())}
+    put_table(PAGE, "at_a_glance", list(summary.at_a_glance(tables)))
+    put_table(README, "at_a_glance", list(summary.at_a_glance(tables, "docs/performance.md")))
+    chart.draw(tables, PAGE.with_name("speed.svg"))
 
 
 def main(wanted):
@@ -72,7 +81,7 @@ def main(wanted):
         put_table(PAGE, suite, rows, f"\n<sub>{processor()}</sub>\n")  # a run of some suites may be on another machine
         if suite in suites_in(SCORECARD):
             put_table(SCORECARD, suite, verdicts)
-    chart.draw({match[3]: match[4] for match in TABLE.finditer(PAGE.read_text())}, PAGE.with_name("speed.svg"))
+    summarize()
 
 
 if __name__ == "__main__":
