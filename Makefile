@@ -15,6 +15,10 @@ test: .venv/test-tools
 tox: .venv/tox
 	$(BIN)/tox run $(if $(ENVS),-e $(ENVS))
 
+# Builds the manual as a site, in site/.
+docs: .venv/tox
+	$(BIN)/tox run -e docs
+
 # Rewrites the figures in docs/performance.md, or for example only `SUITES=grouped`.
 benchmark: .venv/peers
 	$(BIN)/python -m benchmarks $(SUITES)
@@ -37,7 +41,7 @@ benchmark: .venv/peers
 	touch $@
 
 .venv/tox: .venv/pip
-	$(BIN)/pip install -q "tox>=4.22"
+	$(BIN)/pip install -q "tox>=4.26"
 	touch $@
 
 .venv/peers: .venv/built
