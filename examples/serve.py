@@ -138,6 +138,8 @@ def recommended(engine, wish):
     if wish.user is not None:
         (own,) = engine.select("user").lookup({"user": [wish.user]})
         query, reply = own if own.any() else query, {"known_user": bool(own.any())}
+    if not query.any():  # nothing in the request is known, so every item would score 0
+        return reply | {"items": [], "scores": []}
     items, scores = engine.top_k("item", query, wish.count, exclude=wish.history)
     return reply | {"items": items.compressed().tolist(), "scores": scores[: items.count()].tolist()}
 
@@ -206,9 +208,14 @@ def main():
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--deltas", type=Path, metavar="FOLDER", help="apply its files in name order, as they appear")
     arguments = parser.parse_args()
-    if arguments.deltas and not (arguments.model and arguments.deltas.is_dir()):
-        parser.error("--deltas needs a folder that exists, and the model file that its deltas start from")
-    engine = ek.load(arguments.model, threads=1) if arguments.model else made_up_model()
+    if arguments.deltas and not arguments.model:
+        parser.error("--deltas needs the model file that its deltas start from")
+    if arguments.deltas and not arguments.deltas.is_dir():
+        parser.error(f"there is no folder {arguments.deltas}")
+    try:
+        engine = ek.load(arguments.model, threads=1) if arguments.model else made_up_model()
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     deltas = arguments.deltas and DeltaFollower(engine, arguments.deltas)
     uvicorn.run(make_app(engine, deltas), host="127.0.0.1", port=arguments.port)
 

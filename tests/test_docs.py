@@ -67,7 +67,7 @@ serve = types.SimpleNamespace(**runpy.run_path("examples/serve.py"))
 follower = serve.DeltaFollower(ek.load("data/model.safetensors"), "data/deltas")
 client = TestClient(serve.make_app(follower.engine, follower))
 reply = client.post("/recommend", json=REQUEST).json()
-assert reply["known_user"] is False and reply["scores"] == [0, 0, 0], reply
+assert reply["known_user"] is False and reply["items"] == [], reply
 ```
 """
 ASK_AGAIN = """```python

@@ -119,7 +119,7 @@ def test_a_bad_request_gets_a_short_refusal(client, path, body, message):
 
 
 def test_requests_with_nothing_in_them_and_at_the_limit(client):
-    assert client.post("/recommend", json={"history": [], "count": 1}).json() == {"items": ["item 0"], "scores": [0]}
+    assert client.post("/recommend", json={"history": ["nobody"], "count": 1}).json() == {"items": [], "scores": []}
     assert client.post("/recommend", json={"history": NAMES * 5}).json() == {"items": [], "scores": []}
     assert client.post("/rank", json={"history": [], "items": []}).json() == {"items": [], "scores": [], "unknown": []}
 
