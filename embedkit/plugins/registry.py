@@ -116,7 +116,8 @@ class Registry:
             raise ValueError(f"the {kind} {name!r} is registered by both {' and '.join(owners)}; uninstall one")
         if not owners:
             known = sorted({known for factories in offered.values() for known in factories})
-            raise ValueError(f"unknown {kind} {name!r:.80}; the known ones are: {', '.join(known)}")
+            hint = "If it comes from a plugin, install that"
+            raise ValueError(f"unknown {kind} {name!r:.80}; the known ones are: {', '.join(known)}. {hint}")
         return offered[owners[0]][name]
 
 

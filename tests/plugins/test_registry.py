@@ -60,7 +60,7 @@ def test_a_duplicate_name_names_both_plugins(install, python):
 
 
 def test_an_unknown_name_or_option_is_explained():
-    with pytest.raises(ValueError, match=r"unknown processor 'trunc'; the known ones are: bucketize, .*truncate"):
+    with pytest.raises(ValueError, match=r"unknown processor 'trunc'; the known ones are: .*truncate.*install that"):
         ek.make_processor("trunc")
     with pytest.raises(TypeError, match=r"processor 'truncate': .*'size'"):
         ek.make_processor("truncate", size=3)
