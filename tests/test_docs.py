@@ -3,6 +3,7 @@
 A block that starts with "# file: NAME" is written there, and a `console` block is run line by line.
 """
 
+import codeop
 import os
 import re
 import shlex
@@ -95,6 +96,15 @@ def test_the_tutorial_with_its_server(data, tmp_path):
         text = text.replace(heading, block.replace("REQUEST", request) + heading)
     run_examples(text, tmp_path)
     assert pq.read_table(tmp_path / "data/best.parquet").num_rows > 600
+
+
+def test_the_tutorial_can_be_pasted_at_a_prompt():
+    """There, only a blank line ends a function or a loop, and it always does."""
+    for block in re.findall(r"```python\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        pending = []
+        for line in block.splitlines():
+            pending = [] if codeop.compile_command("\n".join([*pending, line])) else [*pending, line]
+        assert not pending
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
