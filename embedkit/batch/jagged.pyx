@@ -20,6 +20,7 @@ cnp.import_array()
 
 
 @cython.final
+@cython.internal
 cdef class RecentKeys:
     """Keys that were checked lately. A server sends the same ones every time, and perhaps others as `shared`."""
 
