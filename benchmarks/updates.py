@@ -24,7 +24,7 @@ def updates():
     for kind, raw in [("integer", lambda ids: ids * 7919), ("text", lambda ids: [f"item-{i}" for i in ids.tolist()])]:
         remap = ek.processors.Remap(raw(np.arange(ROWS)))
         engine = ek.Engine([ek.Feature("item", table, processors=[remap])], threads=1)
-        arrays = [table.data, *remap.state().arrays.values(), *remap.__index_arrays__().values()]
+        arrays = [table.data, *remap.state().arrays.values(), *remap.index_arrays().values()]
         for which, ids in [("all known", known), ("half of them new", half_new)]:
             update = partial(engine.updated, "item", raw(ids), vectors)
             np.testing.assert_allclose(update().lookup({"item": raw(ids)}), vectors, atol=0.03)
