@@ -9,7 +9,7 @@ demo: .venv/demo-tools
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python examples/demo.py $(if $(RATINGS),"$(RATINGS)")
 
 test: .venv/test-tools
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist worksteal
 
 # Every environment in tox.ini, or for example `make tox ENVS=lint,types`.
 tox: .venv/tox
