@@ -7,8 +7,8 @@ RATIO = "Ratio (range)"
 LINES = [
     ("Look up one sample in 26 int8 tables", "26-tables", "FBGEMM", "grouped", "int8, batch 1,", RATIO),
     ("Look up 2048 samples in them", "26-tables", "FBGEMM", "grouped", "int8, batch 2048,", RATIO),
-    ("Look up in one table, in cache", "one-table", "PyTorch", "in_cache", "", RATIO),
-    ("Look up in one table, in DRAM", "one-table", "PyTorch", "in_dram", "", RATIO),
+    ("Look up in one table of width 64, in cache", "one-table", "PyTorch", "in_cache", "", RATIO),
+    ("Look up in one table of width 64, in DRAM", "one-table", "PyTorch", "in_dram", "", RATIO),
     ("Quantize a million rows", "packing", "PyTorch", "packing", "prepack 1M", RATIO),
     ("Train a step with SGD or Adagrad", "training", "FBGEMM", "training", "^(SGD|Adagrad)", RATIO),
     ("Train a step with rowwise Adagrad", "training", "FBGEMM", "training", "^Rowwise", RATIO),
