@@ -1,57 +1,25 @@
-import gc
-import importlib
+"""`DaskBackend`: shards that live on a cluster's workers."""
+
 import inspect
 import os
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import dask
-import dask.dataframe as dd
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-from distributed import Client, Event, LocalCluster
-from embedkit_dask import DaskBackend, cluster, lookup_partitions, memory, models, parcel, recommend_partitions, worker
+from clusters import LIMIT, TABLE, held, local_client, pids, table_of, wait_until, wait_until_released
+from distributed import Client, Event
+from embedkit_dask import DaskBackend, cluster, lookup_partitions, memory, parcel, worker
 
 import embedkit as ek
 from embedkit.sharding import Worker, plan
 from embedkit.testing import check_backend
 
-TABLE = ek.Table("t", np.repeat(np.arange(1.0, 1001)[:, None], 4, axis=1))
 BATCH, MEANS = ek.Batch.from_lists({"f": [[0, 999, 1], [], [600]]}), [1003 / 3, 0, 601]
 BY_ROWS = plan([TABLE.spec], [Worker("x", "1MB"), Worker("y", "1MB")], strategies=["row_wise"])
-
-
-MIB = 2**20
-LIMIT = 640 * MIB
-
-
-@contextmanager
-def local_client(**options):
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(threads_per_worker=1, **loopback, **options) as local,
-        Client(local, set_as_default=False) as client,
-    ):
-        yield client
-
-
-@pytest.fixture(scope="module")
-def client():
-    with local_client(n_workers=2, memory_limit=LIMIT) as client:
-        yield client
-
-
-@pytest.fixture
-def idle(client):
-    """The client, once the engines of earlier tests have left its workers."""
-    wait_until_released(client)
-    return client
 
 
 @pytest.fixture
@@ -62,46 +30,8 @@ def submitted(client, monkeypatch):
     return calls
 
 
-@pytest.fixture
-def path(tmp_path):
-    ek.save(ek.Engine([ek.Feature("f", TABLE, pooling="mean")]), tmp_path / "model")
-    return tmp_path / "model"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def held(client):
-    return list(client.run(lambda: len(worker._held)).values())
-
-
-def wait_until_released(client):
-    def released():
-        gc.collect()  # an error's traceback may hold an engine in a cycle
-        return not any(held(client))
-
-    wait_until(released)
-
-
-def pids(client):
-    return client.run(os.getpid)
-
-
 def bytes_sent(submitted):
     return [sum(len(argument) for argument in call if isinstance(argument, bytes)) for call in submitted]
-
-
-def table_of(nbytes):
-    """Row r holds r in each of its 256 columns."""
-    return ek.Table("t", np.repeat(np.arange(nbytes // 1024, dtype=np.float32)[:, None], 256, axis=1))
-
-
-def frame_of(ids):
-    return dd.from_dict({"f": ids}, npartitions=2)
 
 
 def assert_answers(engine):
@@ -321,17 +251,6 @@ def test_a_replaced_model_is_never_mixed_in(client, path):
     wait_until_released(client)
 
 
-def test_a_data_frame_is_looked_up_by_partition(client, path):
-    bags = pd.arrays.ArrowExtensionArray(pa.array([[0, 2], None, [4], [9]]))
-    frame = dd.from_pandas(pd.DataFrame({"f": bags, "y": [1, 0, 1, 0]}, index=[3, 5, 7, 9]), npartitions=2)
-    result = lookup_partitions(frame, path, keep=["y"]).compute(scheduler=client)
-    assert list(result) == ["y", "f_embedding"] and result["y"].tolist() == [1, 0, 1, 0]
-    assert np.stack(result["f_embedding"]).tolist() == [[value] * 4 for value in (2, 0, 5, 10)]
-    assert result.index.tolist() == [3, 5, 7, 9]
-    with pytest.raises(ValueError, match="reads key 'f', which the batch lacks"):
-        lookup_partitions(frame[["y"]], path)
-
-
 def test_a_sequence_spans_the_workers(client):
     feature = ek.Feature("f", TABLE, pooling=None, length=3, pad="start")
     engine = ek.Engine([feature], backend=DaskBackend(client, BY_ROWS))
@@ -347,166 +266,9 @@ def test_an_updated_engine_serves_beside_the_old_one(client, placed):
     assert old.lookup({"f": [0, 999, 5000]})[:, 0].tolist() == [1, 1000, 0]
 
 
-def test_raw_text_and_numbers_are_looked_up_by_partition(client, tmp_path):
-    features = [
-        ek.Feature("title", TABLE, processors=[ek.processors.Remap(["Heat", "Alien"])]),
-        ek.Feature("price", TABLE, processors=[ek.processors.Bucketize([1, 10])]),
-    ]
-    ek.save(ek.Engine(features), tmp_path / "raw")
-    columns = {"title": ["Alien", None, "Up", "Heat"], "price": [0.5, 10, np.nan, 2]}
-    result = lookup_partitions(dd.from_pandas(pd.DataFrame(columns), npartitions=2), tmp_path / "raw")
-    result = result.compute(scheduler=client)
-    assert np.stack(result["title_embedding"])[:, 0].tolist() == [2, 0, 0, 1]
-    assert np.stack(result["price_embedding"])[:, 0].tolist() == [1, 3, 0, 2]
-
-
-def test_a_model_that_a_worker_cannot_map_whole_is_refused(client, path, tmp_path):
-    large, before = tmp_path / "large", pids(client)
-    ek.save(ek.Engine([ek.Feature("f", ek.Table("t", np.zeros((int(0.75 * LIMIT) // 1024, 256), np.float32)))]), large)
-    message = "large is too large for each worker to map whole.*has room for"
-    with client.as_current(), pytest.raises(MemoryError, match=message):
-        lookup_partitions(frame_of([1, 2]), large)
-    made_without_a_client = lookup_partitions(frame_of([1, 2]), large)
-    with pytest.raises(MemoryError, match=message):
-        made_without_a_client.compute(scheduler=client)
-    assert pids(client) == before
-    large.unlink()
-
-
-def test_a_mapped_model_is_counted_once_and_makes_way_for_the_next(idle, tmp_path):
-    idle.run(lambda: importlib.import_module("embedkit_dask.columns").__name__)  # pandas takes some of the room
-    table = table_of(int(0.8 * min(idle.run(memory.plannable_bytes).values())))
-    ids = np.arange(0, table.rows, 16)  # the system maps the pages around each one that is read
-    for pooling in ("sum", "mean"):
-        ek.save(ek.Engine([ek.Feature("f", table, pooling=pooling)]), tmp_path / "model")
-        for _ in range(2):
-            with idle.as_current():
-                lazy = lookup_partitions(frame_of(np.tile(ids, 2)), tmp_path / "model")
-            assert (np.stack(lazy.compute(scheduler=idle)["f_embedding"])[:, 0] == np.tile(ids, 2)).all()
-    idle.run(lambda: models._engines.clear())
-    (tmp_path / "model").unlink()
-
-
-def test_a_model_is_known_by_its_contents(client, path, tmp_path):
-    lazy = lookup_partitions(frame_of([1, 2]), path)
-    os.replace(shutil.copyfile(path, tmp_path / "copy"), path)
-    os.utime(path, (1, 1))
-    client.run(lambda: models._engines.clear())
-    assert np.stack(lazy.compute(scheduler=client)["f_embedding"])[:, 0].tolist() == [2, 3]
-
-    lazy = lookup_partitions(frame_of([3, 4]), path)
-    ek.save(ek.Engine([ek.Feature("f", ek.Table("t", -TABLE.data), pooling="mean")]), path)
-    os.utime(path, (1, 1))
-    client.run(lambda: models._engines.clear())
-    with pytest.raises(ValueError, match="not the model that was there when the frame was made"):
-        lazy.compute(scheduler=client)
-
-
-@pytest.mark.parametrize(
-    "then",
-    [lambda f: f, lambda f: f[f.y > 0], lambda f: f.repartition(npartitions=1), lambda f: f.shuffle("y")],
-    ids=["at once", "filtered", "joined", "shuffled"],
-)
-def test_the_result_reads_back_from_parquet(client, path, tmp_path, then):
-    columns = {"f": pa.array([[0, 2], [], [4], [9]]), "y": pa.array([1, 2, 3, 4])}
-    frame = dd.from_pandas(pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype), npartitions=2)
-    result = lookup_partitions(frame, path, keep=["y", "f"])
-    assert result.dtypes.tolist() == [
-        pd.ArrowDtype(t) for t in (pa.int64(), columns["f"].type, pa.list_(pa.float32(), 4))
-    ]
-    with dask.config.set(scheduler=client):
-        then(result).to_parquet(tmp_path / "out")
-        by_dask = dd.read_parquet(tmp_path / "out").compute()
-    for read in (pd.read_parquet(tmp_path / "out"), by_dask):
-        read = read.sort_values("y")
-        assert np.stack(read["f_embedding"]).tolist() == [[value] * 4 for value in (2, 0, 5, 10)]
-        assert [list(bag) for bag in read["f"]] == columns["f"].to_pylist()
-
-
 def test_the_public_signatures():
     def parameters(function):
         return [str(p.replace(annotation=p.empty)) for p in inspect.signature(function).parameters.values()]
 
     assert parameters(DaskBackend) == ["client", "plan=None", "timeout=60.0"]
     assert parameters(lookup_partitions) == ["frame", "path", "keep=()", "weights=None", "bad_ids='raise'"]
-
-
-def save_shop(path, names):
-    """Vectors of small whole numbers, so that every score is exact. Item i is `names[i]`."""
-    rng = np.random.default_rng(0)
-    users, items = rng.integers(-9, 10, (4, 4)).astype(float), rng.integers(-9, 10, (len(names), 4)).astype(float)
-    table, remap = ek.Table("items", items), ek.processors.Remap(names)
-    features = [
-        ek.Feature("user", ek.Table("users", users)),
-        *(ek.Feature(name, table, processors=[remap]) for name in ("seen", "item")),
-        ek.Feature("hashed", table, processors=[ek.processors.Hash(len(names))]),
-        ek.Feature("sequence", table, pooling=None, length=1),
-        ek.Feature("narrow", ek.Table("narrow", [[1.0]])),
-    ]
-    ek.save(ek.Engine(features), path)
-    return users, items
-
-
-@pytest.mark.parametrize(
-    ("names", "kind"),
-    [
-        ([-5, 0, 7, 2**40], pa.int64()),
-        ([2**64 - 1, 2**63, 1, 2], pa.uint64()),
-        (["007", "é", "", "d"], pa.string()),
-        ([b"\xff", b"\0", b"c", b"d"], pa.binary()),
-    ],
-)
-def test_recommendations_by_partition(client, tmp_path, names, kind):
-    users, items = save_shop(tmp_path / "shop", names)
-    seen = [[0, 1, 2, 3], [1], [], [3, 0]]
-    bags = pd.arrays.ArrowExtensionArray(pa.array([[names[i] for i in bag] for bag in seen], pa.list_(kind)))
-    frame = dd.from_pandas(pd.DataFrame({"user": range(4), "seen": bags}, index=[3, 5, 7, 9]), npartitions=4)
-    frame = frame[frame["user"] != 2]  # which leaves an empty partition
-    options = {"query": ["user", "seen"], "items": "item", "k": 3, "exclude": "seen", "keep": "user"}
-    lazy = recommend_partitions(frame, tmp_path / "shop", **options)
-    result = lazy.compute(scheduler=client)
-    assert list(result) == ["user", "items", "scores"] and result.index.tolist() == [3, 5, 9]
-    assert result["items"].dtype == lazy["items"].dtype == pd.ArrowDtype(pa.list_(kind))
-    for user, found, scores in result.itertuples(index=False):
-        expected = items @ (users[user] + items[seen[user]].sum(axis=0))
-        best = [i for i in np.argsort(-expected, kind="stable") if i not in seen[user]][:3]
-        assert list(found) == [names[i] for i in best] and list(scores) == expected[best].tolist()
-    lazy.to_parquet(tmp_path / "out", compute_kwargs={"scheduler": client})
-    assert list(map(list, pd.read_parquet(tmp_path / "out")["items"])) == list(map(list, result["items"]))
-
-
-def test_a_large_k_is_searched_in_pieces(client, tmp_path):
-    users, items = save_shop(tmp_path / "shop", range(3000))
-    frame = dd.from_dict({"user": np.arange(200) % 4}, npartitions=1)
-    result = recommend_partitions(frame, tmp_path / "shop", query="user", items="item", k=10**12, metric="l2")
-    distances = np.square(users[:, None] - items).sum(axis=2)
-    expected = np.tile(np.argsort(distances, kind="stable"), (50, 1))
-    assert np.array_equal(np.stack(result.compute(scheduler=client)["items"]), expected)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"query": "narrow"}, "width 4, but feature 'narrow' has width 1"),
-        ({"query": "sequence"}, "is a sequence"),
-        ({"query": "usr"}, "no feature 'usr'"),
-        ({"items": "hashed"}, "cannot be recovered"),
-        ({"metric": "l1"}, "metric"),
-        ({"k": 0}, "k must be at least 1"),
-        ({"exclude": "bought"}, "bought"),
-    ],
-)
-def test_a_bad_search_is_refused_by_the_call(tmp_path, options, message):
-    save_shop(tmp_path / "shop", [1, 2])
-    frame = dd.from_dict({"user": [0], "narrow": [0], "sequence": [0]}, npartitions=1)
-    with pytest.raises(ValueError, match=message):
-        recommend_partitions(frame, tmp_path / "shop", **{"query": "user", "items": "item"} | options)
-
-
-@pytest.mark.parametrize("names", [["a", "b"], [1, 2]])
-def test_exclusions_that_dask_turned_into_strings_are_refused(client, tmp_path, names):
-    save_shop(tmp_path / "shop", names)
-    frame = dd.from_pandas(pd.DataFrame({"user": [0], "bought": [names]}), npartitions=1)
-    with pytest.raises(TypeError, match="list that Dask has turned into a string"):
-        lazy = recommend_partitions(frame, tmp_path / "shop", query="user", items="item", exclude="bought")
-        lazy.compute(scheduler=client)
