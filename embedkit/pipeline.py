@@ -13,6 +13,7 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from ._checks import require
+from ._checks.brevity import shown
 from ._checks.errors import blaming
 from ._system.read_ahead import ReadAhead
 from .plugins.protocols import label
@@ -83,11 +84,11 @@ class Call(Step):
 
     def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(function):
-            raise TypeError(f"Call takes a function first, not {function!r}")
+            raise TypeError(f"Call takes a function first, not {shown(function)}")
         inputs = [*map(_step, args), *map(_step, kwargs.values())]
         prefixes = [""] * len(args) + [f"{name}=" for name in kwargs]
-        shown = ", ".join(f"{prefix}{step}" for prefix, step in zip(prefixes, inputs, strict=True))
-        text = f"{label(function)}({shown})"
+        listed = ", ".join(f"{prefix}{step}" for prefix, step in zip(prefixes, inputs, strict=True))
+        text = f"{label(function)}({listed})"
 
         def compute(*values: Any) -> Any:
             return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -118,9 +119,9 @@ def _step_within(value: Any, seen: dict[int, Step | None]) -> Step | None:
 def _container_step(container: list[Any] | tuple[Any, ...] | dict[Any, Any], items: list[Step]) -> Step:
     if isinstance(container, dict):
         keys = tuple(container)
-        shown = ", ".join(f"{key!r}: {item}" for key, item in zip(keys, items, strict=True))
+        listed = ", ".join(f"{key!r}: {item}" for key, item in zip(keys, items, strict=True))
         identity = dict, keys, tuple(map(type, keys))  # 1, 1.0 and True are equal keys
-        return Step(identity, f"{{{shown}}}", lambda *values: dict(zip(keys, values, strict=True)), *items)
+        return Step(identity, f"{{{listed}}}", lambda *values: dict(zip(keys, values, strict=True)), *items)
     build = getattr(container, "_make", type(container))
     text = repr(items if isinstance(container, list) else tuple(items))
     return Step(type(container), text, lambda *values: build(values), *items)

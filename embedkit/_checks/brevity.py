@@ -13,9 +13,9 @@ def shortened(text: str, limit: int = LONGEST_MESSAGE) -> str:
     if len(text) > limit:
         half = (limit - len(_GAP)) // 2
         text = text[:half] + _GAP + text[-half:]
-    lines = text.split("\n")
-    if len(lines) <= MOST_LINES:
+    if text.count("\n") < MOST_LINES:
         return text
+    lines = text.split("\n")
     half = MOST_LINES // 2
     return "\n".join(lines[:half]) + _GAP + "\n".join(lines[-half:])
 
@@ -34,6 +34,13 @@ class _Brief(reprlib.Repr):
         )
 
 
-def shown(value: object) -> str:
+def shown(value: object, limit: int = LONGEST_VALUE) -> str:
     """A short `repr`, for quoting a user's name or value. It never builds the whole text of a large container."""
-    return shortened(_Brief().repr(value), LONGEST_VALUE)
+    if type(value) is str and len(value) <= LONGEST_VALUE:  # a usual name, which calls that succeed also quote
+        return shortened(repr(value), limit)
+    return shortened(_Brief().repr(value), limit)
+
+
+def shown_type(kind: object) -> str:
+    """The short name of a type of NumPy, Arrow or Polars. The full name of a record type lists all its fields."""
+    return shortened(str(kind), LONGEST_VALUE)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import extensions
-from .brevity import shortened, shown
+from .brevity import shortened, shown, shown_type
 
 Array = NDArray[Any]
 
@@ -75,7 +75,7 @@ def first_true(flags: Array) -> int | None:
 
 
 def _type_name(value: object, values: Array) -> str:
-    return shortened(str(values.dtype), 120) if values.ndim else type(value).__name__
+    return shown_type(values.dtype) if values.ndim else type(value).__name__
 
 
 def _type_for(low: int, high: int, what: str) -> type[np.int64] | type[np.uint64]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from .._checks import require
+from .._checks.brevity import shown
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?)b|b)?", re.IGNORECASE)
 # Control characters, those that break a line or reverse its direction, and a file name's bytes that are not UTF-8.
@@ -36,7 +37,7 @@ def parse_bytes(size: int | float | str, what: str) -> int:
         return require.whole_number(int(size) if isinstance(size, float) and 0 <= size < 2**63 else size, what)
     match = _SIZE.fullmatch(size.strip())
     if not match:
-        raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {size!r:.80}")
+        raise ValueError(f"{what} must be bytes, or text such as '10GiB' or '1.5 GB', not {shown(size)}")
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)

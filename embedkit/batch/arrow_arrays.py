@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import coerce, extensions
-from .._checks.brevity import shortened
+from .._checks.brevity import shortened, shown_type
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.runtime.arrays import as_weights
@@ -141,7 +141,7 @@ def _reading(column: Any, what: str) -> Iterator[None]:
         try:
             yield
         except (pyarrow().ArrowInvalid, pyarrow().ArrowNotImplementedError, OverflowError) as error:
-            kind, cause = shortened(str(column.type), 200), shortened(str(error), 400)
+            kind, cause = shown_type(column.type), shortened(str(error), 400)
             raise TypeError(f"its {kind} values cannot be read: {cause}") from None
 
 

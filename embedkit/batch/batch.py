@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
-from .._checks.brevity import shown
+from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.arrays import check_offsets
@@ -166,7 +166,7 @@ class Batch(Jagged):
         mask, ids, weights = coerce.array(mask, "mask"), self.ids, self.weights
         if mask.shape != ids.shape or (mask.dtype != bool and mask.size):
             raise ValueError(
-                f"mask must be {len(ids)} booleans, one for each id, not {mask.dtype} of shape {mask.shape}"
+                f"mask must be {len(ids)} booleans, one for each id, not {shown_type(mask.dtype)} of shape {mask.shape}"
             )
         kept = np.flatnonzero(mask)
         offsets = np.searchsorted(kept, check_offsets(self.offsets, len(ids)))

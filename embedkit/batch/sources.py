@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import extensions, require
-from .._checks.brevity import shortened, shown
+from .._checks.brevity import shown, shown_type
 from . import objects
 from .arrow import exports_arrow, is_a, pyarrow, require_columns, with_named_columns
 from .arrow_arrays import is_array
@@ -81,7 +81,7 @@ def _exportable(series: Any, what: str) -> Any:
     while hasattr(leaf, "inner"):
         leaf, depth = leaf.inner, depth + 1
     if leaf.is_nested() or depth > 1:
-        kind = shortened(str(series.dtype), 200)
+        kind = shown_type(series.dtype)
         raise TypeError(f"{what} holds {kind}, not text, numbers or lists of numbers or text")
     if isinstance(series.dtype, polars.Array) and not leaf.is_numeric():
         return series.cast(polars.List(leaf))  # Polars 1.3 exports an Array of dates or enums as their codes

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from .._checks.brevity import shown
+
 
 class Report(NamedTuple):
     data: Any  # for --json
@@ -30,7 +32,7 @@ def assignments(pairs: list[str], flag: str) -> dict[str, str]:
     for pair in pairs:
         name, _, value = pair.rpartition("=")
         if not name or not value or result.setdefault(name, value) != value:
-            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {pair!r:.80}")
+            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {shown(pair)}")
     return result
 
 

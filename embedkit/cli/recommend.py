@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import replacing
@@ -58,11 +59,11 @@ class _Search:
     def _check_query(self) -> None:
         for feature in self.query.features:
             if feature.pooling is None:
-                raise ValueError(f"--query {feature.name!r:.80} is a sequence, but a query must be one pooled vector")
+                raise ValueError(f"--query {shown(feature.name)} is a sequence, but a query must be one pooled vector")
             if feature.table.dim != self._items.table.dim:
                 raise ValueError(
-                    f"--query {feature.name!r:.80} has width {feature.table.dim}, "
-                    f"but --items {self._items.name!r:.80} has width {self._items.table.dim}"
+                    f"--query {shown(feature.name)} has width {feature.table.dim}, "
+                    f"but --items {shown(self._items.name)} has width {self._items.table.dim}"
                 )
 
     def _id_type(self) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import coerce, require
+from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
 from .._system.files import OpenFile, StrPath
@@ -37,7 +38,7 @@ def dtype_code(dtype: np.dtype[Any]) -> str:
     for code, (name, _) in DTYPES.items():
         if dtype.name == name:
             return code
-    raise ValueError(f"a model file cannot hold an array of {dtype}")
+    raise ValueError(f"a model file cannot hold an array of {shown_type(dtype)}")
 
 
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
 
 def _whole_numbers(value: object, what: str) -> tuple[int, ...]:
     if not isinstance(value, list) or len(value) > 32 or not all(type(n) is int and 0 <= n < 2**63 for n in value):
-        raise ValueError(f"{what} must be a short list of sizes, not {value!r:.80}")
+        raise ValueError(f"{what} must be a short list of sizes, not {shown(value)}")
     return tuple(value)
 
 
@@ -97,7 +98,9 @@ class Container:
         self.tensors = {name: _tensor(name, entry, end) for name, entry in header.items()}
         for name, tensor in sorted(self.tensors.items(), key=lambda item: item[1][2:]):
             if tensor.offset != end:
-                raise ValueError(f"tensor {name!r} starts at byte {tensor.offset}, but the one before ends at {end}")
+                raise ValueError(
+                    f"tensor {shown(name)} starts at byte {tensor.offset}, but the one before ends at {end}"
+                )
             end += tensor.nbytes
         if end != file.size:
             fault = "truncated" if end > file.size else "too long"
@@ -106,7 +109,7 @@ class Container:
     def array(self, name: str, *, mmap: bool = True) -> Array:
         tensor = self.tensors[name]
         if tensor.dtype not in DTYPES:
-            raise ValueError(f"tensor {name!r} is {tensor.dtype}, which embedkit cannot read")
+            raise ValueError(f"tensor {shown(name)} is {tensor.dtype}, which embedkit cannot read")
         dtype = coerce.bfloat16() if tensor.dtype == "BF16" else np.dtype(DTYPES[tensor.dtype][0])
         if mmap:
             return self.file.mapped[tensor.offset : tensor.offset + tensor.nbytes].view(dtype).reshape(tensor.shape)

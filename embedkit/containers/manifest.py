@@ -42,7 +42,8 @@ class ManifestFile:
         self.container, metadata = container, container.metadata
         if metadata[key] not in [str(version) for version in range(1, newest + 1)]:
             raise ValueError(
-                f"it has format version {metadata[key]!r:.20}, and this embedkit reads up to {newest}; upgrade embedkit"
+                f"it has format version {shown(metadata[key])}, "
+                f"and this embedkit reads up to {newest}; upgrade embedkit"
             )
         self.format_version = int(metadata[key])
         text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")

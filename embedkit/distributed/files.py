@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._system.files import StrPath, replacing
 from .._system.ranks import Ranks
@@ -55,7 +56,7 @@ def _checksum_of(name: str, size: int, runs: Iterable[list[int]]) -> int:
     checksum = reached = 0
     for start, stop, its in [*sorted(runs), [size, size, 0]]:
         if start != reached:
-            raise RuntimeError(f"the ranks' pieces of {name!r} do not meet at byte {reached}")
+            raise RuntimeError(f"the ranks' pieces of {shown(name)} do not meet at byte {reached}")
         checksum, reached = joined_checksum(checksum, its, stop - start), stop
     return checksum
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers.backward import Backward
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
@@ -132,7 +133,7 @@ class GradientSender:
         if trained:
             grads = np.empty_like(values)
             backward.apply([TableUpdate("write out", (grads,), rows=np.empty_like(rows))])
-            require_finite(grads, f"the summed gradient of table {feature.table.name!r}")
+            require_finite(grads, f"the summed gradient of table {shown(feature.table.name)}")
             self._route(messages, self._layouts[feature.table.name], one_id_bags(rows), 0, None, grads)
 
     def send(self, examples: Sequence[Example]) -> Delivery:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from .._checks.brevity import shown
 from .._checks.names import listing
 from .._native.drivers.lookup import GroupedLookup
 from ..plugins.protocols import Worker
@@ -18,12 +19,14 @@ def _check_plan(plan: Plan, tables: Mapping[str, Table]) -> None:
     specs = {spec.name: spec for spec in plan.specs}
     for name, table in tables.items():
         if (planned := specs.get(name)) is None:
-            raise ValueError(f"the plan has no table {name!r}; it has {listing(specs, near=name)}")
+            raise ValueError(f"the plan has no table {shown(name)}; it has {listing(specs, near=name)}")
         if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
             raise ValueError(f"the plan is for {planned}, not for {table}")
     for shard in plan.shards:
         if shard.cached and shard.table in tables:
-            raise ValueError(f"the plan keeps table {shard.table!r} on disk, but ranks hold their shards in memory")
+            raise ValueError(
+                f"the plan keeps table {shown(shard.table)} on disk, but ranks hold their shards in memory"
+            )
 
 
 class Placement:

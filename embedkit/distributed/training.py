@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
@@ -47,7 +48,7 @@ class Block(NamedTuple):
         part = stamps[self.layout.spec.name][self.first_place : self.first_place + len(self.rows)]
         if part.nbytes != 4 * len(self.rows) or not part.flags.carray:
             raise ValueError(
-                f"the stamps of table {self.layout.spec.name!r} must be a uint32 for each of this rank's rows"
+                f"the stamps of table {shown(self.layout.spec.name)} must be a uint32 for each of this rank's rows"
             )
         return part
 

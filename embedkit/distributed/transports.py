@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Protocol
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 
 
@@ -53,4 +54,4 @@ def transport_for(group: Any) -> Transport:
             'there is no group of ranks; call torch.distributed.init_process_group("gloo") first, '
             "or pass an mpi4py communicator such as MPI.COMM_WORLD"
         )
-    raise TypeError(f"group must be a torch.distributed group or an mpi4py communicator, not {group!r:.80}")
+    raise TypeError(f"group must be a torch.distributed group or an mpi4py communicator, not {shown(group)}")

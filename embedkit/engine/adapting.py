@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .._checks.brevity import shown
 from ..batch import Batch
 from ..plugins.protocols import Backend, label
 from ..tables.formats import COMPACT, INT8
@@ -23,7 +24,7 @@ def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[
             continue
         if table.format != COMPACT.name or INT8.name not in known:
             raise ValueError(
-                f"table {name!r} is {table.format}, but the backend {label(backend)} takes only {', '.join(known)}"
+                f"table {shown(name)} is {table.format}, but the backend {label(backend)} takes only {', '.join(known)}"
             )
         copies[name] = table.astype(INT8.name)
     return [changed(f, table=copies[f.table.name]) if f.table.name in copies else f for f in features]

@@ -79,8 +79,8 @@ def check_chains(features: Sequence[Feature]) -> None:
         (feature, needed), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
         steps, rest = a_few([f"{processor!r:.200}" for processor in feature.processors])
         warn(
-            f"feature {feature.name!r}: {' and '.join(steps)}{rest} can give row {needed - 1}, "
-            f"but table {feature.table.name!r} has {feature.table.rows} rows, numbered from 0"
+            f"feature {shown(feature.name)}: {' and '.join(steps)}{rest} can give row {needed - 1}, "
+            f"but table {shown(feature.table.name)} has {feature.table.rows} rows, numbered from 0"
             + (f"; the features {listing(others)} also reach past their tables" if others else "")
         )
 
@@ -92,7 +92,7 @@ def merged(peers: Sequence[Any]) -> Processor:
     except Exception as error:
         raise ValueError(f"merged, which must be a classmethod that takes a list, raised {error!r:.200}") from error
     if not callable(processor) or isinstance(processor, type):
-        raise TypeError(f"merged must return a processor, not {processor!r:.80}")
+        raise TypeError(f"merged must return a processor, not {shown(processor)}")
     return processor
 
 

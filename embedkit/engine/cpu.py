@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._checks import faults, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import a_few
 from .._native.drivers.descriptors import PooledFeature
@@ -36,8 +37,10 @@ def check_batch(features: Sequence[Feature], batch: Batch, bad_ids: str = "raise
         if bad_ids == "raise":
             labels, rest = a_few([label(processor) for processor in feature.processors])
             chain = " and ".join(labels) + rest
-            owner = f"feature {feature.name!r}{chain and ' after '}{chain}, "
-            faults.check_ids(bags.ids, bags.offsets, table.rows, row_padding(feature), owner, f"table {table.name!r}")
+            owner = f"feature {shown(feature.name)}{chain and ' after '}{chain}, "
+            faults.check_ids(
+                bags.ids, bags.offsets, table.rows, row_padding(feature), owner, f"table {shown(table.name)}"
+            )
 
 
 def check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | None) -> None:
@@ -46,7 +49,7 @@ def check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | No
     tables_of(features)
     for feature in features:
         if feature.pooling is None:
-            raise ValueError(f"feature {feature.name!r} is a sequence, which only an Engine can look up")
+            raise ValueError(f"feature {shown(feature.name)} is a sequence, which only an Engine can look up")
 
 
 def _grouped_lookup(features: Sequence[Feature], bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
@@ -34,7 +35,7 @@ _Key = TypeVar("_Key")
 def require_floats(table: Table) -> None:
     if formats.LAYOUTS[table.format].quantized:
         raise ValueError(
-            f"table {table.name!r} is {table.format}, and a quantized table can only stay fixed; "
+            f"table {shown(table.name)} is {table.format}, and a quantized table can only stay fixed; "
             "convert it with astype, or give the optimizer as {table: optimizer} without it"
         )
 
@@ -43,13 +44,13 @@ def _require_trainable(tables: Mapping[str, Table], trained: Mapping[str, object
     for table in map(tables.__getitem__, trained):
         require_floats(table)
         if not table.data.flags.writeable:
-            raise ValueError(f"table {table.name!r} is read-only; load with mmap=False, or copy it with astype")
+            raise ValueError(f"table {shown(table.name)} is read-only; load with mmap=False, or copy it with astype")
         if table.rows > 1 and table.data.strides[0] < table.spec.row_bytes:
-            raise ValueError(f"the rows of table {table.name!r} overlap each other; copy it with astype")
+            raise ValueError(f"the rows of table {shown(table.name)} overlap each other; copy it with astype")
     for pair in overlapping_pairs(tables.values()):
         if any(table.name in trained for table in pair):
             first, second = sorted(table.name for table in pair)
-            raise ValueError(f"the tables {first!r} and {second!r} share memory; use one Table for both")
+            raise ValueError(f"the tables {shown(first)} and {shown(second)} share memory; use one Table for both")
 
 
 def bitmap(rows: Array, count: int) -> Array:
@@ -168,7 +169,7 @@ class CpuTraining:
     def _stamps_of(self, name: str, stamps: Mapping[str, Array]) -> Array:
         array = stamps[name]
         if array.nbytes != 4 * self._tables[name].spec.rows or not array.flags.carray:
-            raise ValueError(f"the stamps of table {name!r} must be a uint32 for each row")
+            raise ValueError(f"the stamps of table {shown(name)} must be a uint32 for each row")
         return array
 
     def stage(

@@ -127,7 +127,7 @@ class Engine:
 
     def _require_feature(self, name: object) -> None:
         if not isinstance(name, str) or name not in self._view.layout.columns:
-            raise ValueError(f"there is no feature {name!r:.80}; there are {listing(self._view.names, near=name)}")
+            raise ValueError(f"there is no feature {shown(name)}; there are {listing(self._view.names, near=name)}")
 
     def top_k(
         self, feature: str, queries: ArrayLike, k: int, *, metric: str = "dot", exclude: Any = None, allow: Any = None
@@ -338,9 +338,9 @@ def require_wide_enough(table: Table, format: str, advice: str) -> None:
 def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, Table]) -> Mapping[str, str]:
     if not isinstance(format, Mapping):
         for table in tables.values():
-            require_wide_enough(table, format, f"name the tables to convert, as in {{TABLE: {format!r}, ...}}")
+            require_wide_enough(table, format, f"name the tables to convert, as in {{TABLE: {shown(format)}, ...}}")
         return dict.fromkeys(tables, format)
     for name in format:
         if name not in tables:
-            raise ValueError(f"there is no table {name!r:.80}; the tables are {listing(tables, near=name)}")
+            raise ValueError(f"there is no table {shown(name)}; the tables are {listing(tables, near=name)}")
     return format

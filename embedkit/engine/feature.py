@@ -109,7 +109,7 @@ class Feature:
             )
             _check_combining(key, processors)
             if pooling is not None and (length is not None or pad != "end"):
-                raise ValueError(f"length and pad are for sequences, which have pooling=None, not {pooling!r}")
+                raise ValueError(f"length and pad are for sequences, which have pooling=None, not {shown(pooling)}")
             if pooling is None and length is None:
                 raise ValueError("pooling=None makes a sequence, which needs a length")
             vars(self).update(

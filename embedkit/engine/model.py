@@ -144,7 +144,7 @@ class Model:
         backend = options.backend
         self.backend = registry.factory("backend", backend)() if isinstance(backend, str) else backend
         if isinstance(self.backend, type) or not hasattr(self.backend, "compile"):
-            raise TypeError(f"backend must be a name, or an instance with a compile method, not {self.backend!r:.80}")
+            raise TypeError(f"backend must be a name, or an instance with a compile method, not {shown(self.backend)}")
         check_chains(features)
         self.ranks, self._first_branch = ranks_of(self.backend), 0
         if self.ranks is not None:
@@ -188,7 +188,7 @@ class Model:
 
     def feature(self, name: object) -> Feature:
         if not isinstance(name, str) or name not in self.places:
-            raise ValueError(f"there is no feature {name!r:.80}; there are {listing(self.places, near=name)}")
+            raise ValueError(f"there is no feature {shown(name)}; there are {listing(self.places, near=name)}")
         return self.features[self.places[name]]
 
     def view(self, names: tuple[str, ...]) -> View:

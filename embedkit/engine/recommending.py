@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import coerce
+from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.runtime.forks import cached_property
@@ -76,7 +77,7 @@ class Recommender:
         self._vocabularies: list[Any] = []  # the processors that turn ids into others, in order
         if isinstance(feature.key, tuple):
             raise ValueError(
-                f"it reads several keys; search table {feature.table.name!r} through a feature that reads one"
+                f"it reads several keys; search table {shown(feature.table.name)} through a feature that reads one"
             )
         for processor in feature.processors:
             if member(processor, "ids_of"):
@@ -96,7 +97,7 @@ class Recommender:
                 if ids.shape != rows.shape:
                     raise ValueError(f"it returned the shape {ids.shape} for rows of shape {rows.shape}")
                 if ids.size and ids.dtype.kind not in "iuOSUT":
-                    raise TypeError(f"it must return integers or text, not {ids.dtype}")
+                    raise TypeError(f"it must return integers or text, not {shown_type(ids.dtype)}")
             rows = ids
         return rows
 
@@ -107,7 +108,7 @@ class Recommender:
                 bags = bags.keep(members.known_ids(vocabulary, bags))
             bags = run_checked(vocabulary, bags)
         if len(bags.ids) and bags.kinds[bags.keys[0]] != "id":
-            reject_kind(bags.keys[0], (kind_codes(bags) or b"\0")[0], f"table {self._feature.table.name!r}")
+            reject_kind(bags.keys[0], (kind_codes(bags) or b"\0")[0], f"table {shown(self._feature.table.name)}")
         inside = (bags.ids >= 0) & (bags.ids < self._feature.table.rows)
         return bags if inside.all() else bags.keep(inside)
 

@@ -104,7 +104,7 @@ def _refuse_rows_in_use(rows: Array, target: Feature, own: Processor, features: 
             if lowest < min(target.table.rows, target.table.rows if needed is None else needed):
                 raise ValueError(
                     f"a new id has row {lowest} in another table behind this vocabulary, "
-                    f"but in table {target.table.name!r} that row may belong to feature {feature.name!r}"
+                    f"but in table {shown(target.table.name)} that row may belong to feature {shown(feature.name)}"
                 )
 
 
@@ -118,7 +118,7 @@ def _with_ids(vocabulary: Any, batch: Batch, ids: RawIds, rows: Array) -> Proces
     with blaming(f"processor {label(vocabulary)}"):
         grown: Processor = vocabulary.with_ids(given, rows.copy())
         if not callable(grown) or not members.is_vocabulary(grown) or grown is vocabulary:
-            raise TypeError(f"with_ids must return a new processor like itself, not {grown!r:.80}")
+            raise TypeError(f"with_ids must return a new processor like itself, not {shown(grown)}")
         result = run_checked(grown, batch)
         if not (np.array_equal(result.ids, rows) and (result.lengths == 1).all() and known_ids(grown, batch).all()):
             raise ValueError("with_ids returned a processor that does not give the ids their rows")
@@ -152,17 +152,17 @@ def _place(target: Feature, ids: RawIds, features: Sequence[Feature], kin: Mappi
             f"its {label(placement.grown)} cannot take new ids, because a later processor changes their rows"
         )
     if (kinds := kind_codes(result)) is not None:
-        reject_kind(target.name, kinds[0], f"table {target.table.name!r}")
+        reject_kind(target.name, kinds[0], f"table {shown(target.table.name)}")
     return placement._replace(rows=result.ids)
 
 
 def _check_rows(rows: Array, ids: RawIds, table: Table, size: int) -> None:
     def named(place: int) -> str:
-        return f"ids[{place}], {item_of(ids, place)!r:.80},"
+        return f"ids[{place}], {shown(item_of(ids, place))},"
 
     if (place := coerce.first_true((rows < 0) | (rows >= size))) is not None:
         raise IndexError(
-            f"{named(place)} has row {rows[place]}, but table {table.name!r} has {table.rows} rows; "
+            f"{named(place)} has row {rows[place]}, but table {shown(table.name)} has {table.rows} rows; "
             "only an id that a vocabulary, such as a Remap, lacks can be added"
         )
     if (place := first_repeat(rows)) is not None:
@@ -187,7 +187,9 @@ def with_update(model: Model, names: Sequence[str], name: str, ids: Any, vectors
         old = target.table
         with blaming(f"updating feature {name!r}"):
             if isinstance(target.key, tuple):
-                raise ValueError(f"it reads several keys; update table {old.name!r} through a feature that reads one")
+                raise ValueError(
+                    f"it reads several keys; update table {shown(old.name)} through a feature that reads one"
+                )
             raw = raw_ids(ids, "ids")
             stored = _stored(vectors, count_of(raw), old)
             placed = _place(target, raw, features, kin)

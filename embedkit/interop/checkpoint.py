@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._checks.names import suggestion
 from .._native.runtime.arrays import aligned_empty
@@ -83,7 +84,9 @@ class _Importer:
         elif data.dtype.name == "float64":
             data = formats.native_copy(data, formats.FLOAT32, self.allocate)
         elif entry.get("format", data.dtype.name) != data.dtype.name:
-            raise ValueError(f"format is {entry['format']!r}, but its tensor holds {data.dtype}; state what is stored")
+            raise ValueError(
+                f"format is {shown(entry['format'])}, but its tensor holds {data.dtype}; state what is stored"
+            )
         table = Table(name, data, entry.get("format"))
         if entry.get("dim", table.dim) != table.dim:
             raise ValueError(f"dim is {entry['dim']}, but its tensor has rows of width {table.dim}")
@@ -106,7 +109,7 @@ class _Importer:
             ending_with = self.state.ending_with
             if found := ending_with(f"position_weights.{key}") or ending_with(f"{key}.position_weight"):
                 raise ValueError(
-                    f'{found[0]!r} looks like its position weights; set position_weights to that, or to ""'
+                    f'{shown(found[0])} looks like its position weights; set position_weights to that, or to ""'
                 )
         return []
 
@@ -116,7 +119,7 @@ class _Importer:
             for name in self.state.ending_with(ending.format(table=module)):
                 if self.state.entries[name].nbytes:
                     raise ValueError(
-                        f"table {table!r} is pruned or remapped by {name!r}, so its rows are not its ids; "
+                        f"table {shown(table)} is pruned or remapped by {shown(name)}, so its rows are not its ids; "
                         "state that mapping as a remap processor"
                     )
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._checks.names import suggestion
 
@@ -89,8 +90,8 @@ def embedding_modules(model: Any, skip: Collection[str]) -> list[tuple[str, Any]
         else:
             for tensor in filter(wanted, _bare_tables(module, path)):
                 raise TypeError(
-                    f"{tensor!r} looks like an embedding table, but is a bare tensor, so its use is unknown; "
-                    f"import it with from_checkpoint, or leave it out with skip=[{tensor!r}]"
+                    f"{shown(tensor)} looks like an embedding table, but is a bare tensor, so its use is unknown; "
+                    f"import it with from_checkpoint, or leave it out with skip=[{shown(tensor)}]"
                 )
         for name, child in module._modules.items():  # named_children() would give a shared module only once
             if child is not None and name != "parametrizations":
@@ -99,5 +100,5 @@ def embedding_modules(model: Any, skip: Collection[str]) -> list[tuple[str, Any]
     visit(model, "", ())
     for path in skip:
         if path not in paths and not any(path.startswith(f"{outer}.") for outer in skip):
-            raise ValueError(f"skip names {path!r}, which the model lacks{suggestion(path, paths)}")
+            raise ValueError(f"skip names {shown(path)}, which the model lacks{suggestion(path, paths)}")
     return found

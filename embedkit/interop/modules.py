@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._checks.names import listing
 from ..engine import Engine
@@ -46,7 +47,7 @@ def _kind(module: Any) -> str:
 
 
 def _copied_table(weight: Any, name: str) -> Table:
-    table = Table(name, tensor_values(weight, f"table {name!r}"))
+    table = Table(name, tensor_values(weight, f"table {shown(name)}"))
     return table.astype(table.format)  # a copy: the module may go on training
 
 
@@ -81,7 +82,9 @@ def _refuse_id_mappings(configs: Iterable[Any], options: tuple[str, ...]) -> Non
     for config in configs:
         for option in options:
             if (value := getattr(config, option, None)) is not None and value is not False:  # it may be a tensor
-                raise ValueError(f"table {config.name!r} has {option}, whose mapping of ids embedkit cannot import")
+                raise ValueError(
+                    f"table {shown(config.name)} has {option}, whose mapping of ids embedkit cannot import"
+                )
 
 
 def _relaid_table(config: Any, rows: Any, row_alignment: int, name: str) -> Table:
@@ -124,7 +127,7 @@ class _Importer:
 
     def float_table(self, module: Any, name: str, *, tie: bool = True) -> Table:
         if module.max_norm is not None:
-            raise ValueError(f"table {name!r} has max_norm, which rescales rows as it looks them up")
+            raise ValueError(f"table {shown(name)} has max_norm, which rescales rows as it looks them up")
         weight = module.weight  # which a parametrization computes anew each time
         table = self.table(tensor_identity(weight) if tie else name, weight, partial(_copied_table, weight, name))
         self.readers.setdefault(table, []).append(module)
@@ -143,7 +146,7 @@ class _Importer:
                 if _kind(member) != _NN + ("EmbeddingBag" if pooled else "Embedding") or (
                     pooled and (member.mode, member.padding_idx) != (config.pooling.name.lower(), None)
                 ):
-                    raise ValueError(f"the module of table {config.name!r} is no longer what its config describes")
+                    raise ValueError(f"the module of table {shown(config.name)} is no longer what its config describes")
                 # A collection of bags by itself keeps a table for each config, since callers name them in astype.
                 yield config, self.float_table(member, dotted(path, config.name), tie=bool(path) or not pooled)
             return
@@ -165,7 +168,7 @@ class _Importer:
             for key in config.feature_names:
                 chain: list[Processor] = [Unweighted()] if resets else []
                 if key in positions and collection.is_weighted():
-                    weights = tensor_values(positions[key], f"the position weights of {key!r}")
+                    weights = tensor_values(positions[key], f"the position weights of {shown(key)}")
                     chain = [PositionWeighted(weights, replace=True)]
                 pooling = config.pooling.name.lower()
                 yield Feature(dotted(path, next(names)), table, key=key, pooling=pooling, processors=chain)
@@ -174,7 +177,8 @@ class _Importer:
         length = self.lengths.get(name) if isinstance(self.lengths, Mapping) else self.lengths
         if length is None:
             raise ValueError(
-                f"{name!r} is a sequence, so give the most ids that it holds: length=20, or length={{{name!r}: 20}}"
+                f"{shown(name)} is a sequence, so give the most ids that it holds: "
+                f"length=20, or length={{{shown(name)}: 20}}"
             )
         self.sequences.add(name)
         return Feature(name, table, key=key, pooling=None, length=length, processors=[Unweighted()])
@@ -215,7 +219,7 @@ class _Importer:
             return self.bags(module, path, module.feature_processor)
         if kind in (_SEQUENCES, _QUANTIZED_SEQUENCES):
             return self.collection_sequences(module, path)
-        advice = f"; leave it out with skip=[{path!r}]" if path else ""
+        advice = f"; leave it out with skip=[{shown(path)}]" if path else ""
         raise TypeError(f"cannot import {kind}, whose forward embedkit cannot reproduce{advice}")
 
     def check_lengths_were_used(self, names: list[str]) -> None:
@@ -223,7 +227,7 @@ class _Importer:
             for name in self.lengths:
                 if name not in self.sequences:
                     fault = "is pooled" if name in names else f"is not among the features, {listing(names, near=name)}"
-                    raise ValueError(f"length names {name!r}, which {fault}")
+                    raise ValueError(f"length names {shown(name)}, which {fault}")
         elif self.lengths is not None and not self.sequences:
             raise ValueError(
                 "there is no EmbeddingCollection for length to apply to; "

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.errors import blaming
 from ..plugins.members import is_vocabulary, rows_needed
 from ..plugins.protocols import Processor
@@ -109,7 +110,7 @@ class StatedProcessors:
         needed = rows_needed(chain)
         if needed is None:
             return
-        sizes = f"its processors give rows up to {needed - 1}, but table {table.name!r} has {table.rows} rows"
+        sizes = f"its processors give rows up to {needed - 1}, but table {shown(table.name)} has {table.rows} rows"
         if needed > table.rows:
             raise ValueError(f"{sizes}; a header or a comment in a list of ids counts as an id")
         for processor in chain:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from ..containers.container import parse_json
 from ..containers.file_kinds import kind_of, start_of
 from ..readers import values
@@ -57,7 +58,7 @@ def _json(path: Path) -> tuple[list[Any], list[int] | None]:
     text, rows = read_document(path), None
     if text.lstrip().startswith("{"):
         by_id = parse_json(text, "it")
-        items, rows = list(by_id), [require.typed(row, int, f"the row of {id!r:.80}") for id, row in by_id.items()]
+        items, rows = list(by_id), [require.typed(row, int, f"the row of {shown(id)}") for id, row in by_id.items()]
     else:
         try:
             items = require.typed(json.loads(text), list, "its content, unless it is {id: row},")
@@ -65,7 +66,7 @@ def _json(path: Path) -> tuple[list[Any], list[int] | None]:
             raise ValueError(f"it is not valid JSON ({error})") from None
     for number, item in enumerate(items, 1):
         if isinstance(item, str) and not item.isascii() and item.encode(errors="replace").decode() != item:
-            raise ValueError(f"value {number}, {item!r:.60}, has a lone surrogate, which is not a character")
+            raise ValueError(f"value {number}, {shown(item)}, has a lone surrogate, which is not a character")
     return items, rows
 
 

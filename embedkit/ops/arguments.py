@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import RowError
 from .._native.drivers import lookup
@@ -30,7 +31,7 @@ class TableArgument:
         self.block: RowBlock | None
         if isinstance(table, Table):
             self.block, self.data = storage_of(table).block, table.data
-            self.dim, self.label = table.dim, f"table {table.name!r}"
+            self.dim, self.label = table.dim, f"table {shown(table.name)}"
             return
         self.data, self.layout = stored_rows(table, None, "table")
         self.dim, self.label = self.data.shape[1], "the table"

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce
+from .._checks.brevity import shown_type
 from .._checks.coerce import Array
 from .._checks.errors import RowError, warn
 from .._native.drivers.rowwise import transform
@@ -98,7 +99,7 @@ def unpack(
     source = formats.quantized_layout(format)
     rows = coerce.array(packed, "packed")
     if rows.dtype != source.dtype:
-        raise TypeError(f"packed must be uint8 rows from prepack, not {rows.dtype}")
+        raise TypeError(f"packed must be uint8 rows from prepack, not {shown_type(rows.dtype)}")
     if format is _UNSTATED_INT8 and not looks_like_int8(rows):
         warn("unpack was given no format and reads these bytes as 'int8', but they may be another's; pass format=")
     return _convert_rows(rows, source, FLOAT32, out, False, threads)
@@ -154,5 +155,5 @@ def from_bfloat16(values: ArrayLike, *, out: Array | None = None, threads: int |
     """
     array, layout = formats.float_values(values, "values")
     if layout is not _BFLOAT16:
-        raise TypeError(f"values must be ml_dtypes.bfloat16, not {array.dtype}")
+        raise TypeError(f"values must be ml_dtypes.bfloat16, not {shown_type(array.dtype)}")
     return _convert_values(array, _BFLOAT16, FLOAT32, out, threads)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from ..batch import Batch
@@ -77,7 +78,7 @@ def parameters_of(processor: Any) -> dict[str, Array]:
     parameters = dict(processor.parameters()) if can_learn(processor) else {}
     for name, values in parameters.items():
         if not (isinstance(values, np.ndarray) and values.dtype == np.float32 and values.flags.carray):
-            raise ValueError(f"its parameter {name!r} must be a writable, contiguous float32 array")
+            raise ValueError(f"its parameter {shown(name)} must be a writable, contiguous float32 array")
     return parameters
 
 
@@ -115,10 +116,10 @@ def check_members(processor: object) -> None:
             )
     for name in FLAGS:
         if (flag := member(processor, name)) is not None and not isinstance(flag, bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, not {flag!r:.80}")
+            raise TypeError(f"{name} must be True or False, not {shown(flag)}")
     for name in METHODS:
         if (method := member(processor, name)) is not None and not callable(method):
-            raise TypeError(f"{name} must be a method, not {method!r:.80}")
+            raise TypeError(f"{name} must be a method, not {shown(method)}")
     if (rows := member(processor, "table_rows")) is not None:
         require.whole_number(rows, "table_rows", high=2**64)
     if member(processor, "with_ids") is not None and member(processor, "known_mask") is None:
@@ -126,7 +127,7 @@ def check_members(processor: object) -> None:
     if (taken := member(processor, "takes_kinds")) is not None:
         for kinds in taken.values() if isinstance(taken, Mapping) else [taken]:
             if not (isinstance(kinds, tuple | list | set | frozenset) and kinds and all(k in KINDS for k in kinds)):
-                raise TypeError(f"takes_kinds must be a tuple with some of {KINDS}, not {kinds!r:.80}")
+                raise TypeError(f"takes_kinds must be a tuple with some of {KINDS}, not {shown(kinds)}")
 
 
 def stated_kinds(processor: object, key: str | None = None) -> frozenset[str] | None:

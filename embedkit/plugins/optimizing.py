@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import coerce
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .protocols import Optimizer, label
@@ -21,7 +22,7 @@ def require_optimizer(optimizer: Any, what: str) -> Optimizer:
     missing = [name for name in ("initial_state", "update") if not callable(getattr(optimizer, name, None))]
     if isinstance(optimizer, type) or missing:
         lack = f", which has no {missing[0]} method" if missing else ""
-        raise TypeError(f"{what} must be an instance of an optimizer, such as SGD(0.1), not {optimizer!r:.80}{lack}")
+        raise TypeError(f"{what} must be an instance of an optimizer, such as SGD(0.1), not {shown(optimizer)}{lack}")
     return optimizer  # type: ignore[no-any-return]
 
 
@@ -35,14 +36,14 @@ def initial_state(optimizer: Optimizer, count: int, dim: int) -> State:
     with _calling(optimizer, "initial_state"):
         state = optimizer.initial_state(count, dim)
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
-            raise TypeError(f"it must return {{name: array}}, not {state!r:.80}")
+            raise TypeError(f"it must return {{name: array}}, not {shown(state)}")
         for name, array in state.items():
             if not (isinstance(array, np.ndarray) and array.dtype == np.float32 and array.shape[:1] == (count,)):
                 found = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
-                raise ValueError(f"{name!r} must be a float32 array with {count} rows, not {found}")
+                raise ValueError(f"{shown(name)} must be a float32 array with {count} rows, not {found}")
         for (first, one), (second, other) in combinations(state.items(), 2):
             if np.shares_memory(one, other):
-                raise ValueError(f"{first!r} and {second!r} must be separate arrays")
+                raise ValueError(f"{shown(first)} and {shown(second)} must be separate arrays")
         return {name: np.require(array, requirements=["C", "A", "W"]) for name, array in state.items()}
 
 
@@ -56,7 +57,7 @@ def require_state(optimizer: Optimizer, state: Mapping[str, Any], count: int, di
         if not (
             isinstance(array, np.ndarray) and (array.dtype, array.shape) == (np.float32, shape) and array.flags.carray
         ):
-            raise ValueError(f"the state {name!r} must be a writable, contiguous float32 array of shape {shape}")
+            raise ValueError(f"the state {shown(name)} must be a writable, contiguous float32 array of shape {shape}")
 
 
 def run_update(
@@ -68,7 +69,7 @@ def run_update(
         if result is not None and result is not values:
             raise TypeError("it must change values and state in place, and return None")
         require_state(optimizer, state, *values.shape)
-        limits = [("the values", values, largest), *((f"the state {n!r}", a, np.inf) for n, a in state.items())]
+        limits = [("the values", values, largest), *((f"the state {shown(n)}", a, np.inf) for n, a in state.items())]
         for what, array, limit in limits:
             if (bad := ~(np.isfinite(array) & (np.abs(array) <= limit))).any():
                 index = coerce.first(bad, what)[1]
@@ -90,6 +91,6 @@ def settings_of(optimizer: Optimizer) -> tuple[str, dict[str, Any]]:
             raise ValueError("it has no such method, so it cannot be saved in a checkpoint")
         settings: Any = optimizer.settings()
         if not (isinstance(settings, tuple) and len(settings) == 2 and isinstance(settings[1], Mapping)):
-            raise TypeError(f"it must return (name, options), not {settings!r:.80}")
+            raise TypeError(f"it must return (name, options), not {shown(settings)}")
         registry.factory("optimizer", settings[0])  # better to fail now than when the checkpoint is loaded
         return settings[0], json.loads(json.dumps(dict(settings[1]), allow_nan=False))

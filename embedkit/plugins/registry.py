@@ -10,7 +10,7 @@ from typing import Any
 
 import pluggy
 
-from .._checks.brevity import shortened
+from .._checks.brevity import shortened, shown
 from .._checks.errors import blaming
 from .._native.runtime.forks import PerProcess
 from .._native.runtime.threads import fork_depth
@@ -113,11 +113,11 @@ class Registry:
         offered = {plugin: offers.get(kind, {}) for plugin, offers in self.plugins([kind]).items()}
         owners = [plugin for plugin, factories in offered.items() if name in factories]
         if len(owners) > 1:
-            raise ValueError(f"the {kind} {name!r} is registered by both {' and '.join(owners)}; uninstall one")
+            raise ValueError(f"the {kind} {shown(name)} is registered by both {' and '.join(owners)}; uninstall one")
         if not owners:
             known = sorted({known for factories in offered.values() for known in factories})
             hint = "If it comes from a plugin, install that"
-            raise ValueError(f"unknown {kind} {name!r:.80}; the known ones are: {', '.join(known)}. {hint}")
+            raise ValueError(f"unknown {kind} {shown(name)}; the known ones are: {', '.join(known)}. {hint}")
         return offered[owners[0]][name]
 
 

@@ -68,7 +68,7 @@ def _form_of(part: Batch) -> str:
 def _check_parts(parts: Sequence[Batch], store: Store) -> None:
     for part in parts:
         if not isinstance(part, Batch) or len(part.keys) != 1:
-            raise TypeError(f"each part must be a Batch of one key, not {part!r:.80}")
+            raise TypeError(f"each part must be a Batch of one key, not {shown(part)}")
         check_kinds(part, store)
     if store.form:
         return

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
 from ..batch import id_map
@@ -58,9 +59,9 @@ def check_texts(texts: Texts, ids: Array, rows: Array, occupied: Array) -> None:
     if texts.offsets[0] != 0 or texts.offsets[-1] != len(texts.data) or texts.offsets.min() < 0 or (lengths < 0).any():
         raise ValueError(f"text_offsets must rise from 0 to {len(texts.data)}, the size of the text")
     if (i := coerce.first_true(np.where(occupied, texts.hashes() != ids, lengths > 0))) is not None:
-        raise ValueError(f"the text of row {rows[i]}, {texts.bytes_at(i)!r:.80}, does not match its id")
+        raise ValueError(f"the text of row {rows[i]}, {shown(texts.bytes_at(i))}, does not match its id")
     if not texts.binary and (i := _first_not_utf8(texts, lengths)) is not None:
-        raise ValueError(f"{texts.bytes_at(i)!r:.80} is not utf-8, so it cannot join a Vocabulary of strings")
+        raise ValueError(f"{shown(texts.bytes_at(i))} is not utf-8, so it cannot join a Vocabulary of strings")
 
 
 def _first_not_utf8(texts: Texts, lengths: Array) -> int | None:
@@ -115,5 +116,5 @@ def checked_edit(store: Store, change: Change, uncounted: Array | None = None) -
         check_texts(Texts(text, offsets, form == "bytes"), ids, rows, occupied)
         return Edit(store, rows, occupied, ids, text, offsets, form, uncounted)
     if len(text) or offsets.any():
-        raise ValueError(f"a change of the form {change.form!r} cannot have text")
+        raise ValueError(f"a change of the form {shown(change.form)} cannot have text")
     return Edit(store, rows, occupied, ids, None, None, form, uncounted)

@@ -108,7 +108,7 @@ def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
     try:
         added = raw_ids([more._replace(binary=ids.binary).item(place) for place in places], "ids")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{error.object!r:.80} is not utf-8, so it cannot join a Remap of strings") from None
+        raise ValueError(f"{shown(error.object)} is not utf-8, so it cannot join a Remap of strings") from None
     assert isinstance(added, Texts)
     data = np.concatenate([ids.data, added.data])
     offsets = np.concatenate([ids.offsets, added.offsets[1:] + len(ids.data)])
@@ -121,8 +121,10 @@ def reject_repeat(ids: RawIds, repeat: int) -> None:
     first = int(np.argmax(bits == bits[repeat]))
     earlier, later = item_of(ids, first), item_of(ids, repeat)
     if earlier == later:
-        raise ValueError(f"ids[{repeat}] repeats {later!r:.80}, which is also ids[{first}]")
-    raise ValueError(f"ids[{first}], {earlier!r:.80}, and ids[{repeat}], {later!r:.80}, have the same hash; rename one")
+        raise ValueError(f"ids[{repeat}] repeats {shown(later)}, which is also ids[{first}]")
+    raise ValueError(
+        f"ids[{first}], {shown(earlier)}, and ids[{repeat}], {shown(later)}, have the same hash; rename one"
+    )
 
 
 def first_repeat(values: Array) -> int | None:
@@ -204,7 +206,7 @@ class KnownIds:
         for place in places.tolist():
             if texts.bytes_at(place) not in known:
                 other = self.ids.item(int(np.argmax(self.ids.hashes() == texts.hashes()[place])))
-                raise ValueError(f"ids[{place}], {texts.item(place)!r:.80}, has the same hash as {other!r:.80}")
+                raise ValueError(f"ids[{place}], {shown(texts.item(place))}, has the same hash as {shown(other)}")
 
     def including(self, ids: RawIds, wanted_rows: Array) -> Self:
         """A copy that gives each missing id its wanted row, or `self` if none is missing. `ids` must be distinct."""

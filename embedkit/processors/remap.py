@@ -157,7 +157,7 @@ class Remap(BuiltIn):
         """A copy that also maps `ids[i]` to `rows[i]`. An id that it already knows keeps its row."""
         raw = raw_ids(ids, "ids")
         if count_of(raw) and self._known.kind not in (None, "text" if isinstance(raw, Texts) else "id"):
-            raise TypeError(f"{self!r} cannot also take {'strings' if isinstance(raw, Texts) else 'integers'}")
+            raise TypeError(f"{shown(self)} cannot also take {'strings' if isinstance(raw, Texts) else 'integers'}")
         refuse_repeats(raw)
         known = self._known.including(raw, checked_rows(rows, count_of(raw)).astype(np.int64))
         return self._of(known, self._unknown, vars(self))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
 from .._system.files import private_copy
@@ -240,7 +241,7 @@ def _stored(
         text = private_copy(checked_vector(text, "text", np.uint8))
         text_offsets = private_copy(checked_vector(text_offsets, "text_offsets", np.int64, capacity + 1))
     elif text is not None or text_offsets is not None:
-        raise ValueError(f"a vocabulary of the form {form!r} cannot have text")
+        raise ValueError(f"a vocabulary of the form {shown(form)} cannot have text")
     if slots is None:
         slots, summary = _index_of(ids, occupied).values()
     else:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.errors import RowError
 from ..batch.arrow import pyarrow, whole_decimals
 from ..plugins.members import KINDS
@@ -16,6 +17,7 @@ from . import lists, scalars
 from .options import Options
 
 MOST_NOTES = 8
+_LONGEST_IN_NOTE = 60  # characters of a name or value; several notes share one screen
 # Spellings that pyarrow converts as `scalars` would. pandas writes 7.0 in a column of ids that has gaps.
 _DIGITS = r"^[+-]?0*[0-9]{1,20}$"
 _PLAIN_ID = rf"{_DIGITS}|^[+-]?[0-9]{{1,{scalars.FLOAT_DIGITS}}}\.0$"
@@ -93,7 +95,7 @@ class Cells:
         self, kinds: Mapping[str, str], types: Mapping[str, str], forms: Mapping[str, str], options: Options
     ) -> None:
         for name, kind in types.items():
-            require.choice(kind, KINDS, f"--type of {name!r}")
+            require.choice(kind, KINDS, f"--type of {shown(name)}")
         self._kinds, self._types, self._forms, self._options = {**kinds, **types}, types, forms, options
         self._notes: dict[tuple[str, str], str] = {}  # by column and topic
 
@@ -109,11 +111,13 @@ class Cells:
         """Refuse a column whose kind nothing gives, and a flag that would do nothing."""
         for name in [*self._types, *self._forms]:
             if name not in text_columns:
-                raise ValueError(f"--type and --list are for CSV and partition columns that are read, not {name!r}")
+                raise ValueError(
+                    f"--type and --list are for CSV and partition columns that are read, not {shown(name)}"
+                )
         for name in text_columns:
             if name not in self._kinds:
                 raise ValueError(
-                    f"the model does not say what column {name!r} holds, and 7 is not '7'; "
+                    f"the model does not say what column {shown(name)} holds, and 7 is not '7'; "
                     f"pass --type {name}=id, --type {name}=text or --type {name}=number"
                 )
 
@@ -157,7 +161,7 @@ class Cells:
         except RowError as error:
             row = int(np.searchsorted(bags.offsets, error.row, side="right")) - 1
             if not has_brackets and lists.form_of(cell := cells[row].as_py()):
-                raise RowError(row, f"{cell!r:.60} has brackets; {self._list_advice(name, cell)}") from None
+                raise RowError(row, f"{shown(cell)} has brackets; {self._list_advice(name, cell)}") from None
             raise RowError(row, error.cause) from None
         return pa.ListArray.from_arrays(bags.offsets, values)
 
@@ -182,13 +186,14 @@ class Cells:
         if (row := _first(_matching(cells, lists.LOOKS_LIKE_A_LIST))) is not None:
             cell = cells[row].as_py()
             advice = f"{self._list_advice(name, cell)}, or {_assignment('--type', name, 'text')} to take it as it is"
-            raise RowError(row, f"{cell!r:.60} looks like a list; {advice}")
+            raise RowError(row, f"{shown(cell)} looks like a list; {advice}")
         if cell := _example(cells, _matching(cells, lists.MAY_BE_A_LIST_OF_ONE)):
             advice = f"if it is a list, {self._list_advice(name, cell)}"
-            self._note(name, "list", f"text in brackets, such as {cell!r:.60}, which was looked up with them; {advice}")
+            finding = f"text in brackets, such as {shown(cell, _LONGEST_IN_NOTE)}, which was looked up with them"
+            self._note(name, "list", f"{finding}; {advice}")
 
     def _note(self, name: str, topic: str, finding: str) -> None:
-        self._notes.setdefault((name, topic), f"column {name!r:.60} has {finding}")
+        self._notes.setdefault((name, topic), f"column {shown(name, _LONGEST_IN_NOTE)} has {finding}")
 
     def _note_nulls(self, name: str, texts: Any) -> None:
         """A real id may be "NA", as Namibia's is, so it stays text."""
@@ -202,14 +207,14 @@ class Cells:
         if name in self._types:
             return
         if text := _example(texts, _matching(texts, f"^{scalars.SHORTENED_ID}$")):
-            self._note(name, "exponent", f"{text:.60}, which was looked up as text, but may be a shortened number")
+            finding = f"{text:.{_LONGEST_IN_NOTE}}, which was looked up as text"
+            self._note(name, "exponent", f"{finding}, but may be a shortened number")
         if text := _example(texts, _matching(texts, _LOOK_ALIKES)):
-            finding = f"text with an unusual space or a separate accent, such as {text!a:.60}"
+            finding = f"text with an unusual space or a separate accent, such as {text!a:.{_LONGEST_IN_NOTE}}"
             self._note(name, "look-alikes", f"{finding}, which differs from the usual spelling")
         if text := _example(texts, compute.not_equal(texts, compute.utf8_trim_whitespace(texts))):
-            self._note(
-                name, "spaces", f"text with spaces around it, such as {text!r:.60}, which was looked up with them"
-            )
+            finding = f"text with spaces around it, such as {shown(text, _LONGEST_IN_NOTE)}"
+            self._note(name, "spaces", f"{finding}, which was looked up with them")
 
     def _note_thousands(self, name: str, texts: Any) -> None:
         """Spreadsheets put semicolons between cells in the countries where 1.299 is 1299."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .header import Header, find_header, read_head
 from .options import Options
@@ -151,9 +152,9 @@ class CsvFile:
         if advice is None and f"\\{self.separator}".encode() in text and not options.backslash_escapes:
             advice = f"if a backslash escapes a separator, {options.advice('backslash_escapes', True)}"
         if advice is None and len(self.names) == 1:
-            advice = f"if {self.separator!r} is part of the cell, {options.advice('separator', 'tab')}"
+            advice = f"if {shown(self.separator)} is part of the cell, {options.advice('separator', 'tab')}"
             if self.separator == "," and text.strip().translate(None, b"-.,").isdigit():
                 advice += f", or for decimal commas, {options.advice('decimal_comma', True)}"
-        shown = text.decode().rstrip("\r\n")
-        fault = f"line {line} has {count} cells, but {expected} {len(self.names)}: {shown!r:.60}"
+        content = text.decode().rstrip("\r\n")
+        fault = f"line {line} has {count} cells, but {expected} {len(self.names)}: {shown(content)}"
         return ValueError(f"{fault}; {advice}" if advice else fault)

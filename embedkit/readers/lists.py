@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
+from .._checks.brevity import shown
+
 Items = list[str | None]
 
 _NUMERAL = r"(np\.\w+\()?[+-]?[0-9.][0-9.e+-]*\)?"
@@ -42,7 +44,7 @@ def _matches(item: re.Pattern[str], text: str) -> list[re.Match[str]]:
     matches, place = [], 0
     while place < len(text):
         if not (match := item.match(text, place)):
-            raise ValueError(f"it cannot be read from {text[place:]!r:.20} on")
+            raise ValueError(f"it cannot be read from {shown(text[place:])} on")
         matches.append(match)
         place = match.end()
     return matches
@@ -117,9 +119,9 @@ def read_list(cell: str, form: str) -> Items:
         if "\\" in cell:  # only an escape can spell half of a surrogate pair, which UTF-8 cannot hold
             "".join(filter(None, items)).encode()
     except UnicodeEncodeError:
-        raise ValueError(f"{cell!r:.60} has a lone surrogate, which is not a character") from None
+        raise ValueError(f"{shown(cell)} has a lone surrogate, which is not a character") from None
     except ValueError as error:
-        raise ValueError(f"{cell!r:.60} is not {example}: {error}") from None
+        raise ValueError(f"{shown(cell)} is not {example}: {error}") from None
     return items
 
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
+from .._checks.brevity import shown
 from .._checks.names import listing
 from .options import Options
 
@@ -45,9 +46,9 @@ class Names:
         alike, advice = [self._names[place] for place in places], self._options.advice("column", f"{name:.60}=NAME")
         if not alike:
             raise ValueError(
-                f"there is no column {name!r:.60} among {listing(self._names, near=name)}; "
+                f"there is no column {shown(name)} among {listing(self._names, near=name)}; "
                 f"if it has another name, {advice}"
             )
         if len(set(alike)) == 1:
-            raise ValueError(f"there are {len(alike)} columns {alike[0]!r:.60}; rename all but one")
-        raise ValueError(f"column {name!r:.60} could be any of {listing(alike)}; {advice}")
+            raise ValueError(f"there are {len(alike)} columns {shown(alike[0])}; rename all but one")
+        raise ValueError(f"column {shown(name)} could be any of {listing(alike)}; {advice}")

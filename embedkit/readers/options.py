@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._checks import require
+from .._checks.brevity import shown
 
 _TAB_SPELLINGS = ("\\t", "tab")  # a tab is hard to type in a shell
 
@@ -32,11 +33,11 @@ class Options:
             try:
                 "".encode(codecs.lookup(self.encoding).name)  # which also refuses codecs that are not for text
             except LookupError:
-                raise ValueError(f"unknown encoding {self.encoding!r:.60}") from None
+                raise ValueError(f"unknown encoding {shown(self.encoding)}") from None
         if self.separator in _TAB_SPELLINGS:
             self.separator = "\t"
         if self.separator is not None and (not self.separator or set(self.separator) & set('\r\n"')):
-            raise ValueError(f"the separator {self.separator!r:.60} is empty, or has a quote or a line break")
+            raise ValueError(f"the separator {shown(self.separator)} is empty, or has a quote or a line break")
         for text in self.names or ():
             require.typed(text, str, "a column's name")
         for text in self.null:

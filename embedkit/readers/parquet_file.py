@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._checks.brevity import shown
 from .._checks.names import listing
 from ..batch.arrow import pyarrow
 from .names import Names
@@ -98,7 +99,7 @@ class ParquetFile:
             for field in self.schema:
                 if "fixed_size_binary[16]" in str(field.type):
                     raise ValueError(
-                        f"column {field.name!r} holds 128-bit values, which pyarrow cannot read as integers"
+                        f"column {shown(field.name)} holds 128-bit values, which pyarrow cannot read as integers"
                     )
 
     @contextmanager

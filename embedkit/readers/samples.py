@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import RowError
 from .._checks.extensions import check_field
@@ -58,7 +59,7 @@ class _Part:
         self.partition = {name: values[folders.place_of(name)] for name in named if name not in self.sources}
         for name, value in self.partition.items():
             if value is not None and value.encode(errors="replace").decode() != value:
-                raise ValueError(f"its folder's name, column {name!r}: {value!r:.60} is not UTF-8 text")
+                raise ValueError(f"its folder's name, column {shown(name)}: {shown(value)} is not UTF-8 text")
         self.text_columns = {*text_columns, *self.partition}
         self.schema = pa.schema([*fields, *((name, pa.string()) for name in self.partition)])
 
@@ -101,7 +102,7 @@ class Samples:
     ) -> None:
         self._source = {name: renamed.get(name, name) for name in [*read, *keep]}
         if unused := renamed.keys() - self._source.keys():
-            raise ValueError(f"--column is for {listing(self._source)}, not {min(unused)!r}")
+            raise ValueError(f"--column is for {listing(self._source)}, not {shown(min(unused))}")
         self._read, self._cells, self._parts = list(dict.fromkeys(read)), cells, list[_Part]()
         found, wanted = find_parts(path), list(dict.fromkeys(self._source.values()))
         for file, partition in found.parts:
@@ -109,7 +110,7 @@ class Samples:
                 self._parts.append(part := _Part(file, partition, wanted, options))
                 self._refuse_shared_column(part, [name for name in self._read if name not in renamed])
                 for name in self._read:
-                    check_field(part.schema.field(self._source[name]), f"column {self._source[name]!r:.80}")
+                    check_field(part.schema.field(self._source[name]), f"column {shown(self._source[name])}")
             if len(found.parts) > 1 and isinstance(part.file, CsvFile):
                 part.file.close()
         text_columns = set[str]().union(*(part.text_columns for part in self._parts))
@@ -133,7 +134,8 @@ class Samples:
         for key in filter(part.sources.__contains__, keys):
             if without_case(other := first_key.setdefault(part.sources[key], key)) != without_case(key):
                 raise ValueError(
-                    f"column {part.sources[key]!r} could be {other!r} or {key!r}; pass --column KEY=NAME for each"
+                    f"column {shown(part.sources[key])} could be {shown(other)} or {shown(key)}; "
+                    "pass --column KEY=NAME for each"
                 )
 
     def _common_field(self, name: str) -> Any:
@@ -156,7 +158,7 @@ class Samples:
             return self._cells.convert(name, batch.columns[source], None if in_folder_name else part.separator)
         except RowError as error:
             place = "its folder's name" if in_folder_name or batch.lines is None else f"line {batch.lines[error.row]}"
-            raise ValueError(f"{place}, column {name!r}: {error.cause}") from None
+            raise ValueError(f"{place}, column {shown(name)}: {error.cause}") from None
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Chunks of at most `size` rows, and fewer where rows are large. A text file can be read only once."""

@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 
+from .._checks.brevity import shown
 from .options import Options
 
 # How PostgreSQL and Hive, R, SQL clients, spreadsheets, Python and pandas write a missing value.
@@ -35,12 +36,12 @@ def _with_decimal_point(text: str, decimal_comma: bool) -> str:
     if _WITH_DECIMAL_COMMA.fullmatch(text):
         return text.translate(_TO_DECIMAL_POINT)
     if "." in text and _NUMBER.fullmatch(text):
-        raise ValueError(f"{text!r:.60} has a decimal point, but the file was said to have decimal commas")
+        raise ValueError(f"{shown(text)} has a decimal point, but the file was said to have decimal commas")
     return text
 
 
 def _refusal(text: str, wanted: str, options: Options, decimal_comma: bool) -> ValueError:
-    fault, as_point = f"{text!r:.60} is not {wanted}", text.translate(_TO_DECIMAL_POINT)
+    fault, as_point = f"{shown(text)} is not {wanted}", text.translate(_TO_DECIMAL_POINT)
     causes = ["if it has thousands separators, save the file without them"] if _WITH_GROUPS.fullmatch(text) else []
     if not decimal_comma and as_point != text and _WITH_DECIMAL_COMMA.fullmatch(text) and _NUMBER.fullmatch(as_point):
         causes.append(f"if it means {as_point:.60}, {options.advice('decimal_comma', True)}")
@@ -73,7 +74,7 @@ def read_id(text: str, options: Options, decimal_comma: bool) -> int | None:
         raise _refusal(text, "an integer id", options, decimal_comma)
     if _may_have_lost_digits(match, value):
         raise ValueError(
-            f"{text!r:.60} is not an integer id: it may have lost digits as a float; export the column as integers"
+            f"{shown(text)} is not an integer id: it may have lost digits as a float; export the column as integers"
         )
     return value
 

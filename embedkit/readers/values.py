@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._checks.brevity import shown
 from .._checks.errors import warn
 from .._checks.extensions import check_field
 from .._checks.names import listing
@@ -34,7 +35,7 @@ def _parsed(text: str, kind: str, options: Options) -> int | float:
     """The "id" or "number" that a text spells."""
     read = scalars.read_id if kind == "id" else scalars.read_number
     if (value := read(text.strip(), options, options.decimal_comma)) is None:
-        raise ValueError(f"{text!r:.60} is no value; to leave its row without an id, {options.advice('null', text)}")
+        raise ValueError(f"{shown(text)} is no value; to leave its row without an id, {options.advice('null', text)}")
     return value
 
 
@@ -50,7 +51,7 @@ def _item(text: str, line: int, kind: str | None, options: Options) -> str | int
             raise ValueError(f"line {line}: {error}") from None
     if text != text.strip() or "\t" in text or "\ufeff" in text:
         raise ValueError(
-            f"line {line}, {text!r:.80}, has a tab, a byte-order mark, or space at an end; "
+            f"line {line}, {shown(text)}, has a tab, a byte-order mark, or space at an end; "
             "remove that, or if it is part of the id, use a .json file"
         )
     return text
@@ -76,15 +77,15 @@ def _text_column(file: CsvFile, place: int, kind: str | None, options: Options) 
         for text, line in zip(rows.as_list(firsts + place), lines.tolist(), strict=True):
             items.append(_item(text, line, kind, options))
             if doubt is None and (doubt := _doubt(text, kind, file.separator, options)):
-                warn(f"{file.path}, line {line}: {text!r:.60} {doubt}")
+                warn(f"{file.path}, line {line}: {shown(text)} {doubt}")
     return items
 
 
 def _parquet_column(file: ParquetFile, column: str, kind: str | None, options: Options) -> list[Any]:
-    check_field(file.schema.field(0), f"column {column!r:.80}")
+    check_field(file.schema.field(0), f"column {shown(column)}")
     items: list[Any] = [item for table in file.batches(1 << 16) for item in table[0].to_pylist()]
     if None in items:
-        raise ValueError(f"row {items.index(None)} of {column!r} is null")
+        raise ValueError(f"row {items.index(None)} of {shown(column)} is null")
     return converted(items, kind, options)
 
 

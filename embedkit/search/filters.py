@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, faults
+from .._checks.brevity import shown_type
 from .._checks.coerce import Array
 from .._native.runtime.arrays import check_offsets
 from ..batch import Batch
@@ -32,7 +33,7 @@ def _mask(value: Any, what: str, count: int, source: TableArgument) -> Array:
     if flags.shape not in ((rows,), (count, rows)) or (flags.dtype != bool and flags.size):
         raise ValueError(
             f"{what} must be {rows} booleans, one for each row of {source.label}, or {count} such rows, "
-            f"one for each query, not {flags.dtype} of shape {flags.shape}"
+            f"one for each query, not {shown_type(flags.dtype)} of shape {flags.shape}"
         )
     return np.ascontiguousarray(flags, bool)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
 from .._native.runtime.forks import PerProcess
@@ -93,7 +94,7 @@ class _Awaited(NamedTuple):
 def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
     planned = specs.get(table.name)
     if planned is None:
-        raise ValueError(f"the plan has no table {table.name!r}; it has {listing(specs, near=table.name)}")
+        raise ValueError(f"the plan has no table {shown(table.name)}; it has {listing(specs, near=table.name)}")
     if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
         raise ValueError(f"the plan is for {planned}, not for {table}")
 

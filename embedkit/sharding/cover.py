@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
+from .._checks.brevity import shown
 from ..plugins.protocols import Block
 from ..tables import formats
 from ..tables.table import TableSpec
@@ -25,27 +26,29 @@ def _check_block(spec: TableSpec, block: Block, workers: Collection[str]) -> Non
         raise ValueError(f"a split must be a list of Block, not of {type(block).__name__}")
     for what, span, size in [("rows", block.rows, spec.rows), ("columns", block.columns, spec.dim)]:
         if not (isinstance(span, range) and span.step == 1 and 0 <= span.start <= span.stop <= size):
-            raise ValueError(f"{what} must be a range within range(0, {size}), not {span!r}")
+            raise ValueError(f"{what} must be a range within range(0, {size}), not {shown(span)}")
         if size and not span:
-            raise ValueError(f"{what} {span!r} is empty; leave that block out")
+            raise ValueError(f"{what} {shown(span)} is empty; leave that block out")
     multiple = formats.LAYOUTS[spec.format].column_multiple
     if block.columns.start % multiple or block.columns.stop % multiple:
-        raise ValueError(f"columns {block.columns!r} split a byte; {spec.format} needs multiples of {multiple}")
+        raise ValueError(f"columns {shown(block.columns)} split a byte; {spec.format} needs multiples of {multiple}")
     if block.worker is not None and block.worker not in workers:
-        raise ValueError(f"there is no worker {block.worker!r}")
+        raise ValueError(f"there is no worker {shown(block.worker)}")
 
 
 def check_cover(spec: TableSpec, blocks: Sequence[Block], workers: Collection[str]) -> None:
     """Equal rectangles are replicas, and must name different workers."""
     if not isinstance(blocks, list | tuple) or isinstance(blocks, Block) or not blocks:
-        raise ValueError(f"a strategy must yield lists of Block, not {blocks!r}")
+        raise ValueError(f"a strategy must yield lists of Block, not {shown(blocks)}")
     holders: dict[tuple[range, range], list[str | None]] = {}
     for block in blocks:
         _check_block(spec, block, workers)
         holders.setdefault((block.rows, block.columns), []).append(block.worker)
     for (rows, columns), names in holders.items():
         if len(names) > 1 and (None in names or len(set(names)) < len(names)):
-            raise ValueError(f"rows {rows!r}, columns {columns!r} appear twice; replicas must name different workers")
+            raise ValueError(
+                f"rows {shown(rows)}, columns {shown(columns)} appear twice; replicas must name different workers"
+            )
     rectangles = list(holders)
     for band, over in column_bands([columns for _, columns in rectangles], spec.dim):
         spans = sorted((rectangles[index][0].start, rectangles[index][0].stop) for index in over)

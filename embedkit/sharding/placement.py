@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 
 from .._checks import require
+from .._checks.brevity import shortened, shown
 from .._checks.errors import blaming
 from .._system.text import show_bytes, show_table
 from ..plugins.protocols import Block, Worker
@@ -56,10 +57,10 @@ class Plan:
             if shard.cached:
                 disk[shard.worker] -= sizes.shard_bytes(*place[:3])
                 if disk[shard.worker] < 0:
-                    raise ValueError(f"worker {shard.worker!r} has too little disk for table {shard.table!r}")
+                    raise ValueError(f"worker {shown(shard.worker)} has too little disk for table {shown(shard.table)}")
         for name, used in self.memory_used.items():
             if used > workers[name].memory:
-                raise ValueError(f"worker {name!r} would need {used} bytes, and has {workers[name].memory}")
+                raise ValueError(f"worker {shown(name)} would need {used} bytes, and has {workers[name].memory}")
 
     @property
     def memory_used(self) -> dict[str, int]:
@@ -80,7 +81,7 @@ class Plan:
         try:
             data = json.loads(text)
             if data["version"] != JSON_VERSION:
-                raise ValueError(f"it has version {data['version']!r}, and this embedkit reads {JSON_VERSION}")
+                raise ValueError(f"it has version {shown(data['version'])}, and this embedkit reads {JSON_VERSION}")
             return cls(
                 tuple(TableSpec(**spec) for spec in data["specs"]),
                 tuple(Worker(**worker) for worker in data["workers"]),
@@ -91,7 +92,7 @@ class Plan:
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"not a valid plan: {cause}") from None
+            raise ValueError(shortened(f"not a valid plan: {cause}")) from None
 
     def __repr__(self) -> str:
         shards = [
@@ -125,6 +126,6 @@ def with_more_rows(plan: Plan, table: str, rows: int) -> Plan:
         return replace(plan, specs=specs, shards=tuple(map(extended, plan.shards)))
     except ValueError as error:
         raise ValueError(
-            f"the plan has no room for table {table!r} to grow to {rows} rows: {error}; "
+            f"the plan has no room for table {shown(table)} to grow to {rows} rows: {error}; "
             "update an engine on the CPU backend, and plan again for its tables"
         ) from None

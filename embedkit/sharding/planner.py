@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._system.text import show_bytes
 from ..plugins.protocols import Strategy, Worker, label
 from ..plugins.registry import registry
@@ -19,7 +20,7 @@ Strategies = Sequence[str | Strategy]
 
 def _resolve(strategies: Strategies) -> dict[str, Strategy]:
     if isinstance(strategies, str) or not isinstance(strategies, Sequence) or not strategies:
-        raise TypeError(f"strategies must be a list of names or functions, not {strategies!r}")
+        raise TypeError(f"strategies must be a list of names or functions, not {shown(strategies)}")
     resolved: dict[str, Strategy] = {}
     for index, strategy in enumerate(strategies):
         if isinstance(strategy, str):
@@ -110,7 +111,8 @@ def _shortfall(
     short = max(0, spec.nbytes - room) + max(0, buffers - max(allocation.memory.values()))
     rest = f"; {len(waiting)} more need {show_bytes(sum(other.nbytes for other in waiting))}" if waiting else ""
     return (
-        f"table {spec.name!r} needs {show_bytes(spec.nbytes)}, and {show_bytes(buffers)} of buffers for each shard, "
+        f"table {shown(spec.name)} needs {show_bytes(spec.nbytes)}, "
+        f"and {show_bytes(buffers)} of buffers for each shard, "
         f"but {cause} {show_bytes(short)} short{rest}. Add memory, workers or disk, or use a smaller format"
     )
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import lookup
 from .._native.drivers.descriptors import PooledFeature
@@ -146,7 +147,7 @@ def open_shards(sources: Mapping[int, ShardSource], threads: int | None) -> Serv
         # Not ops.embedding_bag: routing made these arrays, and checking them again is a cost for each shard.
         feature = PooledFeature(storage_of(table).block, task.pooling)
         if not lookup.pool(feature, ids, task.offsets, task.weights, out, threads):
-            raise ValueError(f"a shard of table {table.name!r} was sent an id that it does not hold")
+            raise ValueError(f"a shard of table {shown(table.name)} was sent an id that it does not hold")
         return Reply(out, hits, misses)
 
     # Lazily, so that in one process each partial result is merged while it is still in cache.

@@ -41,12 +41,12 @@ def checked_metadata(value: object, error: type[Exception]) -> dict[str, str]:
         raise error(f"metadata must map strings to strings, not be a {type(value).__name__}")
     for name, text in value.items():
         if not (isinstance(name, str) and isinstance(text, str)):
-            raise error(f"metadata must map strings to strings, not {name!r:.80} to {text!r:.80}")
+            raise error(f"metadata must map strings to strings, not {shown(name)} to {shown(text)}")
     return dict(value)
 
 
 def _hints(entry: object, spec: TableSpec) -> TrainingHints:
-    entry = dict(require.section(entry, _HINTS, f"the training hints of table {spec.name!r}"))
+    entry = dict(require.section(entry, _HINTS, f"the training hints of table {shown(spec.name)}"))
     rows = tuple(require.whole_number(row, "a fixed row", 0, spec.rows - 1) for row in entry.pop("fixed_rows", ()))
     return TrainingHints(rows, **entry)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import coerce, require
+from .._checks.brevity import shown_type
 from .._checks.coerce import Array
 from .._checks.errors import RowError
 from .._native.drivers.rowwise import transform
@@ -114,7 +115,7 @@ def float_values(value: Any, what: str) -> tuple[Array, Layout]:
             np.uint8: "; packed rows need their format, as in Table(name, data, 'int8')",
             np.uint16: "; for bfloat16 bits, pass data.view(ml_dtypes.bfloat16)",
         }
-        raise TypeError(f"{what} must hold floats, not {values.dtype}{hints.get(values.dtype.type, '')}")
+        raise TypeError(f"{what} must hold floats, not {shown_type(values.dtype)}{hints.get(values.dtype.type, '')}")
     return values, LAYOUTS.get(values.dtype.type.__name__, FLOAT32)
 
 

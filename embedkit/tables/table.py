@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
+from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from .._checks.loans import Loan
@@ -74,8 +75,8 @@ def stored_rows(data: Any, format: str | None, what: str) -> tuple[Array, format
     if layout is not None and layout.quantized:
         if rows.dtype != layout.dtype:
             raise TypeError(
-                f"{format} data must be packed uint8 rows, not {rows.dtype}; "
-                f"to quantize, use Table(name, data).astype({format!r})"
+                f"{format} data must be packed uint8 rows, not {shown_type(rows.dtype)}; "
+                f"to quantize, use Table(name, data).astype({shown(format)})"
             )
     elif layout is not None and layout.bits == 16 and rows.dtype == np.uint16:
         rows = rows.view(layout.dtype)
@@ -83,7 +84,8 @@ def stored_rows(data: Any, format: str | None, what: str) -> tuple[Array, format
         rows, found = formats.float_values(data, what)
         if layout not in (None, found):
             raise TypeError(
-                f"{what} is {rows.dtype}, not {format}; to convert, use Table(name, data).astype({format!r})"
+                f"{what} is {shown_type(rows.dtype)}, not {format}; "
+                f"to convert, use Table(name, data).astype({shown(format)})"
             )
         layout = found
     if rows.ndim != 2:
@@ -171,11 +173,11 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
-        loan = loan_of(rows, f"table {name!r}")
+        loan = loan_of(rows, f"table {shown(name)}")
         if loan is None and lender_of(rows) is not None:
             warn(
-                f"table {name!r} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass the "
-                "tensor itself, or a lookup after share_memory() would read freed memory"
+                f"table {shown(name)} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass "
+                "the tensor itself, or a lookup after share_memory() would read freed memory"
             )
         spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
         self._hold(spec, Storage(layout.block(rows, spec.dim), loan=loan))
@@ -217,8 +219,8 @@ class Table:
                     self._storage = Storage(formats.LAYOUTS[self.format].block(data, self.dim))
         if isinstance(self._storage, _Spread):
             raise ValueError(
-                f"the rows of table {self.name!r} are spread over the ranks of a DistributedBackend, and no process "
-                "has them all; save the model, and load that file without the backend"
+                f"the rows of table {shown(self.name)} are spread over the ranks of a DistributedBackend, and no "
+                "process has them all; save the model, and load that file without the backend"
             )
         return self._storage
 
@@ -334,7 +336,9 @@ def checked_rows(table: Table, rows: Any, what: str) -> Array:
     """A user's row numbers of this table, distinct and in rising order."""
     numbers = coerce.integers(list(rows) if isinstance(rows, set | frozenset) else rows, what).reshape(-1)
     if (place := coerce.first_true((numbers < 0) | (numbers >= table.rows))) is not None:
-        raise IndexError(f"{what}: row {numbers[place]} is outside table {table.name!r}, which has {table.rows} rows")
+        raise IndexError(
+            f"{what}: row {numbers[place]} is outside table {shown(table.name)}, which has {table.rows} rows"
+        )
     return np.unique(numbers).astype(np.int64)
 
 

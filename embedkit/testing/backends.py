@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from ..batch import Batch
 from ..engine import Engine
@@ -59,7 +60,7 @@ def _expect_output(engine: Engine, result: Any, expected: Any, tolerance: float 
         if wrong.any():
             sample, column = np.argwhere(wrong)[0]
             raise ValueError(
-                f"feature {name!r}, sample {sample} has {got[sample, column]}, not {wanted[sample, column]}"
+                f"feature {shown(name)}, sample {sample} has {got[sample, column]}, not {wanted[sample, column]}"
             )
 
 

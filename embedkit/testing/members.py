@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._checks.brevity import shown
 from ..batch import Batch
 from ..batch.jagged import renamed
 from ..engine.chains import merged
@@ -48,7 +49,7 @@ def _singles(batch: Batch) -> Batch:
 def _takes_kinds(run: Runner, processor: Any, batch: Batch) -> None:
     for key, kind in batch.kinds.items():
         if len(batch[key].ids) and kind not in (members.stated_kinds(processor, key) or [kind]):
-            raise ValueError(f"it does not list {kind!r}, which the batch's key {key!r} holds")
+            raise ValueError(f"it does not list {shown(kind)}, which the batch's key {shown(key)} holds")
 
 
 def _table_rows(run: Runner, processor: Any, batch: Batch) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from ..plugins import optimizing
 from ..plugins.optimizing import State
@@ -36,9 +37,9 @@ def _check_width(optimizer: Optimizer, dim: int) -> None:
     with case(f"optimizer {label(optimizer)}, initial_state"):
         for name, array in first.items():
             if np.shares_memory(array, second[name]):
-                raise ValueError(f"it must make a new array for {name!r} each time")
+                raise ValueError(f"it must make a new array for {shown(name)} each time")
             if not (array == second[name][:1]).all():
-                raise ValueError(f"every row of {name!r} must start with the same finite values")
+                raise ValueError(f"every row of {shown(name)} must start with the same finite values")
     expected = _trained(optimizer, values, grads)
     _trained(optimizer, 0 * values, 0 * grads)  # a row that is touched may well have no gradient
     with case(f"optimizer {label(optimizer)}, update"):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.files import StrPath
@@ -80,7 +81,9 @@ def _require_finite_state(run: Run) -> None:
                     row = part.start + coerce.first(bad, name)[1][0]
                     if (spread := spread_of(run.model.tables[table])) is not None:
                         (row,) = spread.rows_at(np.array([row]))
-                    raise ValueError(f"the optimizer's {name!r} for row {row} of table {table!r} is no longer finite")
+                    raise ValueError(
+                        f"the optimizer's {shown(name)} for row {row} of table {shown(table)} is no longer finite"
+                    )
 
 
 def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:

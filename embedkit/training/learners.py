@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import faults
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._system.ranks import Ranks
@@ -39,7 +40,7 @@ def run_backward(processor: Any, batch: Batch, grad: Array) -> tuple[Array | Non
         raise ValueError(f"backward gave gradients for {list(result[1])}, but the parameters are {list(parameters)}")
     grads = {}
     for name, values in parameters.items():
-        grads[name] = as_gradient(result[1][name], values.shape, what := f"the gradient of {name!r}")
+        grads[name] = as_gradient(result[1][name], values.shape, what := f"the gradient of {shown(name)}")
         require_finite(grads[name], what)
     if result[0] is None:
         return None, grads
@@ -133,7 +134,9 @@ class Learners:
     def require_finite(self) -> None:
         for parameter in self.parameters:
             if not np.isfinite(parameter.values).all():
-                raise ValueError(f"{label(parameter.owner)}'s {parameter.name!r} is no longer finite; lower its rate")
+                raise ValueError(
+                    f"{label(parameter.owner)}'s {shown(parameter.name)} is no longer finite; lower its rate"
+                )
 
 
 def _kept_ids(feature: Feature, given: Batch, pooled: Batch) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward
@@ -25,7 +26,7 @@ _LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "eps": (1e-30, 1e30), "in
 
 def _number(value: Any, what: str, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{what} must be a number, not {value!r:.80}")
+        raise TypeError(f"{what} must be a number, not {shown(value)}")
     if not low <= float(value) <= high:
         raise ValueError(f"{what} must be from {low:g} to {high:g}, not {value}")
     return float(value)
@@ -41,12 +42,12 @@ class FusedOptimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "betas":
             if not isinstance(value, list | tuple) or len(value) != 2:
-                raise TypeError(f"betas must be two numbers, not {value!r:.80}")
+                raise TypeError(f"betas must be two numbers, not {shown(value)}")
             value = tuple(_number(beta, "each of betas", 0, 1 - 1e-7) for beta in value)
         elif name in _LIMITS and (name != "initial" or hasattr(type(self), name)):
             value = _number(value, name, *_LIMITS[name])
         else:
-            raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
+            raise AttributeError(f"{type(self).__name__} has no setting {shown(name)}")
         super().__setattr__(name, value)
 
     def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:

@@ -64,7 +64,7 @@ class Observation(NamedTuple):
 def _require_tables(names: Mapping[str, object], tables: Mapping[str, Table]) -> None:
     for name in names:
         if name not in tables:
-            raise ValueError(f"there is no table {name!r:.80}; the tables are {listing(tables, near=name)}")
+            raise ValueError(f"there is no table {shown(name)}; the tables are {listing(tables, near=name)}")
 
 
 def _optimizers_by_table(optimizer: Any, tables: Mapping[str, Table]) -> dict[str, Optimizer]:
@@ -158,8 +158,8 @@ class Run:
             view = self._view
             if self.vocabularies:
                 raise ValueError(
-                    f"feature {self.vocabularies[0].features[0]!r} has a Vocabulary, so a step takes only a prepared "
-                    "batch; pass trainer.prepare(batch) to both lookup and step"
+                    f"feature {shown(self.vocabularies[0].features[0])} has a Vocabulary, so a step takes only a "
+                    "prepared batch; pass trainer.prepare(batch) to both lookup and step"
                 )
             if self._impure:
                 warn(

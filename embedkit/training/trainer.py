@@ -164,7 +164,7 @@ class Trainer:
     def _forget(self, feature: str, ids: ArrayLike) -> int:
         self._engine.select(feature)  # checks the name
         if (live := self._run.model.live.get(feature)) is None:
-            raise ValueError(f"feature {feature!r} has no Vocabulary")
+            raise ValueError(f"feature {shown(feature)} has no Vocabulary")
         if isinstance(ids, str | bytes):
             raise TypeError(f"ids must be a list, such as [{shown(ids)}]")
         batch = Batch.from_lists({feature: list(ids) if isinstance(ids, Set) else ids})

@@ -14,6 +14,7 @@ from .abi cimport CACHE_LINE, SIGNED_IDS, UNSIGNED_IDS, index_type, steps_within
 from .traits cimport BFLOAT16, FLOAT16, FLOAT32
 
 from ..._checks import coerce, faults
+from ..._checks.brevity import shown_type
 from ..._checks.loans import Loan
 
 cnp.import_array()
@@ -200,11 +201,11 @@ cpdef ndarray check_out(out, tuple shape, dtype):
     cdef int axis, last = array.ndim - 1
     if dtype is not None:
         if array.descr != dtype:
-            raise TypeError(f"out must have dtype {dtype}, not {array.descr}")
+            raise TypeError(f"out must have dtype {dtype}, not {shown_type(array.descr)}")
     elif not cnp.PyArray_ISNOTSWAPPED(array) or (
         float_format(array) == BFLOAT16 and out.dtype.type.__name__ != "bfloat16"
     ):
-        raise TypeError(f"out must have dtype float32, float16 or bfloat16, not {array.descr}")
+        raise TypeError(f"out must have dtype float32, float16 or bfloat16, not {shown_type(array.descr)}")
     if array.ndim != len(shape):
         raise ValueError(f"out must have shape {shape}, not {out.shape}")
     for axis in range(array.ndim):
