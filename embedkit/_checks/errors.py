@@ -1,11 +1,12 @@
 """Errors that say where they arose."""
 
+import errno
 import sys
 import warnings
 from types import TracebackType
 from typing import NamedTuple
 
-from .brevity import shortened
+from .brevity import LONGEST_VALUE, shortened
 
 _LONGEST_PLACE = 400
 
@@ -45,6 +46,12 @@ def warn(message: str) -> None:
     warnings.warn(shortened(message), stacklevel=level)
 
 
+def shorten_impossible_path(error: BaseException) -> None:
+    """Cut a path that is too long for the system, such as a file's text passed in its place. Others stay usable."""
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG and isinstance(error.filename, str):
+        error.filename = shortened(error.filename, LONGEST_VALUE)
+
+
 class blaming:
     """Put `place` in front of the message of an error about input, and in a note on any other.
 
@@ -71,6 +78,7 @@ class blaming:
             # cycle, which keeps every caller's arrays alive until the garbage collector runs.
             raise _error_in(context, self._kind or found).with_traceback(traceback) from error.__cause__
         error.args = tuple(shortened(part) if type(part) is str else part for part in error.args)
+        shorten_impossible_path(error)
         error.add_note(f"in {place}")
 
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .._checks.coerce import Array
+from .._checks.errors import shorten_impossible_path
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.forks import cached_property
 
@@ -127,6 +128,7 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
             os.unlink(temporary)
         if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
             error.filename = os.fspath(path)
+        shorten_impossible_path(error)
         raise
     with suppress(OSError):  # not every file system can sync a folder
         descriptor = os.open(folder, os.O_RDONLY)

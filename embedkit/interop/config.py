@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks import require
-from .._checks.errors import blaming
+from .._checks.brevity import shortened
+from .._checks.errors import blaming, shorten_impossible_path
 from .._system.files import StrPath
 from .._system.text import read_text
 from ..containers.file_kinds import start_of
@@ -48,6 +49,9 @@ def read_config(config: Config) -> Mapping[str, Any]:
         settings = tomllib.loads(read_document(config))
     except ValueError as error:
         fault = "is not valid TOML" if os.path.getsize(config) else "is not a config"
-        raise ValueError(f"{os.fspath(config)} {fault}: {error}") from None
+        raise ValueError(shortened(f"{os.fspath(config)} {fault}: {error}")) from None
+    except OSError as error:
+        shorten_impossible_path(error)
+        raise
     with blaming(os.fspath(config)):
         return _sections(settings)
