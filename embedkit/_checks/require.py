@@ -1,7 +1,9 @@
 """Checks on names, numbers and options. Each returns the value that passed."""
 
+import math
 import operator
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -47,12 +49,30 @@ def section(value: object, kinds: Mapping[str, Any], what: str, required: Iterab
     return value
 
 
+def as_integer(value: Any) -> int | None:
+    """`value` as an int, or None if it is not one integer. Every array has `__index__`, so only calling it tells."""
+    try:
+        return None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+        return None
+
+
 def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+    if (integer := as_integer(value)) is None:
         raise TypeError(f"{what} must be an integer, not {shown(value)}")
-    if not low <= value <= high:
-        raise ValueError(f"{what} must be from {low} to {high}, not {shown(int(value))}")
-    return operator.index(value)
+    if not low <= integer <= high:
+        raise ValueError(f"{what} must be from {low} to {high}, not {shown(integer)}")
+    return integer
+
+
+def number(value: object, what: str) -> float:
+    """`value` as a float. An integer beyond the largest float is infinite, for the caller's range to refuse."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{what} must be a number, not {shown(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
 
 
 def padding(value: Any) -> int | None:
@@ -85,6 +105,13 @@ def ordered(items: Any, what: str) -> Any:
     if isinstance(items, set | frozenset) and len(items) > 1:
         raise TypeError(f"{what} must be a list, not a set, which has no order")
     return items
+
+
+def weight_columns(weights: Any) -> dict[str, str]:
+    try:
+        return {} if weights is None else dict(weights)
+    except (TypeError, ValueError):
+        raise TypeError(f"weights must be {{key: the name of its weights' column}}, not {shown(weights)}") from None
 
 
 def keys(value: Any) -> tuple[str, ...]:

@@ -103,7 +103,8 @@ class Batch(Jagged):
             ValueError: A column is missing, or a list holds a null.
         """
         names, number_keys = None if keys is None else require.keys(keys), _number_keys(numbers)
-        return _require_keys(read_frame(cls, table, names, dict(weights or {}), number_keys), number_keys)
+        batch = read_frame(cls, table, names, require.weight_columns(weights), number_keys)
+        return _require_keys(batch, number_keys)
 
     @classmethod
     def from_torchrec(cls, keyed_jagged_tensor: Any) -> Self:

@@ -172,7 +172,7 @@ class Engine:
         """
         if isinstance(columns, Batch):
             raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
-        batch, _, skipped_nulls = self._view.intake.reader(columns, None, weights)
+        batch, _, skipped_nulls = self._view.intake.reader(columns, None, require.weight_columns(weights))
         self._model.counts.add_skipped(skipped_nulls)
         return batch
 

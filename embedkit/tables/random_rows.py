@@ -1,7 +1,6 @@
 """The rows that a table starts with. Any of them can be made alone, so a shard never needs the others."""
 
 import struct
-from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,11 +16,10 @@ LARGEST_STD = 1e37  # no value lies more than 7.6 deviations from zero, so all f
 
 def check_std(std: object, what: str = "std") -> float:
     """A standard deviation that `random_rows` can use."""
-    if isinstance(std, bool) or not isinstance(std, Real):
-        raise TypeError(f"{what} must be a number, not {shown(std)}")
-    if not 0 <= float(std) <= LARGEST_STD:
+    deviation = require.number(std, what)
+    if not 0 <= deviation <= LARGEST_STD:
         raise ValueError(f"{what} must be from 0 to {LARGEST_STD:g}, not {shown(std)}")
-    return float(std)
+    return deviation
 
 
 def random_rows(

@@ -1,13 +1,12 @@
 """Losses, each with its gradients."""
 
 import math
-from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import coerce, faults
+from .._checks import coerce, faults, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import softmax
@@ -94,9 +93,7 @@ def _check_shapes(queries: Array, items: Array) -> None:
 
 
 def _temperature(value: Any) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"temperature must be a number, not {shown(value)}")
-    temperature = float(value)
+    temperature = require.number(value, "temperature")
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
     return temperature

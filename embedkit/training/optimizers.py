@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
+from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
@@ -25,11 +25,10 @@ _LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "eps": (1e-30, 1e30), "in
 
 
 def _number(value: Any, what: str, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{what} must be a number, not {shown(value)}")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{what} must be from {low:g} to {high:g}, not {value}")
-    return float(value)
+    number = require.number(value, what)
+    if not low <= number <= high:
+        raise ValueError(f"{what} must be from {low:g} to {high:g}, not {number}")
+    return number
 
 
 class FusedOptimizer:

@@ -1,6 +1,5 @@
 """The thread policy, and the only parallel loop. Without OpenMP everything runs serially."""
 
-import operator
 from time import monotonic
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -11,6 +10,7 @@ from libc.stdlib cimport free, malloc
 from .abi cimport CACHE_LINE, NO_KERNEL
 
 from ..._checks.brevity import shown
+from ..._checks.require import as_integer
 from .quota import cpu_quota
 
 
@@ -114,11 +114,12 @@ cpdef int check_threads(threads) except -1:
     """A user's `threads` argument as a count, with 0 for the default."""
     if threads is None:
         return 0
-    if isinstance(threads, bool) or not hasattr(threads, "__index__"):
+    count = threads if type(threads) is int else as_integer(threads)
+    if count is None:
         raise TypeError(f"threads must be a positive integer or None, not {shown(threads)}")
-    if threads < 1:
+    if count < 1:
         raise ValueError(f"threads must be a positive integer or None, not {shown(threads)}")
-    return min(operator.index(threads), MOST_THREADS)
+    return min(count, MOST_THREADS)
 
 
 cdef Team team_for(int requested, double nanoseconds) noexcept:
