@@ -75,6 +75,9 @@ def main(wanted):
         if suite in NEEDS and not os.environ.get(NEEDS[suite]):
             print(f"{suite} is left as it was, because {NEEDS[suite]} is not set")
             continue
+        if suite.endswith("_on_avx2") and isa.active != "avx2":
+            print(f"{suite} is left as it was, because the kernels in use are {isa.active}")
+            continue
         rows = measure(suites[suite], suite)
         print(suite, markdown(rows), sep="\n", flush=True)
         verdicts = [dict([next(iter(row.items()))], Target=target) for row in rows if (target := row.pop("Target", ""))]
