@@ -109,7 +109,7 @@ def ordered(items: Any, what: str) -> Any:
 
 def weight_columns(weights: Any) -> dict[str, str]:
     try:
-        return {} if weights is None else dict(weights)
+        return dict(weights or {})
     except (TypeError, ValueError):
         raise TypeError(f"weights must be {{key: the name of its weights' column}}, not {shown(weights)}") from None
 

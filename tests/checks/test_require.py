@@ -42,3 +42,10 @@ def test_weights_name_a_column_for_each_key(weights):
     for read in ek.Engine([ek.Feature("item", TABLE)]).read, ek.Batch.from_arrow:
         with pytest.raises(TypeError, match=r"weights must be \{key: the name of its weights' column"):
             read(frame, weights=weights)
+
+
+@pytest.mark.parametrize("weights", [None, False, (), {}])
+def test_anything_false_means_no_weights(weights):
+    """As in `weights=weighted and {...}`."""
+    for read in ek.Engine([ek.Feature("item", TABLE)]).read, ek.Batch.from_arrow:
+        assert read(pa.table({"item": [0, 1]}), weights=weights).weights is None
