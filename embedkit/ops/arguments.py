@@ -25,17 +25,23 @@ def checked_output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None
 class TableArgument:
     """A kernel's `table` argument. Its `block` is None if kernels cannot read it where it lies."""
 
-    __slots__ = ("block", "data", "dim", "label", "layout")
+    __slots__ = ("block", "data", "dim", "layout", "name")
 
     def __init__(self, table: Table | ArrayLike) -> None:
         self.block: RowBlock | None
+        self.name: str | None
         if isinstance(table, Table):
             self.block, self.data = storage_of(table).block, table.data
-            self.dim, self.label = table.dim, f"table {shown(table.name)}"
+            self.dim, self.name = table.dim, table.name
             return
         self.data, self.layout = stored_rows(table, None, "table")
-        self.dim, self.label = self.data.shape[1], "the table"
+        self.dim, self.name = self.data.shape[1], None
         self.block = self.layout.block(self.data, self.dim) if formats.is_native(self.data, self.layout) else None
+
+    @property
+    def label(self) -> str:
+        """What an error calls the table. Quoting its name is slow enough to show in a small lookup, so it waits."""
+        return "the table" if self.name is None else f"table {shown(self.name)}"
 
     def readable(self, rows: slice | Array) -> RowBlock:
         """A copy of some rows of an array that has no `block`, such as a float64 one."""

@@ -62,7 +62,7 @@ class Index:
         name = table.name if isinstance(table, Table) else "index"
         self._sorted = Table(name, _reordered(source, layout, places), layout.name)
         self._source = TableArgument(self._sorted)
-        self._source.label = source.label
+        self._source.name = source.name
         self._codes = indexing.RowCodes(storage_of(self._sorted).block, row_numbers, threads) if coded else None
 
     @property
