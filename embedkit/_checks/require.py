@@ -65,14 +65,18 @@ def whole_number(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> 
     return integer
 
 
-def number(value: object, what: str) -> float:
-    """`value` as a float. An integer beyond the largest float is infinite, for the caller's range to refuse."""
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"{what} must be a number, not {shown(value)}")
+def as_float(value: Any) -> float:
+    """`float(value)`, except that an integer beyond the largest float is infinite, for a range check to refuse."""
     try:
         return float(value)
     except OverflowError:
         return -math.inf if value < 0 else math.inf
+
+
+def number(value: object, what: str) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{what} must be a number, not {shown(value)}")
+    return as_float(value)
 
 
 def padding(value: Any) -> int | None:

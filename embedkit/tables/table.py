@@ -24,10 +24,7 @@ MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that th
 
 
 def _ids_per_sample(value: Any) -> float:
-    try:
-        count = float(value)
-    except OverflowError:  # an integer beyond the largest float
-        count = float("inf")
+    count = require.as_float(value)
     if not 0 <= count <= MOST_IDS_PER_SAMPLE:
         raise ValueError(f"ids_per_sample must be from 0 to {MOST_IDS_PER_SAMPLE:g}, not {count}")
     return count

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from screens import fits_a_screen
 
 import embedkit as ek
 from embedkit import interop, pipeline, processors, sharding, training
@@ -166,7 +167,7 @@ def test_what_is_said_of_a_huge_argument_fits_a_screen(huge, tmp_path, monkeypat
         function(**keywords)
         for name in keywords:
             for message in said_by(function, keywords | {name: HUGE[huge]}):
-                if len(message) > 24 * 80 or message.count("\n") >= 24:
+                if not fits_a_screen(message):
                     called = getattr(function, "__qualname__", "a partial")
                     too_long.append(f"{called}({name}=): {message[:70]!r} ... {message[-50:]!r}")
     assert not too_long, "\n".join(too_long)

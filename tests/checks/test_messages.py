@@ -5,16 +5,13 @@ import weakref
 
 import numpy as np
 import pytest
+from screens import fits_a_screen
 
 import embedkit as ek
 from embedkit._checks.errors import RowError, blaming, context_of, warn
 from embedkit.processors import Hash
 
 LONG = "x" * 100_000
-
-
-def fits_a_screen(text):
-    return len(text) <= 24 * 80 and text.count("\n") < 24
 
 
 @pytest.fixture
