@@ -18,7 +18,7 @@ cdef extern from "isa/detect.h":
 def _choose(usable):
     wanted = os.environ.get("EMBEDKIT_ISA", "").strip().lower() or usable[0]
     if wanted not in usable:
-        raise ImportError(f"EMBEDKIT_ISA is {wanted!r}, but this CPU and build can run only: {', '.join(usable)}")
+        raise ImportError(f"EMBEDKIT_ISA is {wanted!r:.80}, but this CPU and build can run only: {', '.join(usable)}")
     return wanted
 
 
