@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 
 from .._checks.brevity import shown
-from .._checks.names import listing
 from .._native.drivers.lookup import GroupedLookup
 from ..plugins.protocols import Worker
-from ..sharding import Plan
+from ..sharding.placement import Plan, require_planned
 from ..tables.table import Table
 from .layout import layouts_of
 from .planning import plan_with_state
@@ -16,12 +15,7 @@ from .sources import read_shard
 
 
 def _check_plan(plan: Plan, tables: Mapping[str, Table]) -> None:
-    specs = {spec.name: spec for spec in plan.specs}
-    for name, table in tables.items():
-        if (planned := specs.get(name)) is None:
-            raise ValueError(f"the plan has no table {shown(name)}; it has {listing(specs, near=name)}")
-        if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
-            raise ValueError(f"the plan is for {planned}, not for {table}")
+    require_planned(plan, tables.values())
     for shard in plan.shards:
         if shard.cached and shard.table in tables:
             raise ValueError(

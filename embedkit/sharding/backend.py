@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._checks import faults
-from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._checks.names import listing
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
@@ -22,7 +20,7 @@ from ..tables.table import Table, TableSpec
 from . import routing
 from .cover import column_bands
 from .messages import PartialResult, Reply, Task
-from .placement import Plan, with_more_rows
+from .placement import Plan, require_planned, with_more_rows
 from .stores import Serve, ShardSource, open_shards
 
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
@@ -91,14 +89,6 @@ class _Awaited(NamedTuple):
     out: Array
 
 
-def _check_table(specs: Mapping[str, TableSpec], table: Table) -> None:
-    planned = specs.get(table.name)
-    if planned is None:
-        raise ValueError(f"the plan has no table {shown(table.name)}; it has {listing(specs, near=table.name)}")
-    if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
-        raise ValueError(f"the plan is for {planned}, not for {table}")
-
-
 class _ShardedLookup:
     def __init__(
         self,
@@ -109,9 +99,8 @@ class _ShardedLookup:
         threads: int | None,
     ) -> None:
         self.count_hits, self.features, self.bad_ids, plan = count_hits, features, bad_ids, backend.plan
-        tables, specs = tables_of(features), {spec.name: spec for spec in plan.specs}
-        for table in tables.values():
-            _check_table(specs, table)
+        tables = tables_of(features)
+        require_planned(plan, tables.values())
         indexes = defaultdict(list)
         sources: dict[str, dict[int, ShardSource]] = defaultdict(dict)
         for index, shard in enumerate(plan.shards):

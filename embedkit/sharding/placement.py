@@ -1,14 +1,16 @@
 """Plans: which worker holds which part of each table."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
 from .._checks import require
 from .._checks.brevity import shortened, shown
 from .._checks.errors import blaming
+from .._checks.names import listing
 from .._system.text import show_bytes, show_table
 from ..plugins.protocols import Block, Worker
-from ..tables.table import TableSpec
+from ..tables.table import Table, TableSpec
 from . import sizes
 from .cover import check_cover
 
@@ -107,6 +109,16 @@ class Plan:
             + "\n\n"
             + show_table(["worker", "host", "used, with buffers", "memory"], workers)
         )
+
+
+def require_planned(plan: Plan, tables: Iterable[Table]) -> None:
+    """Refuse a table that the plan lacks, or has in another size or format."""
+    specs = {spec.name: spec for spec in plan.specs}
+    for table in tables:
+        if (planned := specs.get(table.name)) is None:
+            raise ValueError(f"the plan has no table {shown(table.name)}; it has {listing(specs, near=table.name)}")
+        if (planned.rows, planned.dim, planned.format) != (table.rows, table.dim, table.format):
+            raise ValueError(f"the plan is for {planned}, not for {table}")
 
 
 def with_more_rows(plan: Plan, table: str, rows: int) -> Plan:
