@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .brevity import shortened, shown
-from .names import suggestion
+from .names import listing, suggestion
 
 POOLINGS = ("sum", "mean", "max")
 
@@ -109,6 +109,14 @@ def ordered(items: Any, what: str) -> Any:
     if isinstance(items, set | frozenset) and len(items) > 1:
         raise TypeError(f"{what} must be a list, not a set, which has no order")
     return items
+
+
+def table_names(by_table: Mapping[str, Any], tables: Collection[str]) -> Mapping[str, Any]:
+    """A setting given as {table: value}, if it names only these tables."""
+    for name in by_table:
+        if name not in tables:
+            raise ValueError(f"there is no table {shown(name)}; the tables are {listing(tables, near=name)}")
+    return by_table
 
 
 def weight_columns(weights: Any) -> dict[str, str]:

@@ -340,7 +340,4 @@ def formats_by_table(format: str | Mapping[str, str], tables: Mapping[str, Table
         for table in tables.values():
             require_wide_enough(table, format, f"name the tables to convert, as in {{TABLE: {shown(format)}, ...}}")
         return dict.fromkeys(tables, format)
-    for name in format:
-        if name not in tables:
-            raise ValueError(f"there is no table {shown(name)}; the tables are {listing(tables, near=name)}")
-    return format
+    return require.table_names(format, tables)

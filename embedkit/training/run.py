@@ -61,15 +61,9 @@ class Observation(NamedTuple):
     grad: Array
 
 
-def _require_tables(names: Mapping[str, object], tables: Mapping[str, Table]) -> None:
-    for name in names:
-        if name not in tables:
-            raise ValueError(f"there is no table {shown(name)}; the tables are {listing(tables, near=name)}")
-
-
 def _optimizers_by_table(optimizer: Any, tables: Mapping[str, Table]) -> dict[str, Optimizer]:
     if isinstance(optimizer, Mapping):
-        _require_tables(optimizer, tables)
+        require.table_names(optimizer, tables)
         chosen = {name: require_optimizer(its, "optimizer") for name, its in optimizer.items()}
     else:
         require_optimizer(optimizer, "optimizer")
@@ -99,7 +93,7 @@ class Run:
         self.optimizers = _optimizers_by_table(optimizer, tables)
         if not isinstance(fixed_rows, Mapping):
             raise TypeError(f"fixed_rows must be {{table name: rows}}, not a {type(fixed_rows).__name__}")
-        _require_tables(fixed_rows, tables)
+        require.table_names(fixed_rows, tables)
         self.settings = Settings(
             dict(optimizer) if isinstance(optimizer, Mapping) else optimizer,
             None if processors is None else require_optimizer(processors, "processors"),
