@@ -48,4 +48,5 @@ nav:
   - Reference:
       - performance.md
       - api.md
+      - changelog.md
       - architecture.md

@@ -6,6 +6,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
+ROOT_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 OUTSIDE_DOCS = re.compile(r"\]\(\.\./([^)#]+)\)")
 
 
@@ -17,16 +18,17 @@ def source_page(name):
 
 
 def on_files(files, config):
-    readme = re.sub(r"\]\((?!https:|#)", "](../", (ROOT / "README.md").read_text()).replace("](../docs/", "](")
-    files.append(File.generated(config, "index.md", content=readme))
+    for name, page in ROOT_PAGES.items():
+        text = re.sub(r"\]\((?!https:|#)", "](../", (ROOT / name).read_text()).replace("](../docs/", "](")
+        files.append(File.generated(config, page, content=text))
     linked = {name for page in files.documentation_pages() for name in OUTSIDE_DOCS.findall(page.content_string)}
-    for name in sorted(linked):
+    for name in sorted(linked - ROOT_PAGES.keys()):
         files.append(File.generated(config, f"source/{name}.md", content=source_page(name)))
     return files
 
 
 def on_page_markdown(markdown, **_):
-    return OUTSIDE_DOCS.sub(r"](source/\1.md)", markdown)
+    return OUTSIDE_DOCS.sub(lambda link: f"]({ROOT_PAGES.get(link[1], f'source/{link[1]}.md')})", markdown)
 
 
 def on_page_content(html, **_):

@@ -27,7 +27,7 @@ from .storage.model import load, save
 from .tables.choice import choose_formats
 from .tables.table import Table, TableSpec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Backend",
     "Batch",

@@ -38,6 +38,9 @@ class SortedIds:
             raise IndexError(f"row {missing.pop()} has no id")
         return np.array([by_row[row] for row in np.ravel(rows).tolist()], np.int64).reshape(np.shape(rows))
 
+    def row_mask(self):
+        return np.isin(np.arange(self.table_rows), self.rows)
+
     def with_ids(self, ids, rows):
         new = ~np.isin(ids, self.ids)
         return type(self)(np.concatenate([self.ids, ids[new]]), np.concatenate([self.rows, rows[new]]))

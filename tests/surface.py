@@ -90,3 +90,8 @@ def breaks(released, current):
             yield f"{name} is gone"
         elif its_parameters is not None:
             yield from (f"{name} {change}" for change in _broken_calls(its_parameters, current[name] or []))
+
+
+def short_name(described_break):
+    """The function, member or command that one of `breaks` is about, without its module or class."""
+    return described_break.removeprefix("command ").split()[0].rpartition(".")[2]

@@ -1,8 +1,9 @@
-"""Holds the code to what was released. The files in data/ were written by that release: never regenerate them."""
+"""The two promises of docs/architecture.md. Each folder in data/ was written by a release: never regenerate it."""
 
 import json
 import pickle
 import pkgutil
+import re
 
 import numpy as np
 import pytest
@@ -24,18 +25,20 @@ import embedkit as ek
 from embedkit.sharding import Plan, ShardedBackend
 from embedkit.training import Trainer
 
-FIRST, SECOND = ROOT / "tests/data/0.1.0", ROOT / "tests/data/c06c524"
+FIRST, SECOND, THIRD = (ROOT / "tests/data" / name for name in ("0.1.0", "c06c524", "d16679a"))
 
 
 def unpickled(name, release=FIRST):
-    if release == SECOND and np.__version__ == "1.26.0":
+    if release != FIRST and np.__version__ == "1.26.0":
         pytest.skip("NumPy reads the pickles of NumPy 2 from 1.26.1 on")
     return pickle.loads((release / f"{name}.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
-def test_no_name_parameter_or_flag_is_lost(release):
-    assert list(surface.breaks(json.loads((release / "surface.json").read_text()), surface.describe())) == []
+@pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=lambda release: release.name)
+def test_the_changelog_has_an_upgrade_step_for_each_break(release):
+    steps = "".join(re.findall(r"(?ms)^### Upgrading$.*?(?=^## |\Z)", (ROOT / "CHANGELOG.md").read_text()))
+    breaks = surface.breaks(json.loads((release / "surface.json").read_text()), surface.describe())
+    assert [text for text in breaks if not re.search(rf"`[^`]*\b{surface.short_name(text)}\b[^`]*`", steps)] == []
 
 
 @pytest.mark.parametrize(
@@ -95,19 +98,6 @@ def test_a_plan():
     assert [(shard.table, shard.cached) for shard in plan.shards] == [("large", True), ("t", False), ("t", False)]
     engine = ek.Engine([ek.Feature("k", ek.Table("t", T))], backend=ShardedBackend(plan))
     assert engine.lookup(BATCH).tolist() == [[17] * 4, [0] * 4]
-
-
-def test_subclasses_with_their_own_constructors():
-    class Halves(ek.processors.PositionWeighted):
-        def __init__(self, count):
-            super().__init__([0.5] * count)
-
-    class Seen(ek.Feature):
-        def __init__(self, table):
-            super().__init__("k", table, processors=[Halves(3)], padding_id=-1)
-
-    engine = ek.Engine([Seen(ek.Table("t", T))])
-    assert engine.astype("float16").lookup(BATCH).tolist() == engine.lookup(BATCH).tolist() == [[8.5] * 4, [0] * 4]
 
 
 def test_pickled_classes_and_functions():

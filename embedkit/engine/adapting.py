@@ -1,4 +1,4 @@
-"""Gives a backend only what it says that it can take, so that one written for an earlier release keeps working."""
+"""Gives a backend its features in the form that it takes: pooled, and in the formats that it lists."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 from .._checks.brevity import shown
 from ..batch import Batch
 from ..plugins.protocols import Backend, label
-from ..tables.formats import COMPACT, INT8
+from ..tables.formats import COMPACT, FORMATS, INT8
 from .chains import after_chains
 from .feature import Feature, changed, tables_of
 from .sequences import as_pooled_features
 from .slots import Spreader
 
-USUAL_FORMATS = ("float32", "float16", "bfloat16", "int8", "int4", "int2")  # of a backend that lists none
-
 
 def in_known_formats(features: Sequence[Feature], backend: Backend) -> Sequence[Feature]:
-    """The features, with an exact int8 copy of each int8_compact table unless the backend lists that format."""
-    known, tables = getattr(backend, "formats", USUAL_FORMATS), tables_of(features)
+    """The features, with an exact int8 copy of each int8_compact table if the backend's list lacks that format."""
+    known, tables = getattr(backend, "formats", FORMATS), tables_of(features)
     copies = {}
     for name, table in tables.items():
         if table.format in known:

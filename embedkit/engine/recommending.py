@@ -1,6 +1,6 @@
 """`Engine.top_k`: search in a feature's table, with raw ids going in and coming out."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Collection, Set
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from .._checks import coerce
 from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from .._native.runtime.forks import cached_property
 from ..batch import Batch
 from ..batch.jagged import kind_codes, renamed
 from ..batch.kinds import reject_kind
@@ -21,23 +20,6 @@ from ..tables.table import hints_of
 from .chains import place_of, run_checked
 from .feature import Feature
 from .preparation import PreparedBatch
-
-
-def _rows_with_ids(ids_of: Callable[[Array], object], count: int) -> Array:
-    """A mask of the rows that have ids, for a processor without `row_mask`.
-
-    `ids_of` raises IndexError if any row of a range has no id, so a range that fails is halved and tried again.
-    """
-    mask, ranges = np.zeros(count, bool), [(0, count)]
-    while ranges:
-        start, stop = ranges.pop()
-        try:
-            ids_of(np.arange(start, stop))
-            mask[start:stop] = True
-        except IndexError:
-            if stop - start > 1:
-                ranges += [(start, (start + stop) // 2), ((start + stop) // 2, stop)]
-    return mask
 
 
 def _as_bag(bag: Any) -> Any:
@@ -91,7 +73,10 @@ class Recommender:
     def _ids_of(self, rows: Array) -> Array:
         for vocabulary in reversed(self._vocabularies):
             with blaming(f"{place_of(vocabulary, [self._feature.name])}: ids_of"):
-                ids = vocabulary.ids_of(rows)
+                try:
+                    ids = vocabulary.ids_of(rows)
+                except IndexError as error:
+                    raise ValueError(f"{error}; a processor with rows that have no id needs a row_mask") from None
                 is_text = isinstance(ids, list) and ids and isinstance(ids[0], str | bytes)
                 ids = np.array(ids, object) if is_text else np.asarray(ids)
                 if ids.shape != rows.shape:
@@ -112,23 +97,22 @@ class Recommender:
         inside = (bags.ids >= 0) & (bags.ids < self._feature.table.rows)
         return bags if inside.all() else bags.keep(inside)
 
-    @cached_property
-    def _probed_rows(self) -> Array:
-        stated = member(self._vocabularies[-1], "table_rows")
-        return _rows_with_ids(
-            self._ids_of, min(self._feature.table.rows, self._feature.table.rows if stated is None else stated)
-        )
+    def _rows_with_ids(self) -> Array | None:
+        """A mask of the rows that stand for raw ids, or None if the feature is given rows directly."""
+        mask = None
+        for vocabulary in self._vocabularies:
+            with blaming(f"{place_of(vocabulary, [self._feature.name])}: row_mask"):
+                own = members.row_mask(vocabulary, self._feature.table.rows)
+            if mask is not None:  # its ids are the rows of the vocabulary before it
+                rows = np.flatnonzero(own)
+                own = own.copy()
+                own[rows] = np.isin(vocabulary.ids_of(rows), np.flatnonzero(mask))
+            mask = own
+        return mask
 
     def _candidates(self, allow: Any) -> Array | None:
         """Which rows may be returned, or None for all."""
-        feature, mask = self._feature, None
-        if len(self._vocabularies) == 1 and (row_mask := member(self._vocabularies[0], "row_mask")):
-            with blaming(f"{place_of(self._vocabularies[0], [feature.name])}: row_mask"):
-                mask = np.asarray(row_mask())
-                if mask.dtype != bool or mask.ndim != 1:
-                    raise ValueError("it must return 1-D booleans")
-        elif self._vocabularies:
-            mask = self._probed_rows
+        feature, mask = self._feature, self._rows_with_ids()
         imported_padding = list(hints_of(feature.table).fixed_rows)
         has_padding = imported_padding or feature.padding_id is not None
         if allow is None and not has_padding and (mask is None or (len(mask) == feature.table.rows)):

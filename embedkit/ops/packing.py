@@ -8,12 +8,11 @@ from numpy.typing import ArrayLike
 from .._checks import coerce
 from .._checks.brevity import shown_type
 from .._checks.coerce import Array
-from .._checks.errors import RowError, warn
+from .._checks.errors import RowError
 from .._native.drivers.rowwise import transform
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.threads import check_threads
 from ..tables import formats
-from ..tables.format_guess import looks_like_int8
 from ..tables.formats import FLOAT32, Layout
 from .arguments import checked_output
 
@@ -68,21 +67,12 @@ def prepack(
     return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
 
 
-class _Unstated(str):
-    """A default that can be told from the same text given by the caller."""
-
-
-_UNSTATED_INT8 = _Unstated("int8")
-
-
-def unpack(
-    packed: ArrayLike, format: str = _UNSTATED_INT8, *, out: Array | None = None, threads: int | None = None
-) -> Array:
+def unpack(packed: ArrayLike, format: str, *, out: Array | None = None, threads: int | None = None) -> Array:
     """The values of rows that `prepack` or PyTorch packed.
 
     Args:
         packed: uint8 rows.
-        format: Theirs, since the bytes do not say. With none given, it warns if they may not be int8.
+        format: Theirs, since the bytes do not say.
         out: An array of the result's shape and dtype, to fill.
         threads: The most threads to use; by default, the CPUs that the process is allowed.
 
@@ -100,8 +90,6 @@ def unpack(
     rows = coerce.array(packed, "packed")
     if rows.dtype != source.dtype:
         raise TypeError(f"packed must be uint8 rows from prepack, not {shown_type(rows.dtype)}")
-    if format is _UNSTATED_INT8 and not looks_like_int8(rows):
-        warn("unpack was given no format and reads these bytes as 'int8', but they may be another's; pass format=")
     return _convert_rows(rows, source, FLOAT32, out, False, threads)
 
 

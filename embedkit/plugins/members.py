@@ -5,7 +5,6 @@ The built-in processors speak through these members too, so the engine never nee
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._checks.errors import blaming, warn
+from .._checks.errors import blaming
 from ..batch import Batch
 from ..batch.jagged import kind_codes
 from ..batch.kinds import reject_kind
@@ -42,19 +41,10 @@ def _describes(cls: Any, name: str, method: str = "__call__") -> bool:
     return described is _owner(cls, method)
 
 
-def _is_own_data(processor: object, name: str) -> bool:
-    """Whether an instance keeps unrelated data under a member's name, as a processor older than the member may."""
-    if (value := getattr(processor, "__dict__", {}).get(name)) is None:
-        return False
-    if name in FLAGS:
-        return not isinstance(value, bool | np.bool_)
-    return not callable(value) if name in METHODS else name == "table_rows" and not isinstance(value, Real)
-
-
 def member(processor: object, name: str) -> Any:
     """The member, or None. A subclass that replaces `__call__` inherits none, since they describe the old one."""
     if name in getattr(processor, "__dict__", ()):
-        return None if _is_own_data(processor, name) else getattr(processor, name, None)
+        return getattr(processor, name)
     return getattr(processor, name, None) if _describes(type(processor), name) else None  # type: ignore[arg-type]
 
 
@@ -96,6 +86,17 @@ def known_mask(processor: Any, batch: Batch) -> Array:
     return mask.astype(bool, copy=False)
 
 
+def row_mask(processor: object, table_rows: int) -> Array:
+    """Which rows stand for ids. Without a `row_mask`, all of the processor's rows do, or else all of the table's."""
+    if (method := member(processor, "row_mask")) is None:
+        stated = member(processor, "table_rows")
+        return np.ones(table_rows if stated is None else stated, bool)
+    mask = np.asarray(method())
+    if mask.dtype != bool or mask.ndim != 1:
+        raise ValueError(f"it must return 1-D booleans, not {mask.dtype} of shape {mask.shape}")
+    return mask
+
+
 def known_ids(vocabulary: Any, batch: Batch) -> Array:
     """`known_mask` outside a chain, for a batch of one key. A vocabulary that has ids refuses the wrong kind."""
     if member(vocabulary, "known_mask") is None:
@@ -109,11 +110,6 @@ def known_ids(vocabulary: Any, batch: Batch) -> Array:
 
 def check_members(processor: object) -> None:
     """Raise for a member of the wrong type. What a method returns is checked where it is called."""
-    for name in (*FLAGS, *METHODS, "table_rows"):
-        if _is_own_data(processor, name):
-            warn(
-                f"processor {label(processor)}: its attribute {name} is not what that member must be, so it is ignored"
-            )
     for name in FLAGS:
         if (flag := member(processor, name)) is not None and not isinstance(flag, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, not {shown(flag)}")
@@ -146,8 +142,6 @@ def kinds_taken(chain: Iterable[Processor], key: str | None = None) -> frozenset
     for processor in chain:
         if (kinds := stated_kinds(processor, key)) is not None:
             return kinds
-        if getattr(processor, "takes_numbers", False):
-            return frozenset({"id", "number"})
         if not member(processor, "keeps_ids"):
             return None
     return frozenset({"id"})
@@ -155,7 +149,7 @@ def kinds_taken(chain: Iterable[Processor], key: str | None = None) -> frozenset
 
 def takes_numbers(chain: Sequence[Processor], key: str) -> bool:
     """Whether a column of floats is to be read as numbers, and not as whole ids."""
-    return any(getattr(one, "takes_numbers", False) or "number" in (stated_kinds(one, key) or ()) for one in chain)
+    return any("number" in (stated_kinds(one, key) or ()) for one in chain)
 
 
 def kinds_of_keys(features: Iterable["Feature"]) -> dict[str, str]:

@@ -114,8 +114,8 @@ class Training(Protocol):
 class Backend(Protocol):
     """Runs an engine's lookups.
 
-    An optional attribute `formats` lists the formats of table that it takes; by default, all but
-    int8_compact. A backend that does not list that one is given an exact int8 copy of such a table.
+    An optional attribute `formats` lists the formats of table that it takes; without it, it gets them all.
+    One that lists int8 and not int8_compact is given an exact int8 copy of an int8_compact table.
     One that is tied to tables' sizes has `grown(spec)`, which gives `Engine.updated` a backend for a longer table.
     One that can train has `compile_training`, as `CpuBackend` does.
     """

@@ -50,7 +50,6 @@ class Bucketize(BuiltIn):
         [0, 1, 2]
     """
 
-    takes_numbers = True
     takes_kinds = ("id", "number")
     _kernel_type = BucketizeKernel
 

@@ -106,7 +106,6 @@ class Remap(BuiltIn):
         ids, options = known.ids, dict[str, Any](unknown=unknown)
         if isinstance(unknown, range):
             options = {"unknown": unknown.start, "unknown_rows": len(unknown)}
-            self.__model_format__ = 3
         arrays = {"text": ids.data, "text_offsets": ids.offsets} if isinstance(ids, Texts) else {"ids": ids}
         if isinstance(ids, Texts) and ids.binary:
             options["binary"] = True

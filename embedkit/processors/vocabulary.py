@@ -42,7 +42,6 @@ class Vocabulary:
         (0, 1001, [1000])
     """
 
-    __model_format__ = 3
     combines_keys = False
     pure = True
 

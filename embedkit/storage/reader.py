@@ -15,7 +15,7 @@ from ..plugins.registry import make_processor
 from ..tables import formats
 from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
 
-VERSION = 3
+VERSION = 4
 ALWAYS_CHECKED_BYTES = 1 << 20  # an indexed processor's larger arrays are mapped and verified like tables
 
 _SECTIONS: dict[str, dict[str, Any]] = {

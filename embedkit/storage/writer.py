@@ -22,7 +22,7 @@ from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
 from ..tables.table import Table, TableSpec, TrainingHints, hints_of, spread_of
-from .reader import checked_metadata
+from .reader import VERSION, checked_metadata
 
 # Called with each chunk of a table, as it was and as it is written.
 Observer = Callable[[Table, Table], None]
@@ -32,7 +32,6 @@ class TrainingState(NamedTuple):
     settings: Mapping[str, Any]
     arrays: Mapping[str, Pending]
     trained_tables: Collection[str]
-    format_version: int  # the oldest that can hold it
 
 
 def first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
@@ -122,12 +121,6 @@ def _describe_features(features: Sequence[Feature], tensors: dict[str, Pending])
     return {"features": described, "processors": processors, "indexed_processors": indexed}
 
 
-def _format_version(features: Sequence[Feature]) -> int:
-    """The oldest format that holds the model, so that older releases can read whatever uses nothing new."""
-    of_processors = (getattr(processor, "__model_format__", 2) for f in features for processor in f.processors)
-    return max([3 if any(isinstance(f.padding_id, str) for f in features) else 2, *of_processors])
-
-
 def write_model(
     path: StrPath,
     features: Sequence[Feature],
@@ -169,7 +162,7 @@ def write_model(
     write_file(
         path,
         MODEL_KEY,
-        max(_format_version(features), training.format_version if training else 0),
+        VERSION,
         manifest,
         tensors,
         name_by_contents,

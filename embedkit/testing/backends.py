@@ -13,7 +13,6 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from ..batch import Batch
 from ..engine import Engine
-from ..engine.adapting import USUAL_FORMATS
 from ..engine.feature import Feature
 from ..plugins.members import can_train
 from ..plugins.protocols import Backend, Optimizer
@@ -27,7 +26,8 @@ from .cases import case
 
 def _sample_features(rng: np.random.Generator, compact_widths: Sequence[int]) -> list[Feature]:
     features: list[Feature] = []
-    shapes = zip(USUAL_FORMATS * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True)
+    others = [name for name in formats.FORMATS if name != "int8_compact"]
+    shapes = zip(others * 2, (3, 20, 64, 7, 6, 4, 64, 9, 5, 136, 48, 100), strict=True)
     for format, dim in [*shapes, *(("int8_compact", dim) for dim in compact_widths)]:
         table = Table(f"{format}x{dim}", rng.standard_normal((37, dim), np.float32)).astype(format)
         for pooling in require.POOLINGS:
@@ -146,8 +146,8 @@ def check_backend(backend: str | Backend) -> None:
     """
     rng = np.random.default_rng(0)
     instance = registry.factory("backend", backend)() if isinstance(backend, str) else backend
-    # Any other backend gets int8 copies, and may have been set up for just the tables of earlier releases.
-    features = _sample_features(rng, (19, 64) if "int8_compact" in getattr(instance, "formats", ()) else ())
+    takes_compact = "int8_compact" in getattr(instance, "formats", formats.FORMATS)
+    features = _sample_features(rng, (19, 64) if takes_compact else ())
     ours, cpu = Engine(features, backend=backend), Engine(features)
     batches = [_sample_batch(rng, features, *form) for form in product((0, 1, 6, 33), (False, True))]
     for batch in batches:

@@ -105,10 +105,7 @@ def _ids_of(run: Runner, processor: Any, batch: Batch) -> None:
 
 
 def _row_mask(run: Runner, processor: Any, batch: Batch) -> None:
-    mask = np.asarray(processor.row_mask())
-    if mask.dtype != bool or mask.ndim != 1:
-        raise ValueError(f"it must return 1-D booleans, not {mask.dtype} of shape {mask.shape}")
-    processor.ids_of(np.flatnonzero(mask)[:1000])
+    processor.ids_of(np.flatnonzero(members.row_mask(processor, 0))[:1000])
 
 
 def _with_ids(run: Runner, processor: Any, batch: Batch) -> None:

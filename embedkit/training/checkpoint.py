@@ -97,9 +97,7 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
         notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
         portions = {name: spread.portion() for name, spread in _spread_arrays(run).items()}
         tensors = {name: Pending.of(array, portions.get(name)) for name, array in arrays.items()}
-        training = TrainingState(
-            described := _described(run), tensors, run.optimizers, 2 if described.keys() == _REQUIRED.keys() else 3
-        )
+        training = TrainingState(_described(run), tensors, run.optimizers)
         features = list(map(model.feature, run.names))
         write_model(
             path, features, {}, notes=notes, version=model.version_for(features), training=training, ranks=model.ranks

@@ -53,10 +53,6 @@ class FusedOptimizer:
         """The shapes of the state's arrays, in the order in which the kernel takes them."""
         return {}
 
-    def _options(self) -> dict[str, Any]:
-        """`initial` is left out while it is 0, so that releases without it can read the checkpoint."""
-        return {name: value for name, value in vars(self).items() if name != "initial" or value}
-
     def _kernel_update(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate:
         rate, betas = self.lr, getattr(self, "betas", (0.0, 0.0))
         rate *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
@@ -96,10 +92,10 @@ class FusedOptimizer:
         """Its registered name and its options, for a checkpoint."""
         if type(self).update is not FusedOptimizer.update and type(self).settings is FusedOptimizer.settings:
             raise ValueError(f"{type(self).__name__} has its own update(), so it needs its own settings()")
-        return self._rule, self._options()
+        return self._rule, dict(vars(self))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self._options().items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 
 
 class SGD(FusedOptimizer):

@@ -109,3 +109,16 @@ def test_astype_and_pickle_keep_everything_else(rng):
 def test_bad_engines(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_astype_copies_subclasses_with_their_own_constructors():
+    class Halves(ek.processors.PositionWeighted):
+        def __init__(self, count):
+            super().__init__([0.5] * count)
+
+    class Seen(ek.Feature):
+        def __init__(self, table):
+            super().__init__("k", table, processors=[Halves(3)], padding_id=-1)
+
+    engine, request = ek.Engine([Seen(ek.Table("t", T))]), {"k": [[0, 1, 2], []]}
+    assert engine.astype("float16").lookup(request).tolist() == engine.lookup(request).tolist() == [[3] * 4, [0] * 4]

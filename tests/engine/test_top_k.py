@@ -24,6 +24,8 @@ def best(engine, queries=ONE, **filters):
 class OnlyIdsOf:
     """It has the least that a plugin needs. Ids from 100 have rows 0 to 3, and all others get row 4."""
 
+    table_rows = 5
+
     def __call__(self, batch):
         return batch.replace(ids=np.where((batch.ids >= 100) & (batch.ids < 104), batch.ids - 100, 4))
 
@@ -31,6 +33,16 @@ class OnlyIdsOf:
         if (rows > 3).any():
             raise IndexError("that row has no id")
         return rows + 100
+
+
+class WithMask(OnlyIdsOf):
+    def row_mask(self):
+        return np.arange(5) < 4
+
+
+def test_a_plugin_with_rows_that_have_no_id_needs_a_row_mask():
+    with pytest.raises(ValueError, match=r"OnlyIdsOf on feature 'f': ids_of: that row has no id; .* needs a row_mask"):
+        best(engine_with(OnlyIdsOf()))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +61,7 @@ class OnlyIdsOf:
         (engine_with(Remap(["x", "y"], [70, 80]), Remap([80, 60, 70])), ["x", "y", None]),
         (engine_with(Remap([])), [None] * 3),
         (engine_with(SortedIds([30, 10], np.array([1, 3]))), [10, 30, None]),
-        (engine_with(OnlyIdsOf()), [103, 102, 101]),
+        (engine_with(WithMask()), [103, 102, 101]),
     ],
 )
 def test_only_rows_that_have_an_id_come_back(engine, expected):

@@ -174,14 +174,11 @@ def test_a_wrong_member_is_named(name, value, use, tmp_path, monkeypatch):
     ("name", "value"),
     [("ids_of", {}), ("row_mask", np.ones(2, bool)), ("known_mask", [True]), ("table_rows", [1, 2]), ("pure", 1)],
 )
-def test_a_processor_from_before_the_members_may_keep_data_under_their_names(name, value):
-    processor = type("Older", (), {"__call__": lambda self, batch: batch})()
+def test_other_data_under_a_members_name_is_refused(name, value):
+    processor = type("Plain", (), {"__call__": lambda self, batch: batch})()
     setattr(processor, name, value)
-    with pytest.warns(UserWarning, match=f"Older: its attribute {name} .* is ignored"):
-        check_processor(processor)
-    with pytest.warns(UserWarning, match=f"Older: its attribute {name} .* is ignored"):
-        engine = engine_with(processor)
-    assert (engine.lookup({"k": [1]}) == engine_with().lookup({"k": [1]})).all()
+    with pytest.raises(TypeError, match=f"processor Plain on feature 'k': {name} must be"):
+        engine_with(processor)
 
 
 def test_a_merged_that_mixes_up_its_processors_is_caught():

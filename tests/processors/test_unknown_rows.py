@@ -46,12 +46,6 @@ def test_a_range_survives_merging_saving_and_new_ids(kind, tmp_path):
         assert grown["a"].ids.tolist() == [5, *hashed(strangers[1:], spans["a"])]
 
 
-def test_only_a_range_of_several_rows_needs_the_newer_file_format():
-    assert Remap([7], unknown=range(1, 3)).__model_format__ == 3
-    assert not hasattr(Remap([7], unknown=range(1, 2)), "__model_format__")
-    assert Remap([7], unknown=range(1, 2)).state().options == {"unknown": 1}
-
-
 @pytest.mark.parametrize("span", [range(0), range(5, 2), range(-1, 2), range(0, 6, 2), range(2**63)])
 def test_a_range_must_be_consecutive_rows(span):
     with pytest.raises(ValueError, match="one or more consecutive rows"):

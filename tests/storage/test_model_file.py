@@ -16,11 +16,8 @@ from models import (
     RAW_REQUEST,
     small_model,
     small_raw_model,
-    small_trainer,
-    split_file,
     with_header,
     with_manifest,
-    write_live_model,
 )
 from reference import ROOT, T
 
@@ -62,16 +59,6 @@ def test_a_version_3_file_its_delta_and_its_checkpoint_still_open_whole(mmap, tm
         assert engine.apply(delta) and engine.version == trainer.engine.version
         assert engine.lookup(LIVE_REQUEST)[0, ::16].tolist() == LIVE_FIRST_COLUMNS["delta"]
     assert trainer.prepare({"id": [5]}, features=["id"]).ids.tolist() == [1], "its first sighting was kept"
-
-
-def test_only_what_is_new_needs_version_3(tmp_path):
-    write_live_model(tmp_path)
-    ek.save(small_raw_model(), tmp_path / "model")
-    small_trainer().save(tmp_path / "checkpoint")
-    names = ["model", "checkpoint", "version-3.safetensors", "version-3-checkpoint.safetensors"]
-    assert [split_file((tmp_path / n).read_bytes())[0]["__metadata__"]["embedkit_version"] for n in names] == list(
-        "2233"
-    )
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -171,7 +158,7 @@ def manifest(change):
         (lambda raw: raw.replace(b"max", b"sum"), "manifest does not match its checksum"),
         (lambda raw: raw.replace(np.float32(0.4375).tobytes(), bytes(4)), "'processors.2.weights' does not match"),
         (header(lambda h: h.pop("__metadata__")), "not an embedkit model"),
-        (header(lambda h: h["__metadata__"].update(embedkit_version="4")), "version '4'.*upgrade"),
+        (header(lambda h: h["__metadata__"].update(embedkit_version="5")), "version '5'.*upgrade"),
         (header(lambda h: h["tables.int8"].update(shape=[4, 12])), "disagrees with its 36 bytes"),
         (header(lambda h: h["tables.int8"].update(shape=[12, 3])), "but the manifest says"),
         (header(lambda h: h["tables.float16"].update(dtype="BF16")), "but the manifest says"),

@@ -86,7 +86,7 @@ def test_a_sound_backend_conforms():
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        (Faulty(feature={"pooling": "sum"}), "feature '.* mean'"),
+        (Faulty(feature={"pooling": "sum"}), "feature '.* (mean|max)'"),
         (Faulty(feature={"padding_id": -1}), "unweighted batch"),
         (Faulty(bad_ids="skip"), "it gave no error, not IndexError"),
         (Faulty(bad_ids="raise"), "it gave IndexError"),

@@ -136,7 +136,7 @@ CALLS = {
     "embedding_bag": lambda source, out: ek.embedding_bag(source, IDS, OFFSETS, out=out),
     "embedding": lambda source, out: ek.embedding(source, IDS, out=out),
     "prepack": lambda source, out: ek.prepack(source, out=out),
-    "unpack": lambda source, out: ek.unpack(source.view(np.uint8), out=out),
+    "unpack": lambda source, out: ek.unpack(source.view(np.uint8), "int8", out=out),
     "to_bfloat16": lambda source, out: ek.to_bfloat16(source, out=out),
     "unary": lambda source, out: ek.unary_embedding_bag(source, [0, 2, 4], [0] * 4, range(5), out=out),
     "lookup": lambda source, out: ek.Engine([ek.Feature("f", ek.Table("t", source))]).lookup(

@@ -53,9 +53,10 @@ class Spy:
         return CpuBackend().compile(features, **options)
 
 
-def test_a_backend_gets_the_format_only_if_it_lists_it(rng):
+def test_a_backend_that_lists_only_int8_gets_a_copy(rng):
     table, backend = reference.table(rng, 9, 16, "int8_compact"), Spy()
     features, batch = [ek.Feature(name, table, key="k") for name in "ab"], ek.Batch.from_lists({"k": [[3], [8]]})
+    backend.formats = ["int8"]
     engine = ek.Engine(features, backend=backend)
     assert backend.tables[0] is backend.tables[1] and backend.tables[0].format == "int8"
     assert engine.tables["t"] is table and (engine.lookup(batch) == ek.Engine(features).lookup(batch)).all()

@@ -144,7 +144,7 @@ def test_nothing_grows_with_the_data_when_out_is_given(rng):
     for _ in range(20):
         ek.embedding_bag(table, ids, offsets, weights=weights, out=values)
         ek.prepack(values, out=packed)
-        ek.unpack(packed, out=values)
+        ek.unpack(packed, "int8", out=values)
         ek.to_bfloat16(values, out=halves)
         engine.lookup(batch, out=values[:25_000])
     peak = tracemalloc.get_traced_memory()[1]
