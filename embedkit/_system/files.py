@@ -12,8 +12,8 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._checks.errors import shorten_impossible_path
-from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.forks import cached_property
+from .._native.runtime.pages import zeros_on_huge_pages
 
 StrPath = str | os.PathLike[str]
 
@@ -89,7 +89,7 @@ def private_copy(array: Array) -> Array:
     mapping = _mapping_under(array)
     descriptor = None if mapping is None else _mapped_files.get(mapping)
     if mapping is None or descriptor is None or not (array.size and array.flags.c_contiguous and array.flags.aligned):
-        copy = aligned_empty(array.shape, array.dtype)
+        copy = zeros_on_huge_pages(array.shape, array.dtype)
         copy[...] = array
         return copy
     start = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data

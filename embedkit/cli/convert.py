@@ -17,7 +17,6 @@ from .._checks.coerce import Array
 from .._system.text import parse_bytes, show_bytes, show_table
 from ..engine.engine import formats_by_table, model_of, require_wide_enough
 from ..engine.feature import tables_of
-from ..engine.model import Notes
 from ..engine.versions import VersionCell
 from ..interop.checkpoint import import_checkpoint
 from ..storage.model import load
@@ -74,7 +73,7 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
-    notes, version = Notes(), VersionCell()
+    metadata, version = dict[str, str](), VersionCell()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
         imported = import_checkpoint(arguments.source, arguments.config, scratch, copy=False)
@@ -82,7 +81,7 @@ def convert(arguments: Namespace) -> Report:
         features = tuple(imported.features)
     else:
         engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
-        features, notes, version = engine.features, model_of(engine).notes, model_of(engine).version
+        features, metadata, version = engine.features, engine.metadata, model_of(engine).version
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)
@@ -99,7 +98,7 @@ def convert(arguments: Namespace) -> Report:
             wanted,
             optimize=arguments.optimize,
             observe=observe,
-            notes=notes,
+            metadata=metadata,
             version=version,
         )
     entries: list[dict[str, Any]] = [

@@ -94,7 +94,9 @@ def _delta_report(delta: Delta) -> Report:
         parts.append(show_table(["vocabulary of", "rows with a new id", "rows freed"], counts))
     if delta.parameters:
         parts.append(show_table(["learned parameter", "values"], [[n, v.size] for n, v in delta.parameters.items()]))
-    data = {"since": delta.since, "version": version, "tables": tables, "vocabularies": vocabularies}
+    if states := [{"name": state.name, "places": state.places} for state in delta.states]:
+        parts.append(show_table(["new state of", "at"], [[its.name, ", ".join(its.places)] for its in delta.states]))
+    data = {"since": delta.since, "version": version, "tables": tables, "vocabularies": vocabularies, "states": states}
     return Report(data | {"parameters": list(delta.parameters)}, "\n\n".join(parts))
 
 
@@ -143,8 +145,8 @@ def inspect(arguments: Namespace) -> Report:
     if vocabularies:
         rows = [[", ".join(v["features"]), show_bytes(v["bytes"])] for v in vocabularies]
         parts.append(show_table(["vocabulary of", "size"], rows))
-    if model.notes.metadata:
-        parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.notes.metadata.items()]))
+    if model.metadata:
+        parts.append(show_table(["metadata", "value"], [map(repr, item) for item in model.metadata.items()]))
     total = sum(entry["bytes"] for entry in [*tables, *processors])
     parts.append(f"Tables and processors take {show_bytes(total)}.")
     data = {
@@ -154,6 +156,4 @@ def inspect(arguments: Namespace) -> Report:
         "tables": tables,
         "features": features,
     }
-    return Report(
-        data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.notes.metadata}, "\n\n".join(parts)
-    )
+    return Report(data | {"vocabularies": vocabularies, "bytes": total, "metadata": model.metadata}, "\n\n".join(parts))

@@ -1,4 +1,4 @@
-"""Reads and writes a delta: the rows, vocabulary entries and parameters that changed. docs/formats.md describes it."""
+"""Reads and writes a delta: the rows, ids and processors' state that changed. docs/formats.md describes it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,19 +8,27 @@ import numpy as np
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
+from .._peers import Peers
 from .._system.files import StrPath
-from .._system.ranks import Ranks
 from ..tables import formats
-from ..tables.spread import Portion
+from ..tables.held import Portion
 from ..tables.table import TableSpec
 from .container import Container
 from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile, Pending, write_file
 
-VERSION = 1
-ENTRY_ARRAYS = {"rows": np.int64, "occupied": np.bool_, "ids": np.int64, "text": np.uint8, "text_offsets": np.int64}
+VERSION = 2
+ENTRY_ARRAYS = {
+    "places": np.int64,
+    "rows": np.int64,
+    "occupied": np.bool_,
+    "ids": np.int64,
+    "text": np.uint8,
+    "text_offsets": np.int64,
+}
 _MANIFEST = {"since": str, "version": list, "tables": list, "vocabularies": list, "parameters": list, "tensors": dict}
 _TABLE = {"name": str, "rows": int, "dim": int, "format": str}
 _VOCABULARY = {"features": list, "form": str}
+_STATE = {"places": list, "name": str, "options": dict, "arrays": list}
 
 
 class TableRows(NamedTuple):
@@ -35,16 +43,24 @@ class VocabularyRows(NamedTuple):
     arrays: Mapping[str, Array]  # named as in ENTRY_ARRAYS
 
 
+class ChangedState(NamedTuple):
+    places: Sequence[str]  # where the processor stands, each as processors.FEATURE.PLACE
+    name: str  # this and the rest are its `state()`
+    options: Mapping[str, Any]
+    arrays: Mapping[str, Array]
+
+
 class Delta(NamedTuple):
     since: str
     version: Sequence[str]  # as `Version.ends`: the last is the version that the delta leads to
     tables: Sequence[TableRows]
     vocabularies: Sequence[VocabularyRows]
     parameters: Mapping[str, Array]
-    portions: Mapping[str, Portion] = {}  # by table, when each rank has only some of the changed rows
+    states: Sequence[ChangedState]
+    portions: Mapping[str, Portion] = {}  # by table, this process's part of the changed rows
 
 
-def write_delta(path: StrPath, delta: Delta, ranks: Ranks | None = None) -> None:
+def write_delta(path: StrPath, delta: Delta, peers: Peers) -> None:
     tensors = {f"parameters.{index}": Pending.of(values) for index, values in enumerate(delta.parameters.values())}
     for index, table in enumerate(delta.tables):
         portion = delta.portions.get(table.spec.name)
@@ -52,14 +68,17 @@ def write_delta(path: StrPath, delta: Delta, ranks: Ranks | None = None) -> None
         tensors[f"tables.{index}.values"] = Pending.of(table.values, portion)
     for index, vocabulary in enumerate(delta.vocabularies):
         tensors |= {f"vocabularies.{index}.{name}": Pending.of(vocabulary.arrays[name]) for name in ENTRY_ARRAYS}
+    for index, state in enumerate(delta.states):
+        tensors |= {f"states.{index}.{name}": Pending.of(array) for name, array in state.arrays.items()}
     manifest = {
         "since": delta.since,
         "version": list(delta.version),
         "tables": [{field: getattr(table.spec, field) for field in _TABLE} for table in delta.tables],
         "vocabularies": [{"features": list(its.features), "form": its.form} for its in delta.vocabularies],
         "parameters": list(delta.parameters),
+        "states": [state._asdict() | {"arrays": list(state.arrays)} for state in delta.states],
     }
-    write_file(path, DELTA_KEY, VERSION, manifest, tensors, ranks=ranks)
+    write_file(path, DELTA_KEY, VERSION, manifest, tensors, peers=peers)
 
 
 def _array(file: ManifestFile, name: str, dtype: Any, ndim: int | None = 1) -> Array:
@@ -82,10 +101,23 @@ def _table(file: ManifestFile, index: int, entry: object) -> TableRows:
 
 def _vocabulary(file: ManifestFile, index: int, entry: object) -> VocabularyRows:
     entry = require.section(entry, _VOCABULARY, f"vocabularies[{index}]", _VOCABULARY)
-    arrays = {name: _array(file, f"vocabularies.{index}.{name}", dtype) for name, dtype in ENTRY_ARRAYS.items()}
+    stored = {"places": "rows"} if file.format_version == 1 else {}  # format 1 has no entries but a Vocabulary's
+    arrays = {
+        name: _array(file, f"vocabularies.{index}.{stored.get(name, name)}", dtype)
+        for name, dtype in ENTRY_ARRAYS.items()
+    }
     return VocabularyRows(
         [require.typed(name, str, "a feature's name") for name in entry["features"]], entry["form"], arrays
     )
+
+
+def _state(file: ManifestFile, index: int, entry: object) -> ChangedState:
+    entry = require.section(entry, _STATE, f"states[{index}]", _STATE)
+    arrays = {
+        require.typed(name, str, "an array's name"): file.array(f"states.{index}.{name}") for name in entry["arrays"]
+    }
+    places = [require.typed(place, str, "a processor's place") for place in entry["places"]]
+    return ChangedState(places, entry["name"], entry["options"], arrays)
 
 
 def read_delta(container: Container) -> Delta:
@@ -94,7 +126,7 @@ def read_delta(container: Container) -> Delta:
         kind = "a whole model; load it instead" if MODEL_KEY in container.metadata else "some other safetensors file"
         raise ValueError(f"not a delta, but {kind}")
     file = ManifestFile(container, DELTA_KEY, VERSION)
-    manifest = require.section(file.manifest, _MANIFEST, "its manifest", _MANIFEST)
+    manifest = require.section(file.manifest, _MANIFEST | {"states": list}, "its manifest", _MANIFEST)
     return Delta(
         manifest["since"],
         manifest["version"],
@@ -104,4 +136,5 @@ def read_delta(container: Container) -> Delta:
             require.typed(name, str, "a parameter's name"): _array(file, f"parameters.{index}", np.float32, None)
             for index, name in enumerate(manifest["parameters"])
         },
+        [_state(file, index, entry) for index, entry in enumerate(manifest.get("states", ()))],
     )

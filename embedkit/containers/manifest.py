@@ -11,10 +11,10 @@ import numpy as np
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._system.files import StrPath, replacing
-from .._system.ranks import Ranks
+from .._peers import Peers, Pieces
+from .._system.files import StrPath
 from ..tables import formats
-from ..tables.spread import Portion
+from ..tables.held import Portion
 from .container import DTYPES, Container, Tensor, build_header, dtype_code, parse_json
 
 MODEL_KEY, DELTA_KEY = "embedkit_version", "embedkit_delta_version"  # each gives the version of its format
@@ -101,8 +101,8 @@ class Pending(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    pieces: Iterable[tuple[int, Array]]  # in order, each with the number of its first row
-    scattered: bool = False  # each rank has other pieces
+    pieces: Pieces  # each with the number of its first row
+    scattered: bool = False  # whether each process has other pieces; if not, the first process writes them all
 
     @classmethod
     def of(cls, array: Array, portion: Portion | None = None) -> Self:
@@ -111,10 +111,10 @@ class Pending(NamedTuple):
             return cls(dtype, array.shape, [(0, array)])
         return cls(dtype, (portion.total, *array.shape[1:]), [(first, array[own]) for first, own in portion.runs], True)
 
-    def bytes_for(self, rank: int) -> tuple[int, Iterable[tuple[int, Array]]]:
-        """Its size, and the pieces that this rank writes, each with its first byte."""
+    def bytes_for(self, peers: Peers) -> tuple[int, Pieces]:
+        """Its size, and the pieces that this process writes, each with its first byte."""
         itemsize = DTYPES[self.dtype][1]
-        pieces = self.pieces if self.scattered or rank == 0 else ()
+        pieces = self.pieces if self.scattered or peers.share_of([self]) else ()
         row_bytes = math.prod(self.shape[1:]) * itemsize
         return math.prod(self.shape) * itemsize, ((first * row_bytes, piece) for first, piece in pieces)
 
@@ -127,7 +127,7 @@ def write_file(
     tensors: Mapping[str, Pending],
     finish: Callable[[], None] = lambda: None,
     *,
-    ranks: Ranks | None = None,
+    peers: Peers,
 ) -> None:
     """Replace `path` in one step. `finish` may change the manifest once it has the checksums, but not its length."""
 
@@ -147,17 +147,5 @@ def write_file(
         finish()
         return header()
 
-    if ranks is not None:
-        ranks.write_file(path, finished_header, {name: its.bytes_for(ranks.rank) for name, its in tensors.items()})
-        return
-    note(checksums := dict.fromkeys(tensors, 0))
-    with replacing(path) as file:
-        file.write(header())
-        for name, tensor in tensors.items():
-            file.write(bytes(-file.tell() % formats.ALIGNMENT))
-            for _, piece in tensor.pieces:
-                raw = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
-                file.write(raw)
-                checksums[name] = zlib.crc32(raw, checksums[name])
-        file.seek(0)
-        file.write(finished_header(checksums))  # the same size: checksums have a fixed width
+    note(dict.fromkeys(tensors, 0))
+    peers.write_file(path, header(), finished_header, {name: its.bytes_for(peers) for name, its in tensors.items()})

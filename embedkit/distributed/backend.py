@@ -15,7 +15,7 @@ from ..engine.feature import Feature, tables_of
 from ..plugins.protocols import Optimizer, Worker
 from ..sharding import Plan, sizes
 from ..tables import formats
-from ..tables.table import Table, as_spread, checked_rows, spread_of
+from ..tables.table import Spread, Table, as_spread, checked_rows, source_of
 from .facts import checksum, model_facts, training_facts
 from .lookup import DistributedLookup
 from .placement import Placement
@@ -42,13 +42,14 @@ class DistributedBackend:
 
     formats = formats.FORMATS
     trains_across_ranks = True
+    grows_tables = False
 
     def __init__(self, group: Any = None, plan: Plan | None = None, *, memory: int | str | None = None) -> None:
-        self.__ranks__ = Ranks(transport_for(group))
+        self.peers = Ranks(transport_for(group))
         if plan is not None and not isinstance(plan, Plan):
             raise TypeError(f"expected a Plan from sharding.plan, not {type(plan).__name__}")
-        if plan is not None and len(plan.workers) != self.__ranks__.size:
-            raise ValueError(f"the plan has {len(plan.workers)} workers, but the group has {self.__ranks__.size} ranks")
+        if plan is not None and len(plan.workers) != self.peers.size:
+            raise ValueError(f"the plan has {len(plan.workers)} workers, but the group has {self.peers.size} ranks")
         self._given_plan, self._memory = plan, None if memory is None else parse_bytes(memory, "memory")
         self._placement: Placement | None = None
         self._originals: dict[str, Table] = {}  # the ordinary tables that were placed last
@@ -61,34 +62,35 @@ class DistributedBackend:
     @property
     def traffic(self) -> dict[str, int]:
         """This rank's collective "calls" so far, and the "bytes" that it has sent to other ranks."""
-        return {"calls": self.__ranks__.calls, "bytes": self.__ranks__.sent_bytes}
+        return {"calls": self.peers.calls, "bytes": self.peers.sent_bytes}
 
     def _workers(self) -> list[Worker]:
-        hosts = self.__ranks__.gather_json("naming machines", platform.node() or "unnamed")
-        own = usable_memory(hosts.count(hosts[self.__ranks__.rank])) if self._memory is None else self._memory
-        memories = self.__ranks__.gather_json("measuring memory", own)
+        hosts = self.peers.gather_json("naming machines", platform.node() or "unnamed")
+        own = usable_memory(hosts.count(hosts[self.peers.rank])) if self._memory is None else self._memory
+        memories = self.peers.gather_json("measuring memory", own)
         return [Worker(f"rank {rank}", memory, host=hosts[rank]) for rank, memory in enumerate(memories)]
 
     def _place(self, features: Sequence[Feature], bad_ids: str) -> Placement:
-        with self.__ranks__.operation("Engine"):
+        with self.peers.operation("Engine"):
             plan = self._given_plan
             described = "none" if plan is None else f"one with the checksum {checksum(plan.to_json())}"
             facts = model_facts(features) | {"the plan": described, "bad_ids": bad_ids}
-            self.__ranks__.require_same("comparing models", facts)
-            self._placement = Placement(self.__ranks__, tables_of(features), plan or self._workers())
+            self.peers.require_same("comparing models", facts)
+            self._placement = Placement(self.peers, tables_of(features), plan or self._workers())
         self._originals = {}
         return self._placement
 
     def __spread__(self, features: Sequence[Feature], bad_ids: str) -> dict[str, Table]:
         """The tables that a model uses in place of these features' own, which would go stale as it trains."""
         placement = self._place(features, bad_ids)
+        self.peers.draw_branches()
         return {name: as_spread(table, SpreadTable(placement, name)) for name, table in tables_of(features).items()}
 
     def _placed(self, features: Sequence[Feature], bad_ids: str) -> Placement:
         """A model's tables know their placement. Ordinary ones are placed, collectively, when they are first seen."""
         tables = tables_of(features)
-        if isinstance(spread := spread_of(features[0].table), SpreadTable):
-            return spread.placement
+        if isinstance(source := source_of(features[0].table), Spread) and isinstance(source.rows, SpreadTable):
+            return source.rows.placement
         if self._placement is None or any(self._originals.get(name) is not table for name, table in tables.items()):
             self._placement, self._originals = self._place(features, bad_ids), tables
         return self._placement
@@ -109,7 +111,7 @@ class DistributedBackend:
         state: Mapping[str, Mapping[str, Array]] = {},
     ) -> DistributedTraining:
         """As `CpuBackend.compile_training`, but collective. `state` has only the rows that this rank updates."""
-        with self.__ranks__.operation("Trainer"):
+        with self.peers.operation("Trainer"):
             check_arguments(features, bad_ids, threads)
             placement, tables = self._placed(features, bad_ids), tables_of(features)
             for table in map(tables.__getitem__, optimizers):
@@ -118,16 +120,16 @@ class DistributedBackend:
             facts = training_facts(optimizers, rows) | {"the trained features": checksum([f.name for f in features])}
             # Replicas and learned parameters keep the same bits only if the same kernels update them.
             facts["the instruction set, which EMBEDKIT_ISA can choose"] = selected.active
-            self.__ranks__.require_same("comparing optimizers", facts)
+            self.peers.require_same("comparing optimizers", facts)
             placement.settle({name: sizes.optimizer_bytes(tables[name].spec, o) for name, o in optimizers.items()})
             training = DistributedTraining(
                 placement, features, optimizers, bad_ids=bad_ids, threads=threads, fixed_rows=rows, state=state
             )
-            self.__ranks__.agree("making the state")
+            self.peers.agree("making the state")
         return training
 
     def __repr__(self) -> str:
-        return f"DistributedBackend(<rank {self.__ranks__.rank} of {self.__ranks__.size}>)"
+        return f"DistributedBackend(<rank {self.peers.rank} of {self.peers.size}>)"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a model on a DistributedBackend cannot be pickled, since no rank has all of it; save it")

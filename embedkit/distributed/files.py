@@ -5,14 +5,17 @@ import stat
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._system.files import StrPath, replacing
-from .._system.ranks import Ranks
 from ..tables.formats import ALIGNMENT
+
+if TYPE_CHECKING:
+    from .ranks import Ranks
 
 _POLYNOMIAL = 0xEDB88320  # CRC-32's. In such numbers the highest bit is the constant term
 
@@ -62,15 +65,13 @@ def _checksum_of(name: str, size: int, runs: Iterable[list[int]]) -> int:
 
 
 def write_together(
-    ranks: Ranks,
+    ranks: "Ranks",
     path: StrPath,
+    blank: bytes,
     header: Callable[[Mapping[str, int]], bytes],
     tensors: Mapping[str, tuple[int, Iterable[tuple[int, Array]]]],
 ) -> None:
-    """`tensors` has each one's size and this rank's pieces of it, as (first byte, array). They follow the header in
-    order, each on a cache line. `header(checksums)` has the same length whatever the checksums are.
-    """
-    blank = header(dict.fromkeys(tensors, 0))
+    """`Peers.write_file` for several ranks."""
     facts = {"the path": os.fspath(path), "what they save": f"a header with the checksum {zlib.crc32(blank):08x}"}
     ranks.require_same("comparing headers", facts)
     with ExitStack() as replacement:

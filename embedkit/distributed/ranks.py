@@ -8,6 +8,7 @@ header at once, and the others find it at their next exchange. So an operation m
 
 import builtins
 import json
+import os
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,11 @@ import numpy as np
 from .._checks.brevity import shortened
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
+from .._peers import Peers, Pieces, T
+from .._system.files import StrPath
+from ..batch import Batch, builders
+from ..batch.jagged import kind_codes
+from .facts import checksum
 from .files import write_together
 from .messages import LINE_WORDS, Message, pack, packed_words, unpack, words_for
 from .transports import Transport
@@ -82,8 +88,10 @@ def _rebuilt(who: str, described: Mapping[str, Any]) -> Exception:
     return error
 
 
-class Ranks:
+class Ranks(Peers):
     """This process's end of a group. `calls` and `sent_bytes` count what it has asked of the transport."""
+
+    whole_tables = False
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self.rank, self.size = transport, transport.rank, transport.size
@@ -92,6 +100,7 @@ class Ranks:
         self._method: str | None = None
         self._all_know = False  # whether every rank knows of the error that is leaving the operation
         self._broken = False
+        self._branch = 0
         self._outgoing, self._answers = _Scratch(), _Scratch()
 
     @contextmanager
@@ -215,9 +224,22 @@ class Ranks:
             self._raise_together("", failure)
         return [Answer(words[LINE_WORDS:].view(np.float32), int(words[1])) for words in incoming]
 
-    def agree(self, place: str, flags: int = 0) -> int:
-        """Return only if every rank has come to this place without an error. Gives the bits that any rank set."""
-        return self.exchange(place, [()] * self.size, flags).flags
+    def as_operation(self, method: str, function: Callable[..., T]) -> Callable[..., T]:
+        return self.operation(method)(function)
+
+    def agree(self, place: str) -> None:
+        self.exchange(place, [()] * self.size)
+
+    def share_of(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def draw_branches(self) -> None:
+        """Agree on a random number, from which every rank then counts its branches' names."""
+        self._branch = self.gather_json("naming the version", int.from_bytes(os.urandom(8)))[0]
+
+    def new_branch(self) -> str:
+        self._branch += 1
+        return f"{self._branch % 2**64:016x}"
 
     def gather(self, place: str, arrays: Message) -> list[Sequence[Any]]:
         """Every rank's arrays, in rank order."""
@@ -226,10 +248,39 @@ class Ranks:
     def gather_json(self, place: str, value: object) -> list[Any]:
         return [json.loads(text.tobytes()) for (text,) in self.gather(place, [_as_text(value)])]
 
-    write_file = write_together
+    def gather_batches(self, place: str, batches: Sequence[Batch]) -> list[list[Batch]]:
+        """Their keys name the rank that sent them, for error messages."""
+        arrays: list[Array | None] = []
+        for batch in batches:
+            kinds = kind_codes(batch)
+            arrays += [
+                batch.ids,
+                batch.offsets,
+                batch.weights,
+                None if kinds is None else np.frombuffer(kinds, np.uint8),
+            ]
+        results: list[list[Batch]] = [[] for _ in batches]
+        for rank, its in enumerate(self.gather(place, arrays)):
+            for index, batch in enumerate(batches):
+                *bags, kinds = its[4 * index : 4 * index + 4]
+                received = Batch([f"{key} on rank {rank}" for key in batch.keys], *bags)
+                results[index].append(builders.with_kinds(received, None if kinds is None else bytes(kinds)))
+        return results
 
-    def require_same(self, place: str, facts: Mapping[str, str]) -> None:
-        """Raise unless every rank gives the same text for each subject."""
+    def write_file(
+        self,
+        path: StrPath,
+        blank_header: bytes,
+        header: Callable[[Mapping[str, int]], bytes],
+        tensors: Mapping[str, tuple[int, Pieces]],
+    ) -> None:
+        write_together(self, path, blank_header, header, tensors)
+
+    def require_same(self, place: str, facts: Mapping[str, str | Array]) -> None:
+        facts = {
+            subject: fact if isinstance(fact, str) else f"an array with the checksum {checksum(fact)}"
+            for subject, fact in facts.items()
+        }
         first, *others = self.gather_json(place, facts)
         for rank, other in enumerate(others, 1):
             for subject in {**first, **other}:

@@ -1,6 +1,6 @@
 """The storage behind each table of an engine on a `DistributedBackend`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import setitem
@@ -9,15 +9,15 @@ import numpy as np
 
 from .._checks.coerce import Array
 from ..tables import formats
-from ..tables.spread import Portion, SpreadRows
+from ..tables.held import Action, HeldRows, Portion
 from ..tables.table import read_rows
 from .layout import Home, TableLayout, within
 from .lookup import Requests, Server
 from .placement import Placement
 
 
-class SpreadTable(SpreadRows):
-    """`SpreadRows` describes the methods. A rank owns the rows that it is home to."""
+class SpreadTable(HeldRows):
+    """`HeldRows` describes the methods. A rank owns the rows that it is home to."""
 
     def __init__(self, placement: Placement, name: str) -> None:
         self.placement, self._name, self._ranks = placement, name, placement.ranks
@@ -32,7 +32,7 @@ class SpreadTable(SpreadRows):
         return [home.rows for home in self._layout.homes_on(self._ranks.rank)]
 
     @property
-    def changeable(self) -> bool:
+    def changeable(self) -> bool:  # type: ignore[override]
         return not self._layout.packed_by_columns
 
     def _with_first_places(self) -> list[tuple[range, int]]:
@@ -105,8 +105,8 @@ class SpreadTable(SpreadRows):
         ]
         return rows, values, Portion(sum(counts.values()), runs)
 
-    def stage(self, rows: Array, stored: Array) -> list[Callable[[], object]]:
-        actions: list[Callable[[], object]] = []
+    def stage(self, rows: Array, stored: Array) -> list[Action]:
+        actions: list[Action] = []
         for held in self._layout.shards:
             if held.rank == self._ranks.rank:
                 inside, data = within(rows, held.rows), self.placement.shards()[held.number].data

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import faults
-from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
@@ -44,19 +43,11 @@ class Block(NamedTuple):
     first_replica: bool
     first_place: int  # among the rows of its table that this rank is home to
 
-    def part_of(self, stamps: Mapping[str, Array]) -> Array:
-        part = stamps[self.layout.spec.name][self.first_place : self.first_place + len(self.rows)]
-        if part.nbytes != 4 * len(self.rows) or not part.flags.carray:
-            raise ValueError(
-                f"the stamps of table {shown(self.layout.spec.name)} must be a uint32 for each of this rank's rows"
-            )
-        return part
-
 
 class DistributedTraining:
     """`protocols.Training` describes the methods, which are all collective.
 
-    `state` and the stamps have only this rank's part: for each table, the rows of its `blocks`, end to end.
+    `state` and `touched` cover only this rank's part: for each table, the rows of its `blocks`, end to end.
     """
 
     def __init__(
@@ -145,9 +136,13 @@ class DistributedTraining:
             own = sum_of_squares(self._written_out(counted).values())
             return math.sqrt(sum(self._ranks.gather_json("adding squares", own)))
 
-    def stage(
-        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
-    ) -> Callable[[], object]:
+    def touched(self) -> dict[str, Array]:
+        places = dict[str, list[Array]]()
+        for number, rows in zip(self._touched, self._backward.touched_rows(), strict=True):
+            places.setdefault(self.blocks[number].layout.spec.name, []).append(rows + self.blocks[number].first_place)
+        return {name: np.concatenate(its) for name, its in places.items()}
+
+    def stage(self, step: int, seed: int) -> Callable[[], object]:
         with self._ranks.operation("step"):
             require_small_sums(self._backward)
             of_step = rounding_seed(step, seed)
@@ -164,9 +159,6 @@ class DistributedTraining:
                     else:
                         in_python[number] = noise
             stores, messages = self._update_in_python(in_python, step, updates)
-            if stamps is not None:
-                arrays: list[Array | None] = [self.blocks[number].part_of(stamps[1]) for number in self._touched]
-                stores.append(partial(self._backward.stamp, arrays, stamps[0]))
             rates = [getattr(self._optimizers[name], "lr", None) for name in sorted(self.state)]
             received = self._ranks.exchange(f"step {step}, seed {seed}, learning rates {rates}", messages).messages
             stores += [store for message in received for store in self._stores_of(message)]

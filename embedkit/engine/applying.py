@@ -1,9 +1,7 @@
-"""`Engine.apply`: checking that a delta belongs to a model, and making its change."""
+"""`Engine.apply`: checking that a delta belongs to a model, and staging its change."""
 
 import os
 from functools import partial
-from operator import setitem
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +11,16 @@ from .._checks.errors import blaming
 from .._system.files import StrPath
 from ..containers.container import Container
 from ..containers.delta_file import Delta, TableRows, read_delta
-from ..plugins.protocols import label
-from ..processors.entries import Change
+from ..plugins.protocols import ProcessorState
+from ..processors.listings import Listing
 from ..tables import formats
 from ..tables.table import Table
+from .change import Change
 from .cpu import is_cpu_backend
 from .live import each_once
-from .model import PARAMETERS, Model, any_alive
-from .versions import Action, Version, VersionCell
+from .model import Model
+from .states import by_place, parameters, rebuilt
+from .versions import Version, VersionCell
 
 
 def _require_successor(delta: Delta, new: Version, own: Version) -> None:
@@ -59,9 +59,9 @@ def _require_whole(delta: Delta, model: Model) -> None:
 
 
 def _stored_values(changed: TableRows, table: Table) -> Array:
-    spec, _, values = changed
+    spec, rows, values = changed
     with blaming(f"table {shown(table.name)}"):
-        if (spec.rows, spec.dim) != (table.rows, table.dim):
+        if spec.dim != table.dim or spec.rows != table.rows + (rows >= table.rows).sum():  # all new rows are sent
             raise ValueError(f"it is {table.rows} × {table.dim} here, but {spec.rows} × {spec.dim} in the delta")
         if spec.format == table.format:
             return values
@@ -73,66 +73,65 @@ def _stored_values(changed: TableRows, table: Table) -> Array:
         return formats.converted(values, source, target, table.dim)
 
 
-def _processor_actions(delta: Delta, model: Model) -> list[Action]:
-    """A model may have only some of the trainer's features, so what belongs to the others is passed over."""
-    actions, staged = list[Action](), set[str]()
+def _stage_tables(delta: Delta, change: Change) -> None:
+    for part in delta.tables:
+        if (name := part.spec.name) in change.model.tables:
+            stored = _stored_values(part, change.model.tables[name])
+            if len(part.rows):
+                change.make_writable(name, part.spec.rows)
+                change.write(name, part.rows, stored)
+
+
+def _stage_id_maps(delta: Delta, change: Change) -> None:
+    model, seen = change.model, set[str]()
     for features, form, arrays in delta.vocabularies:
         for live in each_once(model.live[name] for name in features if name in model.live):
             with blaming(f"the vocabulary of {shown(live.features[0])}", ValueError):
-                if live.name in staged:
+                if live.name in seen:
                     raise ValueError("the delta has it twice")
-                staged.add(live.name)
-                actions.append(live.entries.stage(Change(**arrays, form=form)))
-    for name, own in model.parameters(model.features).items():
+                seen.add(live.name)
+                staged = live.entries.stage(listing := Listing(**arrays, form=form))
+                for table in live.tables:
+                    if (largest := listing.rows.max(initial=-1)) >= change.table(table).rows:
+                        raise ValueError(f"it gives row {largest}, which table {shown(table)} lacks")
+                    change.start_afresh(table, listing.rows[np.isin(listing.places, staged.edit.places)])
+                change.edit(live, staged)
+
+
+def _stage_processors(delta: Delta, change: Change) -> None:
+    for name, own in parameters(change.model.features).items():
         if (values := delta.parameters.get(name)) is not None:
             if values.shape != own.shape:
                 raise ValueError(f"{shown(name)} has shape {own.shape} here, but {values.shape} in the delta")
-            actions.append(partial(setitem, own, ..., values))
-    return actions
+            change.set_parameter(own, values)
+    processors = by_place(change.model.features)
+    for places, name, options, arrays in delta.states:
+        for place in {id(processors[place]): place for place in places if place in processors}.values():
+            with blaming(shown(place), ValueError):
+                change.replace(processors[place], rebuilt(ProcessorState(name, options, arrays)))
 
 
-def _as_records(rows: Array) -> Array:
-    """A view with each row as one item, which NumPy copies in one piece."""
-    return rows.view(np.uint8).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
-
-
-def _apply(model: Model, delta: Delta) -> bool:
-    new = Version.checked(delta.version)
-    parts = {part.spec.name: part for part in delta.tables if part.spec.name in model.tables}
-    touched = [name for name, part in parts.items() if len(part.rows)]
-    with model.lock:
-        if model.version.settle().includes(str(new)):
-            return False
-        _require_successor(delta, new, model.version.settle())
-        _require_whole(delta, model)
-        if model.tracker is not None:
-            raise ValueError("this engine's changes are tracked, so it sends deltas and cannot also take them")
-        if any(len(its.arrays["rows"]) for its in delta.vocabularies) and any_alive(model.runs):
-            raise ValueError("it gives rows to other ids, but this engine's Trainer has state for the old ones")
-        values = {name: _stored_values(part, model.tables[name]) for name, part in parts.items()}
-        model.make_writable(touched)
-    with model.changing(touched):
-        if model.version.settle().includes(str(new)):  # another thread has applied it meanwhile
-            return False
-        _require_successor(delta, new, model.version.settle())
-        actions = _processor_actions(delta, model)
-        for name in touched:
-            rows, data = parts[name].rows, model.tables[name].data
-            for column in data[:, 0], data[:, -1]:  # this takes the page faults now, while lookups can still run
-                column[rows] = column[rows]
-            actions.append(partial(setitem, _as_records(data), rows, _as_records(values[name])))
-        changed: dict[str, Any] = {PARAMETERS: 0} if delta.parameters else {}
-        changed |= dict.fromkeys(live.name for live in model.vocabularies)
-        model.commit(actions, changed, whole=True, version=VersionCell(new))
+def _stage_delta(delta: Delta, change: Change) -> bool:
+    """A model may have only some of the trainer's features, so what belongs to the others is passed over."""
+    model, new = change.model, Version.checked(delta.version)
+    if model.version.settle().includes(str(new)):
+        return False
+    _require_successor(delta, new, model.version.settle())
+    _require_whole(delta, model)
+    if model.tracker is not None:
+        raise ValueError("this engine's changes are tracked, so it sends deltas and cannot also take them")
+    _stage_tables(delta, change)
+    _stage_id_maps(delta, change)
+    _stage_processors(delta, change)
+    change.version, change.alters_answers = VersionCell(new), True
     return True
 
 
 def apply_delta(model: Model, path: StrPath) -> bool:
-    if not is_cpu_backend(backend := model.options.backend):
-        name = backend if isinstance(backend, str) else label(backend)
+    if not is_cpu_backend(model.options.backend):
         raise ValueError(
-            f"the backend {name} cannot take a delta, since it may hold its own copy of the tables; "
+            f"the backend {model.backend_name} cannot take a delta, since it may hold its own copy of the tables; "
             "update the model file with `embedkit apply`, and load that"
         )
     with blaming(os.fspath(path), ValueError):
-        return _apply(model, read_delta(Container(path)))
+        return model.change(partial(_stage_delta, read_delta(Container(path))))

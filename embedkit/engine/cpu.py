@@ -120,7 +120,7 @@ class CpuBackend:
             state: By table, the optimizer's state to go on with, which is changed in place. Others start afresh.
 
         Returns:
-            An object with `state`, `collect(examples)`, `norm()` and `stage(step, seed)`.
+            An object with `state`, `collect(examples)`, `norm()`, `touched()` and `stage(step, seed)`.
 
         Raises:
             ValueError: A table to train is quantized, is read-only, or shares memory with another.

@@ -166,15 +166,11 @@ class CpuTraining:
         gradients = self._written_out([name for name, count in self._touched.items() if count]).values()
         return math.sqrt(sum_of_squares(gradients))
 
-    def _stamps_of(self, name: str, stamps: Mapping[str, Array]) -> Array:
-        array = stamps[name]
-        if array.nbytes != 4 * self._tables[name].spec.rows or not array.flags.carray:
-            raise ValueError(f"the stamps of table {shown(name)} must be a uint32 for each row")
-        return array
+    def touched(self) -> dict[str, Array]:
+        rows = self._backward.get().touched_rows()
+        return {name: its for name, its in zip(self._touched, rows, strict=True) if name in self._optimizers}
 
-    def stage(
-        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
-    ) -> Callable[[], object]:
+    def stage(self, step: int, seed: int) -> Callable[[], object]:
         backward = self._backward.get()
         require_small_sums(backward)
         of_step = rounding_seed(step, seed)
@@ -196,8 +192,5 @@ class CpuTraining:
                 optimizing.run_update(optimizer, values, grads, touched, step, rows, largest)
             updates[name] = TableUpdate("assign", (values,), noise=in_python[name])
             stores += [partial(setitem, state[n], rows, array) for n, array in touched.items()]
-        if stamps is not None:
-            arrays = [self._stamps_of(name, stamps[1]) if name in updates else None for name in self._touched]
-            stores.append(partial(backward.stamp, arrays, stamps[0]))
         apply = partial(backward.apply, [updates.get(name) for name in self._touched])
         return partial(run_together, [apply, *stores, backward.release])

@@ -1,7 +1,8 @@
 """The engine: every feature of a model, looked up in one call."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -10,17 +11,20 @@ from .._checks import coerce, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.names import listing
+from .._native.drivers.backward import run_together
+from .._peers import peers_of
 from .._system.files import StrPath
-from .._system.ranks import operation, ranks_of
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..plugins.protocols import Backend
 from ..tables.formats import layout_of
+from ..tables.memory import own_copy
 from ..tables.table import Table
 from .applying import apply_delta
+from .assigning import stage_assign
+from .copies import LastPart, catching_up, copy_of
 from .feature import Feature, changed
-from .model import Model, Notes, Options
-from .updating import with_update
+from .model import Model, Options
 from .versions import Version, VersionCell
 
 
@@ -46,7 +50,7 @@ class Engine:
         bad_ids: str = "raise",
         threads: int | None = None,
     ) -> None:
-        with operation(ranks_of(backend), "Engine"):
+        with peers_of(backend).operation("Engine"):
             self._model = Model(tuple(require.ordered(features, "features")), Options(backend, bad_ids, threads))
             self._view = self._model.view(tuple(self._model.places))
         self._whole: Engine | None = None  # the engine that this one was selected from
@@ -81,7 +85,7 @@ class Engine:
             >>> engine.lookup({"item": [0, 2]}, shared={"seen": [[1, 2]]}).tolist()
             [[5.0, 1.0], [5.0, 3.0]]
         """
-        return self._view.runner.run(batch, shared, out)
+        return self._view.lookup(batch, shared, out)
 
     def prepare(self, batch: Batch | Frame, *, shared: Batch | Frame | None = None) -> Batch:
         """Run the processors, and no more. It reads no table, so it may run ahead on another thread.
@@ -188,7 +192,8 @@ class Engine:
         ids, unknown, places = self._model.counts.ids.tolist(), self._model.counts.unknown.tolist(), self._model.places
         stats = {name: {"ids": ids[places[name]], "unknown": unknown[places[name]]} for name in self._view.names}
         for name, live in self._view.intake.live.items():
-            stats[name] |= {"admitted": live.entries.admitted, "evicted": live.entries.evicted}
+            if live.is_vocabulary:
+                stats[name] |= {"admitted": live.entries.history.admitted, "evicted": live.entries.history.evicted}
         return stats
 
     def to_arrow(self, pooled: ArrayLike) -> Any:
@@ -223,7 +228,7 @@ class Engine:
     @property
     def metadata(self) -> dict[str, str]:
         """What `save` was given for the file that this engine came from."""
-        return dict(self._model.notes.metadata)
+        return dict(self._model.metadata)
 
     @property
     def version(self) -> str:
@@ -245,40 +250,35 @@ class Engine:
         return apply_delta(self._model, path)
 
     def astype(self, format: str | Mapping[str, str], *, optimize: bool = False) -> "Engine":
-        """An engine whose tables are copies in other formats.
+        """A copy of the engine, with tables in other formats. It shares no writable memory with this one.
 
         Args:
-            format: One for every table, or `{table name: format}`; the other tables are then shared, until
-                either engine trains them.
+            format: One for every table, or `{table name: format}`; the other tables then keep theirs.
             optimize: As in `prepack`.
 
         Returns:
-            An engine with the same options, metadata and version, and its own copy of each processor that can change.
+            An engine with the same options, metadata and version, and its own copy of each processor with a state.
         """
-        with self._model.lock:
-            tables = self.tables
-            for name, wanted in formats_by_table(format, tables).items():
-                tables[name] = tables[name].astype(wanted, optimize=optimize)
-            model = self._model.derive([changed(f, table=tables[f.table.name]) for f in self.features])
-            model.version = self._model.version_for(self.features)
-        return self._of(model)
+        wanted = formats_by_table(format, self.tables)
+
+        def converted(table: Table) -> Table:
+            return table.astype(wanted[table.name], optimize=optimize) if table.name in wanted else own_copy(table)
+
+        return self._of(copy_of(self._model, self.features, converted))
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Engine":
-        """A new engine in which some rows of one table are replaced or added. This one does not change.
+        """A copy of the engine in which some ids have other vectors. This one does not change.
 
-        It copies that table, and its vocabulary if that grows. The others are shared until either engine trains them.
+        It is a copy and a `Trainer.assign`, which costs far less alone.
 
         Args:
-            feature: The name of a feature.
-            ids: Integers or strings, as its key holds them. Those that its `Remap` lacks get new rows at the
-                table's end, for every feature that has both that table and that `Remap`.
-            vectors: Floats of shape (ids, dim), which are stored in the table's format.
+            feature: As for `Trainer.assign`. So are `ids` and `vectors`.
 
         Returns:
             An engine with the same options and metadata, whose counts start from zero.
 
         Raises:
-            IndexError: An id is outside the table, and there is no `Remap` to add it to.
+            IndexError: An id is outside the table, and there is no `Remap` or `Vocabulary` to add it to.
             TypeError: The ids are of another kind than the feature takes.
             ValueError: Two ids have one row, a vector does not fit the table, or a sharding plan has no room.
 
@@ -289,7 +289,18 @@ class Engine:
             [[1.0], [2.0]]
         """
         self._require_feature(feature)
-        return self._of(with_update(self._model, self._view.names, feature, ids, vectors).model)
+        model, spare_rows = self._model, length_hint(ids)
+        draft = copy_of(model, self.features, partial(own_copy, spare_rows=spare_rows), Options())
+        draft.change(partial(stage_assign, feature, ids, vectors))
+        backend = model.options.backend
+        for name, table in draft.tables.items():
+            if table.rows != model.tables[name].rows and hasattr(backend, "grown"):
+                backend = backend.grown(table.spec)
+        updated = Model(draft.features, model.options._replace(backend=backend))
+        updated.metadata = model.metadata
+        if all(table.rows == model.tables[name].rows for name, table in draft.tables.items()):
+            updated.recipe.token = model.recipe.token
+        return self._of(updated)
 
     def __repr__(self) -> str:
         features = "".join(f"\n    {feature!r}," for feature in self.features)
@@ -300,18 +311,27 @@ class Engine:
         if self._whole is not None:
             return Engine.select, (self._whole, *self._view.names)
         model = self._model
-        model.changes_when_pickled = model.changes
-        state = {"token": model.recipe.token, "shares": dict(model.shares), **model.notes._asdict()}
-        state["version"] = model.version.settle().ends
-        return partial(Engine, **model.options._asdict()), (model.features,), state
+        state = {"token": model.recipe.token, "metadata": model.metadata}
+        return _unpickled, (model.features, model.options._asdict(), LastPart(model)), state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
+        if shared := state.get("shares"):  # release 0.2.0 let engines that were pickled together share tables
+            tables = {name: own_copy(table) if name in shared else table for name, table in self.tables.items()}
+            features = [changed(feature, table=tables[feature.table.name]) for feature in self.features]
+            Engine.__init__(self, features, **self._model.options._asdict())
         model = self._model
-        model.notes = Notes(state["metadata"], state.get("vocabulary_kin", {}))
+        model.metadata = state["metadata"]
         model.recipe.token = state["token"]  # so that a copy in a worker process can prepare batches for this one
-        model.version = VersionCell(Version(state["version"]) if "version" in state else None)
-        for table, share in state.get("shares", {}).items():
-            model.join(table, share)
+        if "version" in state:
+            model.version = VersionCell(Version(state["version"]))
+
+
+def _unpickled(features: Sequence[Feature], options: Mapping[str, Any], last_part: Mapping[str, Any]) -> Engine:
+    run_together(catching_up(features, last_part.get("features", features)))
+    engine = Engine(features, **options)
+    if "version" in last_part:
+        model_of(engine).version = VersionCell(Version(last_part["version"]))
+    return engine
 
 
 def model_of(engine: Engine) -> Model:

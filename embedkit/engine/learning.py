@@ -5,8 +5,6 @@ run on that again if their parameters may have changed since. A batch can then b
 """
 
 from collections.abc import Sequence
-from copy import deepcopy
-from typing import Any
 
 from .._checks.errors import blaming
 from .._native.runtime.forks import cached_property
@@ -14,27 +12,9 @@ from ..batch import Batch
 from ..batch.jagged import with_keys_from
 from ..plugins.members import can_learn
 from .chains import place_of, run_checked, sequence_stage
-from .feature import Feature, changed
-from .live import entries_of
+from .feature import Feature
 from .preparation import LearnerInputs, PreparedBatch
-
-# This is replaced whenever any model's parameters change, since a user may put one processor in several engines.
-_latest_change = object()
-
-
-def note_changed_parameters() -> None:
-    global _latest_change
-    _latest_change = object()
-
-
-def with_own_state(features: Sequence[Feature]) -> list[Feature]:
-    """With a copy of each processor that training can change, so that training one engine does not change another."""
-    copies: dict[int, Any] = {}
-
-    def own(processor: Any) -> Any:
-        return deepcopy(processor, copies) if can_learn(processor) or entries_of(processor) is not None else processor
-
-    return [changed(feature, processors=tuple(map(own, feature.processors))) for feature in features]
+from .request import parameter_changes
 
 
 def first_learner(feature: Feature) -> int:
@@ -61,7 +41,7 @@ class Reweighter:
 
     def moment(self) -> object:
         """A token that changes whenever this model's parameters do. Take it before running the processors."""
-        return self._identity, _latest_change
+        return self._identity, parameter_changes.value
 
     def inputs_in(self, trace: Sequence[tuple[list[int], int, Batch]], names: Sequence[str]) -> LearnerInputs:
         """Copies of the learners' inputs, from a `Preparer`'s trace over the features with these names."""

@@ -1,62 +1,83 @@
-"""Finds a model's vocabularies that can change, and checks prepared batches against them."""
+"""Finds the id maps that give a model's rows to raw ids, and checks prepared batches against their changes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from .._checks.brevity import shown
 from .._checks.errors import blaming
+from ..plugins.members import member
+from ..processors.admissions import Admissions
 from ..processors.entries import Entries
+from ..processors.id_mapping import IdMapping, entries_of
+from ..processors.vocabulary import Vocabulary
 from .feature import Feature
 from .preparation import PreparedBatch
 
 
 class Live(NamedTuple):
-    """A `Vocabulary`'s entries, with the features and tables that use them."""
+    """A `Remap` or a `Vocabulary`, with the features and tables that get their rows from it."""
 
-    entries: Entries
+    processor: IdMapping
     features: tuple[str, ...]
     tables: tuple[str, ...]
 
     @property
     def name(self) -> str:
-        """The vocabulary's name in a tracker and in a checkpoint."""
+        """Its name in a tracker and in a checkpoint."""
         return f"vocabularies.{self.features[0]}"
 
+    @property
+    def entries(self) -> Entries:
+        return entries_of(self.processor)
 
-def entries_of(processor: object) -> Entries | None:
-    return getattr(processor, "__entries__", None)
+    @property
+    def admissions(self) -> Admissions:
+        """The entries of a `Vocabulary`."""
+        return cast(Admissions, self.entries)
+
+    @property
+    def is_vocabulary(self) -> bool:
+        return isinstance(self.processor, Vocabulary)
+
+    @property
+    def grows(self) -> bool:
+        """Whether it is a `Vocabulary` without a capacity."""
+        return isinstance(self.processor, Vocabulary) and self.processor.capacity is None
 
 
-def vocabulary_place(feature: Feature) -> int | None:
-    places = [place for place, processor in enumerate(feature.processors) if entries_of(processor) is not None]
+def map_place(feature: Feature) -> int | None:
+    """The place of the feature's `Vocabulary`, or else of a `Remap` whose rows no later processor says it changes."""
+    places = [place for place, processor in enumerate(feature.processors) if isinstance(processor, Vocabulary)]
     if len(places) > 1:
         raise ValueError(f"feature {shown(feature.name)} has more than one Vocabulary")
+    for place, processor in reversed(list(enumerate(feature.processors))):
+        if not places and member(processor, "table_rows") is not None:
+            return place if isinstance(processor, IdMapping) else None
     return places[0] if places else None
 
 
 def find_live(features: Sequence[Feature]) -> dict[str, Live]:
-    """The `Live` of each feature that has a `Vocabulary`, by the feature's name."""
-    groups: dict[int, tuple[Any, list[Feature]]] = {}
+    """The `Live` of each feature that has one, by the feature's name."""
+    groups: dict[int, tuple[IdMapping, list[Feature]]] = {}
     for feature in features:
-        if (place := vocabulary_place(feature)) is not None:
-            vocabulary: Any = feature.processors[place]
-            if vocabulary.table_rows > feature.table.rows:
+        if (place := map_place(feature)) is not None and isinstance(mapping := feature.processors[place], IdMapping):
+            if isinstance(mapping, Vocabulary) and mapping.table_rows > feature.table.rows:
                 raise ValueError(
-                    f"feature {shown(feature.name)}: its Vocabulary needs {vocabulary.table_rows} rows, but table "
+                    f"feature {shown(feature.name)}: its Vocabulary needs {mapping.table_rows} rows, but table "
                     f"{shown(feature.table.name)} has {feature.table.rows}; size the table with table_rows"
                 )
-            groups.setdefault(id(entries_of(vocabulary)), (entries_of(vocabulary), []))[1].append(feature)
+            groups.setdefault(id(mapping), (mapping, []))[1].append(feature)
     found = [
-        Live(entries, tuple(f.name for f in its), tuple(dict.fromkeys(f.table.name for f in its)))
-        for entries, its in groups.values()
+        Live(mapping, tuple(f.name for f in its), tuple(dict.fromkeys(f.table.name for f in its)))
+        for mapping, its in groups.values()
     ]
     return {name: live for live in found for name in live.features}
 
 
 def each_once(found: Iterable[Live]) -> list[Live]:
-    """The vocabularies without repeats, since several features may stand behind one."""
+    """The id maps without repeats, since several features may stand behind one."""
     return list({live.name: live for live in found}.values())
 
 

@@ -1,6 +1,7 @@
 """Finds each feature's keys in a request, by name."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
 from typing import NoReturn
 
 from .._checks.brevity import shown
@@ -8,7 +9,7 @@ from .._checks.names import listing
 from ..batch.jagged import Selection
 from .chains import plan_chains
 from .feature import Feature
-from .request import Match
+from .request import Chain, Match, processor_swaps
 
 KEPT_MATCHES = 16  # an engine may serve several kinds of request by turns
 
@@ -24,20 +25,27 @@ def reject_key_in_both(key: str) -> NoReturn:
     raise ValueError(f"the key {shown(key)} is both in the batch and in shared; leave it out of one")
 
 
+def _chains_after(features: Sequence[Feature], skip_bad_ids: bool, swaps: int) -> list[Chain]:
+    """`swaps` is the key of a cache: a merged processor may have copied what its processors held before a swap."""
+    return plan_chains(features, (), skip_bad_ids)
+
+
 class Matcher:
     def __init__(self, features: Sequence[Feature], skip_bad_ids: bool) -> None:
         self._features, self._skip_bad_ids = features, skip_bad_ids
-        self._usual_chains = plan_chains(features, (), skip_bad_ids)
+        self._usual_chains = lru_cache(1)(partial(_chains_after, features, skip_bad_ids))
+        self._usual_chains(processor_swaps.value)  # so that a faulty processor is refused when the engine is built
         self._matches: dict[object, Match] = {}
 
     def __call__(self, keys: tuple[str, ...], shared_keys: tuple[str, ...] | None) -> Match:
-        if (match := self._matches.get((keys, shared_keys))) is None:
+        wanted = keys, shared_keys, processor_swaps.value
+        if (match := self._matches.get(wanted)) is None:
             if len(self._matches) >= KEPT_MATCHES:
                 self._matches.clear()
-            match = self._matches[keys, shared_keys] = self._match(keys, shared_keys)
+            match = self._matches[wanted] = self._match(*wanted)
         return match
 
-    def _match(self, keys: tuple[str, ...], shared_keys: tuple[str, ...] | None) -> Match:
+    def _match(self, keys: tuple[str, ...], shared_keys: tuple[str, ...] | None, swaps: int) -> Match:
         features, names = self._features, tuple(feature.name for feature in self._features)
         own = {key: (0, place) for place, key in enumerate(keys)}
         common = {key: (1, place) for place, key in enumerate(shared_keys or ())}
@@ -48,7 +56,7 @@ class Matcher:
             if key in own and key in common:
                 reject_key_in_both(key)
         shared = {index for index, feature in enumerate(features) if all(key in common for key in feature.keys)}
-        chains = plan_chains(features, shared, self._skip_bad_ids) if shared else self._usual_chains
+        chains = plan_chains(features, shared, self._skip_bad_ids) if shared else self._usual_chains(swaps)
         firsts = [places[feature.keys[0]] for feature in features]
         as_given = shared_keys is None and keys == names == tuple(feature.key for feature in features)
         origins, chain_inputs = list(firsts), list[Selection | None]()
@@ -71,4 +79,5 @@ class Matcher:
             [chain.members[0] in shared for chain in chains],
             Selection(names, firsts),
             None if as_given and not chains else Selection(names, origins),
+            swaps,
         )

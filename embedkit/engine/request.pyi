@@ -41,6 +41,7 @@ class Match:
         chains_shared: list[bool],
         inputs: Selection,
         features: Selection | None,
+        swaps_before: int,
     ) -> None: ...
 
 class Request:
@@ -61,12 +62,23 @@ class Counts:
     def unknown(self) -> Array: ...
 
 @final
+class Epoch:
+    @property
+    def value(self) -> int: ...
+    def advance(self) -> None: ...
+
+table_moves: Epoch
+processor_swaps: Epoch
+parameter_changes: Epoch
+
+@final
 class Gate:
     def __init__(self) -> None: ...
     @property
     def lock(self) -> RLock: ...
-    def close(self) -> None: ...
-    def open(self) -> None: ...
+    @property
+    def writes(self) -> int: ...
+    def write(self, stage: Callable[[], tuple[list[Callable[[], object]], bool, _T]]) -> _T: ...
     def read(self, function: Callable[[], _T]) -> _T: ...
 
 class Preparer:
@@ -84,21 +96,24 @@ class Preparer:
     def process(self, request: Request, trace: list[Any] | None = None) -> int: ...
     def count(self, request: Request) -> int: ...
 
-class Runner:
-    successor: Runner | None
+@final
+class Binding:
     def __init__(
         self,
-        preparer: Preparer,
-        gate: Gate,
         lookup: Callable[[Batch, Any], int],
         out_types: tuple[type, ...],
         together: Callable[[Sequence[tuple[Batch, Any]]], int] | None,
-        columns: tuple[slice, ...],
         tables: tuple[Array, ...],
         loans: tuple[Loan, ...],
+        sources: tuple[object, ...],
     ) -> None: ...
     @property
-    def preparer(self) -> Preparer: ...
+    def sources(self) -> tuple[object, ...]: ...
+
+class Runner:
+    def __init__(
+        self, preparer: Preparer, gate: Gate, bind: Callable[[Binding | None], Binding], columns: tuple[slice, ...]
+    ) -> None: ...
     def run(self, batch: object, shared: object, out: object) -> Array: ...
 
 def has_bad_ids(batch: Batch, features: Sequence[Feature]) -> bool: ...

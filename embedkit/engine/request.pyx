@@ -7,17 +7,20 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from numpy cimport ndarray
+from posix.unistd cimport usleep
 
 from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
 from .._native.runtime.arrays cimport FixedInputs, check_out, data_of
 from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
+import os
 from threading import RLock
 
 import numpy as np
 
 from .._native.runtime.forks import PerProcess
+from .._native.runtime.threads import fork_depth
 from ..batch.kinds import reject_kind
 from ..plugins.protocols import label
 from .feature import padding_of
@@ -35,13 +38,15 @@ cdef class Match:
     """
 
     cdef tuple keys, shared_keys
+    cdef int64_t swaps_before  # its chains are out of date once a processor has been swapped
     cdef list chains
     cdef list chain_inputs  # a Selection for each chain, or None for one that takes the batch as it is
     cdef list chains_shared  # whether each chain runs on the one shared sample
     cdef Selection inputs  # each feature's first key
     cdef Selection features  # None when the batch already is what the backend takes
 
-    def __init__(self, keys, shared_keys, chains, chain_inputs, chains_shared, inputs, features):
+    def __init__(self, keys, shared_keys, chains, chain_inputs, chains_shared, inputs, features, swaps_before):
+        self.swaps_before = swaps_before
         self.keys, self.shared_keys, self.inputs, self.features = keys, shared_keys, inputs, features
         self.chains, self.chain_inputs, self.chains_shared = chains, chain_inputs, chains_shared
 
@@ -94,7 +99,7 @@ cdef class Preparer:
         cdef Match match
         with cython.critical_section(self):  # another thread may replace it
             match = self.match
-        if match is None or not (
+        if match is None or match.swaps_before != load_sequence(&swaps.count) or not (
             (keys is match.keys or keys == match.keys)
             and (shared_keys is match.shared_keys or shared_keys == match.shared_keys)
         ):
@@ -218,28 +223,48 @@ cdef Jagged only_keys_of_size(Jagged batch, int64_t size):
     return view(batch.sources + (empty,), selection, size)
 
 
-cdef class Runner:
-    """Looks up requests with a backend's function.
+@cython.final
+cdef class Binding:
+    """A backend's functions, compiled for the memory in which some tables lay at the time.
 
-    When the model moves to copies of its tables, it gives the old runner a `successor`. A lookup that was under way
-    then sees that the gate has moved, and runs again there.
+    `together` is None, or takes a list of (batch, out) in one call. `sources` has `source_of` each table.
     """
 
-    cdef readonly Preparer preparer
-    cdef public Runner successor
-    cdef Gate gate
+    cdef object lookup, together
     cdef FixedInputs tables
-    cdef tuple loans, foreign_outs, columns
-    cdef object width, lookup, together
+    cdef tuple loans, foreign_outs
+    cdef readonly tuple sources
 
-    def __init__(
-        self, Preparer preparer not None, Gate gate not None, lookup, out_types, together, columns, tables, loans
-    ):
-        """`together` is None, or takes a list of (batch, out) in one call."""
-        self.together = together
-        self.preparer, self.gate, self.lookup, self.foreign_outs = preparer, gate, lookup, out_types
-        self.tables, self.loans = FixedInputs(tables), loans
-        self.columns, self.width = columns, columns[len(columns) - 1].stop
+    def __init__(self, lookup, out_types, together, tables, loans, sources):
+        self.lookup, self.foreign_outs, self.together = lookup, out_types, together
+        self.tables, self.loans, self.sources = FixedInputs(tables), loans, sources
+
+
+cdef class Runner:
+    """Looks up requests. `bind(binding or None)` gives a `Binding` for the tables as they are now."""
+
+    cdef Preparer preparer
+    cdef Gate gate
+    cdef Binding binding
+    cdef int64_t moves_before
+    cdef tuple columns
+    cdef object width, bind
+
+    def __init__(self, Preparer preparer not None, Gate gate not None, bind, columns):
+        self.preparer, self.gate, self.bind, self.moves_before = preparer, gate, bind, load_sequence(&moves.count)
+        self.binding, self.columns, self.width = bind(None), columns, columns[len(columns) - 1].stop
+
+    cdef Binding bound(self):
+        """Following a table only when it is next read means that a commit need not compile anything."""
+        cdef Binding binding
+        cdef int64_t before, now = load_sequence(&moves.count)
+        with cython.critical_section(self):
+            binding, before = self.binding, self.moves_before
+        if before != now:
+            binding = self.bind(binding)
+            with cython.critical_section(self):
+                self.binding, self.moves_before = binding, now
+        return binding
 
     cdef list shared_features(self, Jagged batch):
         """The indexes of the features that have one bag for all the samples, or None."""
@@ -253,15 +278,15 @@ cdef class Runner:
                 shared.append(key)
         return shared
 
-    cdef int64_t run_with_shared(self, Jagged batch, list shared, out) except? -1:
+    cdef int64_t run_with_shared(self, Binding binding, Jagged batch, list shared, out) except? -1:
         """Two lookups, so that any backend pools the shared features only once."""
         row = np.empty((1, self.width), out.dtype)
         cdef int64_t skipped
         one, each = only_keys_of_size(batch, 1), only_keys_of_size(batch, batch.size)
-        if self.together is None:
-            skipped = (self.lookup(one, row) or 0) + (self.lookup(each, out) or 0)
+        if binding.together is None:
+            skipped = (binding.lookup(one, row) or 0) + (binding.lookup(each, out) or 0)
         else:
-            skipped = self.together([(one, row), (each, out)])
+            skipped = binding.together([(one, row), (each, out)])
         for key in shared:
             out[:, self.columns[key]] = row[:, self.columns[key]]
         return skipped
@@ -270,7 +295,7 @@ cdef class Runner:
         """This is `Gate.read`, written out because a function object would show in a small request's time."""
         cdef Request request = self.preparer.receive(batch, shared)
         cdef int64_t before = self.gate.begin_reading()
-        cdef bint whole = not before & 1 and self.successor is None
+        cdef bint whole = not before & 1
         if whole:
             try:
                 result = self.look_up(request, out)
@@ -278,34 +303,29 @@ cdef class Runner:
                 if not self.gate.has_moved(before):
                     raise
         if not whole or self.gate.has_moved(before):
-            with self.gate.lock:
-                result = self.latest().look_up(request, out)
+            with self.gate.retry_locks.get():
+                result = self.look_up(request, out)
         self.preparer.count(request)
         return result
 
-    cdef Runner latest(self):
-        cdef Runner successor
-        with cython.critical_section(self):
-            successor = self.successor
-        return self if successor is None else successor.latest()
-
     cdef look_up(self, Request request, out):
         self.preparer.process(request)
+        cdef Binding binding = self.bound()
         cdef Jagged batch = request.batch
         cdef list shared = self.shared_features(batch)
-        for loan in self.loans:  # here, because any backend may have kept a view of a table
+        for loan in binding.loans:  # here, because any backend may have kept a view of a table
             loan.check()
         if out is None:
             out = check_out(None, (batch.size, self.width), None)
-        elif self.foreign_outs and isinstance(out, self.foreign_outs):
+        elif binding.foreign_outs and isinstance(out, binding.foreign_outs):
             shared = None  # only the backend can write to it, so it gets the shared bags repeated
         else:
-            self.tables.check_apart(check_out(out, (batch.size, self.width), None))
+            binding.tables.check_apart(check_out(out, (batch.size, self.width), None))
             batch.check_out_apart(out)
         if shared is None:
-            request.skipped_by_backend = self.lookup(batch, out) or 0
+            request.skipped_by_backend = binding.lookup(batch, out) or 0
         else:
-            request.skipped_by_backend = self.run_with_shared(batch, shared, out)
+            request.skipped_by_backend = self.run_with_shared(binding, batch, shared, out)
         return out
 
 

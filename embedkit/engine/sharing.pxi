@@ -1,4 +1,4 @@
-# What all the threads that use one model share: its counts, and the gate between its readers and its changes.
+# What all the threads that use one model share: its counts, and the gate through which it is read and changed.
 
 cdef extern from * nogil:
     """
@@ -6,11 +6,89 @@ cdef extern from * nogil:
     #define store_sequence(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     #define finish_reads() __atomic_thread_fence(__ATOMIC_ACQUIRE)
     #define hold_back_writes() __atomic_thread_fence(__ATOMIC_RELEASE)
+    #define add_atomically(place, amount) __atomic_add_fetch(place, amount, __ATOMIC_SEQ_CST)
+    static _Thread_local int64_t own_commits, own_forks;
     """
     int64_t load_sequence(const int64_t* place)
     void store_sequence(int64_t* place, int64_t value)
     void finish_reads()
     void hold_back_writes()
+    int64_t add_atomically(int64_t* place, int64_t amount)
+    int64_t own_commits, own_forks  # this thread's shares of `commits` and `forks`
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef void (*ForkHandler)() noexcept nogil
+    int pthread_atfork(ForkHandler before, ForkHandler in_parent, ForkHandler in_child)
+
+
+# A commit may let go of the GIL, so `os.fork` waits for those in progress, or a child would start with half of one.
+cdef int64_t commits = 0, forks = 0
+
+
+cdef void begin_commit() noexcept:
+    global own_commits
+    own_commits += 1
+    add_atomically(&commits, 1)
+    while add_atomically(&forks, 0) > own_forks and own_commits == 1 and not own_forks:
+        add_atomically(&commits, -1)
+        with nogil:
+            usleep(50)
+        add_atomically(&commits, 1)
+
+
+cdef void end_commit() noexcept:
+    global own_commits
+    own_commits -= 1
+    add_atomically(&commits, -1)
+
+
+def _hold_commits():
+    global own_forks
+    own_forks += 1
+    add_atomically(&forks, 1)
+    with nogil:
+        while add_atomically(&commits, 0) > own_commits:
+            usleep(50)
+
+
+def _release_commits():
+    global own_forks
+    own_forks -= 1
+    add_atomically(&forks, -1)
+
+
+cdef void forget_other_threads() noexcept nogil:
+    global commits, forks
+    commits, forks = own_commits, own_forks
+
+
+os.register_at_fork(before=_hold_commits, after_in_parent=_release_commits, after_in_child=_release_commits)
+if pthread_atfork(NULL, NULL, forget_other_threads) != 0:
+    raise MemoryError
+
+
+@cython.final
+cdef class Epoch:
+    """Counts events of one kind in the whole process, so that what was compiled before one can find that out.
+
+    It is not kept for each model, since a user may put one table or processor in several.
+    """
+
+    cdef int64_t count
+
+    @property
+    def value(self):
+        return load_sequence(&self.count)
+
+    def advance(self):
+        add_atomically(&self.count, 1)
+
+
+cdef Epoch moves = Epoch(), swaps = Epoch()
+table_moves = moves  # a table has grown or become writable
+processor_swaps = swaps  # a processor has taken another's attributes
+parameter_changes = Epoch()
 
 
 cdef class Counts:
@@ -38,31 +116,64 @@ cdef class Counts:
 
 @cython.final
 cdef class Gate:
-    """Lets readers see all of a change or none of it, without taking a lock while nothing changes.
+    """The only way to change a model. It lets readers see all of a change or none, without taking a lock.
 
     `sequence` is odd during a change, and never the same after one. A reader notes it, reads, and looks again. If it
-    has moved, the reader starts over while holding `lock`, which a writer holds too. So a writer waits only for readers
-    that an earlier change has interrupted, and a reader is interrupted at most once.
+    has moved, the reader starts over while holding `retry_lock`, which a commit holds too. So a commit waits only for
+    readers that an earlier one has interrupted, and a reader is interrupted at most once.
 
     The fences keep the reads and the writes between the two uses of `sequence`, on CPUs that would reorder them.
     """
 
     cdef int64_t sequence
-    cdef object locks
+    cdef readonly int64_t writes  # how many have ended
+    cdef int64_t writing_in  # the `fork_depth` of the process in which a write is under way, or -1
+    cdef object locks, retry_locks
 
     def __init__(self):
-        self.locks = PerProcess(RLock)
+        self.locks, self.retry_locks, self.writing_in = PerProcess(RLock), PerProcess(RLock), -1
 
     @property
     def lock(self):
+        """While it is held, no other thread writes. It is reentrant, so that a signal handler can save the model."""
         return self.locks.get()
 
-    def close(self):
-        store_sequence(&self.sequence, (self.sequence + 2) | 1)
-        hold_back_writes()
+    def write(self, stage):
+        """Call `stage()`, which gives (actions, whether readers must see them whole, a result), and run the actions.
 
-    def open(self):
-        store_sequence(&self.sequence, (self.sequence | 1) + 1)
+        Python runs signal handlers only between bytecodes. There are none here or in the actions, so Ctrl-C can neither
+        come between two actions nor leave a lock held.
+        """
+        cdef list actions
+        with self.locks.get():
+            if self.writing_in == fork_depth():
+                raise RuntimeError("a step or another change cannot begin inside another")
+            self.writing_in = fork_depth()
+            try:
+                actions, whole, result = stage()
+                if whole:
+                    with self.retry_locks.get():
+                        self.commit(actions, True)
+                else:
+                    self.commit(actions, False)
+            finally:
+                self.writing_in = -1
+        return result
+
+    cdef int commit(self, list actions, bint whole) except -1:
+        begin_commit()
+        if whole:
+            store_sequence(&self.sequence, (self.sequence + 2) | 1)
+            hold_back_writes()
+        try:
+            for action in actions:
+                action()
+        finally:
+            self.writes += 1
+            if whole:
+                store_sequence(&self.sequence, self.sequence + 1)
+            end_commit()
+        return 0
 
     cdef inline int64_t begin_reading(self) noexcept:
         return load_sequence(&self.sequence)
@@ -82,5 +193,5 @@ cdef class Gate:
             except Exception:
                 if not self.has_moved(before):
                     raise
-        with self.lock:
+        with self.retry_locks.get():
             return function()

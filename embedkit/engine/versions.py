@@ -7,10 +7,10 @@ separate ways never have the same version. A model remembers where each of its e
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
 from functools import partial
 from operator import setitem
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,10 +18,13 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.threads import fork_depth
+from .._system.room import with_room
+from ..tables.held import Action
+from .change import Change
 
-Action = Callable[[], object]
 _TEXT = re.compile(r"([0-9a-f]{16})-(0|[1-9][0-9]{0,17})")
 MOST_TRACKED_CHANGES = 2**32 - 1
+PARAMETERS = "parameters"  # the name under which the learned parameters are tracked, all as one row
 
 
 def parse(text: object) -> tuple[str, int]:
@@ -35,7 +38,7 @@ class Version(NamedTuple):
 
     @classmethod
     def checked(cls, ends: object) -> Self:
-        """From a file."""
+        """The version that a file states, which may be damaged."""
         if not require.typed(ends, list, "its version"):
             raise ValueError("its version is empty")
         for text in ends:  # type: ignore[attr-defined]
@@ -86,25 +89,41 @@ class VersionCell:
 
 
 class Tracker:
-    """For each row of each table and vocabulary, the last change to it, counted from version number `start`."""
+    """Listens to a model, and stamps each row of its tables and id maps with the number of the last change to it.
 
-    def __init__(self, start: int, sizes: Mapping[str, int]) -> None:
+    Stamps count from the version number `start`. A processor's state is stamped as a whole, under its place's name.
+    """
+
+    def __init__(self, start: int) -> None:
         self.start = start
-        self.stamps = {name: np.zeros(rows, np.uint32) for name, rows in sizes.items()}
+        self.stamps: dict[str, Array] = {}  # a row past an array's end has not changed
+
+    def stamps_of(self, name: str, rows: int) -> Array:
+        self.stamps[name] = with_room(self.stamps.get(name, np.empty(0, np.uint32)), rows)
+        return self.stamps[name][:rows]
 
     def stamp_for(self, version: Version) -> int:
-        """The stamp of the change that follows `version`."""
-        if (stamp := version.number + 1 - self.start) > MOST_TRACKED_CHANGES:
+        if (stamp := version.number - self.start) > MOST_TRACKED_CHANGES:
             raise ValueError(f"one run can track {MOST_TRACKED_CHANGES:,} changes; export the model, and start anew")
         return stamp
 
-    def stamping(self, changed: Mapping[str, Any], stamp: int) -> list[Action]:
-        """The actions that stamp the changed rows. `changed` maps each tracked name to row numbers or a slice."""
-        return [partial(setitem, self.stamps[name], rows, stamp) for name, rows in changed.items()]
+    def stage(self, change: Change) -> list[Action]:
+        if change.version is None:
+            return []
+        changed = {f"tables.{name}": places for name, places in change.rows().items()} | change.entries
+        if change.alters_parameters:
+            changed[PARAMETERS] = np.zeros(1, np.int64)
+        stamp = self.stamp_for(change.version.settle())
+        return [
+            partial(setitem, self.stamps_of(name, int(places.max(initial=-1)) + 1), places, stamp)
+            for name, places in changed.items()
+        ]
 
-    def changed_since(self, since: str, now: Version, names: Collection[str]) -> dict[str, Array]:
+    def changed_since(self, since: str, now: Version) -> defaultdict[str, Array]:
+        """By name, the places that changed after that version."""
         if not now.includes(since):
             raise ValueError(f"version {since} did not lead to this model's version, {now}; export the whole model")
         if (number := parse(since)[1]) < self.start:
             raise ValueError(f"version {since} is from before changes were tracked; export the whole model")
-        return {name: np.flatnonzero(self.stamps[name] > number - self.start) for name in names}
+        changed = {name: np.flatnonzero(stamps > number - self.start) for name, stamps in self.stamps.items()}
+        return defaultdict(partial(np.empty, 0, np.int64), changed)

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
-from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._checks.names import listing
-from .._system.ranks import Ranks, ranks_of
+from .._peers import peers_of
+from ..plugins.members import can_train
 from ..plugins.protocols import Backend
-from ..tables.table import storage_of
+from ..tables.table import source_of, storage_of
 from .adapting import compile_for
 from .feature import Feature, tables_of
 from .layout import OutputLayout
@@ -19,19 +20,7 @@ from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
 from .reading import Reader
 from .recommending import Recommender
-from .request import Counts, Gate, Preparer, Request, Runner
-
-
-class CollectiveRunner(Runner):
-    """Lets the other ranks know when reading or processing a request fails here."""
-
-    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._ranks = ranks
-
-    def run(self, batch: object, shared: object, out: object) -> Array:
-        with self._ranks.operation("lookup"):
-            return super().run(batch, shared, out)
+from .request import Binding, Counts, Gate, Preparer, Request, Runner
 
 
 class Context(NamedTuple):
@@ -93,39 +82,30 @@ class Intake:
         return prepared
 
 
+def _bind(features: Sequence[Feature], context: Context, earlier: Binding | None) -> Binding:
+    """Only a backend that can train reads tables where they lie. Any other keeps the rows that it was given."""
+    backend, tables = context.backend, tables_of(features).values()
+    if earlier is not None and (not can_train(backend) or all(map(is_, map(source_of, tables), earlier.sources))):
+        return earlier
+    held = [storage_of(table) for table in tables] if peers_of(backend).whole_tables else []
+    sources = tuple(map(source_of, tables))  # before compiling, in case a table moves meanwhile
+    compiled = compile_for(backend, features, context.bad_ids, context.threads)
+    return Binding(*compiled, tuple(its.data for its in held), tuple(its.loan for its in held if its.loan), sources)
+
+
 class View:
-    """An engine is a model and one of these. Only the model makes and rebinds them."""
+    """An engine is a model and one of these."""
 
     def __init__(self, features: Sequence[Feature], context: Context) -> None:
+        self.features, self.tables, self._threads = tuple(features), tables_of(features), context.threads
         self.names, self.layout = tuple(feature.name for feature in features), OutputLayout.of(features)
-        self._context = context
-        self._bind(tuple(features))
-
-    def _bind(self, features: tuple[Feature, ...]) -> None:
-        context, tables = self._context, tables_of(features)
-        intake = Intake(features, context)
-        ranks = ranks_of(context.backend)
-        held = list(tables.values()) if ranks is None else []
-        self.runner: Runner = (Runner if ranks is None else partial(CollectiveRunner, ranks))(
-            intake.preparer,
-            context.gate,
-            *compile_for(context.backend, features, context.bad_ids, context.threads),
-            tuple(self.layout.columns.values()),
-            tuple(table.data for table in held),
-            tuple(loan for table in held if (loan := storage_of(table).loan)),
-        )
-        self.features, self.tables, self.intake = features, tables, intake
+        self.intake, columns = Intake(self.features, context), tuple(self.layout.columns.values())
+        runner = Runner(self.intake.preparer, context.gate, partial(_bind, self.features, context), columns)
+        self.lookup = peers_of(context.backend).as_operation("lookup", runner.run)
         self._recommenders: dict[str, Recommender] = {}
 
-    def rebind(self, features: Sequence[Feature]) -> None:
-        """Move to the same features over other tables. Lookups that are under way finish on the new tables."""
-        retired = self.runner
-        self._bind(tuple(features))
-        retired.successor = self.runner
-
     def recommender(self, name: str) -> Recommender:
-        recommenders = self._recommenders  # read before `features`, so that a rebind cannot leave an old table cached
-        if name not in recommenders:
+        if name not in self._recommenders:
             with blaming(f"feature {name!r}"):
-                recommenders[name] = Recommender(self.features[self.names.index(name)], self._context.threads)
-        return recommenders[name]
+                self._recommenders[name] = Recommender(self.features[self.names.index(name)], self._threads)
+        return self._recommenders[name]

@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from .._system.ranks import operation
 from ..batch import Batch
 from ..engine import Engine
 from ..training.run import Observation, Run
@@ -43,7 +42,7 @@ class _Pass:
             return
         for (run, fused), observations in self.observations.items():
             if fused:
-                with operation(run.model.ranks, "step"):
+                with run.model.peers.operation("step"):
                     run.step(observations)
             else:
                 for observation in observations:
@@ -87,10 +86,10 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, grad: Any) -> tuple[Any, None, None, None]:
         if context.anchor.requires_grad:  # it may have been frozen since the forward pass
             _refuse_autograd_grad(context.next_functions[0][0])
-            # The node that made `grad` may fill the same buffer again.
-            run, values = context.recipient.run, grad.numpy(force=True).copy()
-            if run.model.ranks is not None:  # DistributedDataParallel averages the dense half's gradients too
-                values /= run.model.ranks.size
-            observation = run.observe(context.prepared, values, None)
+            # DistributedDataParallel averages the dense half's gradients over the processes too. Dividing also makes a
+            # copy, which is needed because the node that made `grad` may fill the same buffer again.
+            run = context.recipient.run
+            values = grad.numpy(force=True) / run.model.peers.size
+            observation = run.observation(context.prepared, values, None)
             _current_pass().observations.setdefault(context.recipient, []).append(observation)
         return torch.zeros_like(context.anchor), None, None, None

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from .._checks.errors import warn
-from .._system.ranks import operation
 from ..engine.cpu_training import LARGEST_SUM
 from ..training.run import Observation, Run
 from ..training.trainer import Trainer, run_of
@@ -43,13 +42,13 @@ class _Accumulated:
 
     def _measured_norm(self) -> float:
         largest = np.max([np.abs(grad).max(initial=0) for _, grad in self.run.pending], initial=0)
-        if (ranks := self.run.model.ranks) is not None:  # all must skip a step if one must
-            with ranks.operation("gradient_norm"):
-                largest = np.max(ranks.gather("finding the largest gradient", [np.array([largest], np.float64)]))
+        peers = self.run.model.peers
+        with peers.operation("gradient_norm"):  # all processes must skip a step if one must
+            largest = np.max(peers.gather("finding the largest gradient", [np.array([largest], np.float64)]))
         if not np.isfinite(largest):
             return math.inf
         try:
-            with operation(ranks, "gradient_norm"):
+            with peers.operation("gradient_norm"):
                 norm = self.run.norm()
         except ValueError:
             if largest <= LARGEST_SUM:
@@ -67,7 +66,7 @@ class _Accumulated:
     def scale(self, factor: float) -> None:
         if factor == 1:
             return
-        with self.run.turn(), np.errstate(all="ignore"):
+        with self.run.model.lock, np.errstate(all="ignore"):
             self._forget_if_changed()
             self.run.pending[:] = [Observation(batch, grad * np.float32(factor)) for batch, grad in self.run.pending]
             self._remember_grads()

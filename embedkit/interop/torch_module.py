@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from ..engine import Engine
 from ..engine.cpu import is_cpu_backend
 from ..engine.engine import model_of
 from ..engine.preparation import PreparedBatch
+from ..engine.snapshots import arrays_of, growing_tables, stage_overwrite
+from ..training.run_arrays import all_arrays, stage_restore
 from ..training.trainer import Trainer, run_of
 from .torch_backward import Lookup, Recipient, in_backward_pass
 from .torch_gradient import StandIn, stand_in_for
@@ -34,8 +37,10 @@ def _as_request(batch: Any) -> Any:
     return Batch.from_torchrec(batch)
 
 
-def _is_of_vocabulary(name: str, prefix: str) -> bool:
-    return name.removeprefix(prefix).removeprefix("training.").startswith("vocabularies.")
+def _is_exact(name: str) -> bool:
+    """Whether the array holds ids or a plugin's state, which their owners check, and not values to convert."""
+    name = name.removeprefix("training.")
+    return name.startswith("vocabularies.") or (name.startswith("processors.") and "state" in name.split(".")[-2:])
 
 
 def _locals_of_caller(function: Any) -> Mapping[str, Any] | None:
@@ -142,16 +147,16 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def _arrays(self) -> dict[str, Array]:
-        if model_of(self.engine).ranks is not None:
+        if not model_of(self.engine).peers.whole_tables:
             return {}
         if self.trainer is None:
-            return model_of(self.engine).arrays(self.engine.features)
-        return run_of(self.trainer).all_arrays()
+            return arrays_of(model_of(self.engine), self.engine.features)
+        return all_arrays(run_of(self.trainer))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with self._hiding_stand_in():
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        if model_of(self.engine).ranks is not None:
+        if not model_of(self.engine).peers.whole_tables:
             warn("state_dict leaves out embedkit's tables, which are spread over ranks; save them with trainer.save")
         destination.update({prefix + name: tensor_of(array) for name, array in self._arrays().items()})
 
@@ -180,19 +185,25 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
     def _overwrite(self, arrays: Mapping[str, Array], tensors: Mapping[str, Any], prefix: str) -> list[str]:
         """Copy the tensors into the arrays of their names, or copy nothing and return what is wrong."""
         model, copies, errors = model_of(self.engine), {}, {}
+        growing = {f"tables.{table}" for table in growing_tables(model)}
         for name, array in arrays.items():
+            own_name = name.removeprefix(prefix)
+            grows = not growing.isdisjoint([own_name, own_name.removeprefix("training.").rpartition(".")[0]])
             try:
-                values = values_for(array, tensors[name], name, of_vocabulary=_is_of_vocabulary(name, prefix))
+                values = values_for(array, tensors[name], name, exact=_is_exact(own_name), grows=grows)
             except ValueError as error:
                 errors[name] = str(error)
                 continue
-            if array.flags.writeable and is_cpu_backend(model.options.backend):
-                copies[name.removeprefix(prefix)] = values
+            if own_name.startswith("tables.") and not array.flags.writeable and np.array_equal(array, values):
+                continue  # so that a mapped table stays shared
+            if is_cpu_backend(model.options.backend):
+                copies[own_name] = values
             elif not np.array_equal(array, values):
-                errors[name] = f"{name} cannot be changed: it is read-only, or another backend has its own copy"
-        if not errors and model.ranks is None:
+                errors[name] = f"{name} cannot be changed: the backend {model.backend_name} has its own copy"
+        if not errors and model.peers.whole_tables:
+            stage = stage_overwrite if self.trainer is None else partial(stage_restore, run_of(self.trainer))
             try:
-                (model if self.trainer is None else run_of(self.trainer)).overwrite(copies)
+                model.change(partial(stage, copies))
             except (ValueError, TypeError) as error:  # a vocabulary checks its own arrays, and their kind of id
                 return [f"{prefix}vocabularies cannot be loaded: {error}"]
         messages = list(errors.values())[:_MOST_ERRORS]

@@ -16,14 +16,17 @@ def tensor_of(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def values_for(array: Array, tensor: Any, name: str, *, of_vocabulary: bool) -> Array:
-    """A tensor's values in the dtype of the array that they will replace. Raises `ValueError` unless they fit."""
+def values_for(array: Array, tensor: Any, name: str, *, exact: bool, grows: bool) -> Array:
+    """A tensor's values in the dtype of the array that they will replace. Raises `ValueError` unless they fit.
+
+    An `exact` array takes no other dtype. It may have another length, as may one that `grows`.
+    """
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor")
     dtype = getattr(torch, array.dtype.name)
     # Ids and the bytes of quantized rows are not quantities, so a change of dtype may already have damaged them.
-    convertible = not (of_vocabulary or tensor.is_complex() or torch.uint8 in (dtype, tensor.dtype))
-    any_length = of_vocabulary and name.endswith(".text") and tensor.ndim == 1
+    convertible = not (exact or tensor.is_complex() or torch.uint8 in (dtype, tensor.dtype))
+    any_length = (exact or grows) and (tensor.ndim, tensor.shape[1:]) == (array.ndim, array.shape[1:])
     if not (tensor.shape == array.shape or any_length) or not (tensor.dtype == dtype or convertible):
         found = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
         raise ValueError(f"{name} is {found}, not {array.dtype}{list(array.shape)}")
@@ -35,6 +38,6 @@ def values_for(array: Array, tensor: Any, name: str, *, of_vocabulary: bool) -> 
     else:
         lost = converted.double() != tensor.double()
     if lost.any():
-        place = np.unravel_index(int(lost.byte().argmax()), array.shape)
+        place = np.unravel_index(int(lost.byte().argmax()), tensor.shape)
         raise ValueError(f"{name}{list(map(int, place))} is {tensor[place].item():g}, which {array.dtype} cannot hold")
     return tensor_values(converted, name)

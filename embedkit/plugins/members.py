@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 KINDS = ("id", "text", "number")
 FLAGS = ("pure", "keeps_ids", "keeps_small_ids")
-METHODS = ("ids_of", "index_arrays", "known_mask", "row_mask", "with_ids")
+METHODS = ("ids_of", "index_arrays", "known_mask", "observe", "row_mask", "with_ids")
 
 
 def _owner(cls: type, name: str) -> type | None:
@@ -49,7 +49,9 @@ def member(processor: object, name: str) -> Any:
 
 
 def merges(processor: object) -> bool:
-    """Whether its class can run several instances as one."""
+    """Whether its class can run several instances as one. A merged processor might miss what one of them observes."""
+    if member(processor, "observe") is not None:
+        return False
     return _describes(type(processor), "merged") and callable(getattr(type(processor), "merged", None))  # type: ignore[arg-type]
 
 

@@ -102,13 +102,11 @@ class Training(Protocol):
     def norm(self) -> float:
         """The L2 norm of the gradient that is held."""
 
-    def stage(
-        self, step: int, seed: int, stamps: tuple[int, Mapping[str, Array]] | None = None
-    ) -> Callable[[], object]:
-        """Do all of the update that can fail, changing nothing. Returns the function that makes the change.
+    def touched(self) -> Mapping[str, Array]:
+        """By trained table, the int64 numbers of the rows that have a gradient."""
 
-        `stamps` is a number, and by table a uint32 array in which the change writes it at each row that it updates.
-        """
+    def stage(self, step: int, seed: int) -> Callable[[], object]:
+        """Do all of the update that can fail, changing nothing. Returns the function that makes the change."""
 
 
 class Backend(Protocol):
@@ -117,7 +115,8 @@ class Backend(Protocol):
     An optional attribute `formats` lists the formats of table that it takes; without it, it gets them all.
     One that lists int8 and not int8_compact is given an exact int8 copy of an int8_compact table.
     One that is tied to tables' sizes has `grown(spec)`, which gives `Engine.updated` a backend for a longer table.
-    One that can train has `compile_training`, as `CpuBackend` does.
+    One that can train has `compile_training`, as `CpuBackend` does. It must read tables where they
+    lie, and is compiled again when one has grown, unless it sets `grows_tables = False`.
     """
 
     def compile(

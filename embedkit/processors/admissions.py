@@ -1,55 +1,59 @@
-"""Decides which ids get rows in a vocabulary, and which lose them.
+"""A `Vocabulary`'s policy: which ids get rows, and which lose them.
 
 Rows are ordered by the time at which they were last seen, and then by the call. To find victims, the boundary of the
 oldest quarter is computed once, and later calls go on with one pass over the rows until that quarter is used up.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from collections.abc import Mapping
+from functools import partial
 from numbers import Integral, Real
+from operator import setitem
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._native.runtime.arrays import aligned_empty
-from ..batch import Batch, id_map
-from ..batch.jagged import kind_codes
-from .changes import KINDS, Action, Change, check_texts, checked_edit, checked_vector, flat_int64
-from .kernels import RemapKernel
-from .known_ids import Texts
-from .remap import Unknown
-from .vocabulary_core import Edit, Sighting, Store, Usage, tally_unknown
-from .vocabulary_lookup import check_kinds
+from .._native.runtime.pages import zeros_on_huge_pages
+from .._system.files import private_copy
+from .._system.room import with_room
+from ..batch import id_map
+from ..tables.held import Action
+from .entries import Entries, Staged
+from .id_store import Store, Usage
+from .known_ids import RawIds, bits_of, picked
+from .listings import Listing
 
 FEWEST_BUCKETS = 1024  # so that a small vocabulary still remembers the ids of a few batches
+FEWEST_BUCKETS_WHILE_GROWING = 2**15  # its size says nothing yet of how many ids are to come
+WAYS = 5  # the ids in a bucket, as in id_usage.pxi
+NO_CLOCK, UNSTATED_CLOCK, STEP_CLOCK, USER_CLOCK = range(4)  # release 0.2.0 did not store which clock it was on
 
 Search = tuple[float, int, int, int]  # as `Usage.search`
+NO_SEARCH = (0.0, 0, 0, 2**62)  # a pass that is over
+_NOTHING = np.empty(0, np.int64)
+
+
+class Time(NamedTuple):
+    clock: int
+    value: float
 
 
 class Plan(NamedTuple):
-    """What one call would do. The fields after `new_ids` are for `Admissions.stage`."""
+    """What the ids of one call would do."""
 
-    batches: list[Batch]  # for each part, the rows that it would have after the change
-    unknown: list[int]  # for each part, how many of its ids would still have no row
-    new_rows: Array
+    rows: Array  # of each id afterwards, or -1
     new_ids: Array  # int64 bits, in order of first appearance
-    form: str  # "text" also stands for "bytes", which only the texts can tell
-    now: float
-    seen_rows: Array
+    new_rows: Array
+    known_rows: Array  # of each id before, or -1
     waiting_ids: Array
     waiting_counts: Array
     search: Search
-    store: Store
-    made_at: int
 
 
-def _checked_time(time: Any, what: str) -> float:
+def checked_time(time: Any, what: str) -> float:
     if isinstance(time, bool) or not isinstance(time, Real):
         raise TypeError(f"{what} must be an int or a float, not {shown(time)}")
     if isinstance(time, Integral):
@@ -59,151 +63,125 @@ def _checked_time(time: Any, what: str) -> float:
     return float(time)
 
 
-def _form_of(part: Batch) -> str:
-    if (codes := kind_codes(part)) is not None:
-        return ("signed", "unsigned", "text")[codes[0]]
-    return "unsigned" if part.ids.dtype == np.uint64 else "signed"
+def upgrade_clock(arrays: Mapping[str, Array], trainer_steps: int) -> None:
+    """In restored `Admissions.arrays`, state what release 0.2.0 left open. It stored the steps at the last call."""
+    usage, steps = Usage(arrays["last_seen"], arrays["counts"], arrays["progress"]), arrays["latest_step"]
+    if usage.clock == UNSTATED_CLOCK:
+        usage.clock = STEP_CLOCK if usage.latest == steps[0] else USER_CLOCK
+    steps[0] = max(steps[0], trainer_steps)
 
 
-def _check_parts(parts: Sequence[Batch], store: Store) -> None:
-    for part in parts:
-        if not isinstance(part, Batch) or len(part.keys) != 1:
-            raise TypeError(f"each part must be a Batch of one key, not {shown(part)}")
-        check_kinds(part, store)
-    if store.form:
-        return
-    keys = {KINDS[_form_of(part)]: shown(part.keys[0]) for part in parts if len(part.ids)}
-    if len(keys) > 1:
-        raise TypeError(f"{keys['text']} holds text and {keys['id']} holds integers, but a Vocabulary takes one kind")
+class Admissions(Entries):
+    """Entry `i` has row `i`. The rows below `first_row` are for unknown ids; without a capacity, entries are added."""
 
+    def __init__(self, store: Store, capacity: int | None, first_row: int, min_count: int) -> None:
+        super().__init__(store)
+        self.capacity, self.first_row, self._min_count = capacity, first_row, min_count
+        self._steps = np.zeros(1, np.int64)  # that the model has made
+        self._usage: Usage | None = None  # it is made on first use, so a server never pays for it
 
-class Admissions:
-    """The policy of one vocabulary. Every action on its `Entries` keeps this state in step."""
+    def _bucket_count(self, size: int) -> int:
+        if self._min_count == 1:
+            return 0
+        if self.capacity is None:
+            return max(FEWEST_BUCKETS_WHILE_GROWING, 1 << size.bit_length() >> 1)
+        return max(FEWEST_BUCKETS, self.capacity // 2)
 
-    def __init__(self, store: Store, min_count: int, unknown: Unknown) -> None:
-        self._store, self._min_count, self._unknown = store, min_count, unknown
-        self._unknown_rows = RemapKernel([(id_map.empty(0), unknown, None)])
-        buckets = 0 if min_count == 1 else max(FEWEST_BUCKETS, store.capacity // 2)
-        last_seen, counts = (aligned_empty(shape, np.dtype(np.int64)) for shape in [(store.capacity, 2), (buckets, 8)])
-        last_seen[:] = counts[:] = 0
-        self._usage = store.attach(Usage(last_seen, counts))
-        self._latest_step = np.zeros(1, np.int64)  # the last time that was a trainer's count of steps
+    def _usage_for(self, rows: int = 0) -> Usage:
+        """The record of use, with room for this many rows. Making room changes nothing that it holds."""
+        usage, size, int64 = self._usage, self.store.size, np.dtype(np.int64)
+        if usage is None:
+            usage = Usage(np.zeros((0, 2), int64), np.zeros((0, 8), int64), np.zeros(8, int64))
+            usage.go_on_from(NO_SEARCH)
+        if len(usage.last_seen) < (rows := max(rows, size)):
+            usage = Usage(with_room(usage.last_seen, rows), usage.counts, usage.progress)
+        if len(old := usage.counts) < (buckets := self._bucket_count(size)):
+            usage = Usage(usage.last_seen, zeros_on_huge_pages((buckets, 8), int64), usage.progress)
+            ids, counts = old[:, WAYS - 1 :: -1], old[:, WAYS:].view(np.int32)[:, WAYS - 1 :: -1]  # the oldest first
+            usage.set_counts(ids[counts > 0], counts[counts > 0].astype(int64))
+        self._usage = usage
+        return usage
 
     def arrays(self) -> dict[str, Array]:
-        """All of its state, as int64 arrays that may be overwritten in place, after the entries have been restored."""
-        usage = self._usage
-        return {
-            "last_seen": usage.last_seen,
-            "counts": usage.counts,
-            "progress": usage.progress,
-            "latest_step": self._latest_step,
-        }
+        """All of the policy's state, as int64 arrays that may be overwritten in place."""
+        usage = self._usage_for()
+        last_seen = usage.last_seen[: self.store.size]
+        return {"last_seen": last_seen, "counts": usage.counts, "progress": usage.progress, "latest_step": self._steps}
 
-    @contextmanager
-    def at_step(self, steps: int) -> Iterator[None]:
-        """Wrap a call whose time is `steps`. A new trainer counts from 0 again, so the stored times are shifted."""
-        if (change := steps - int(self._latest_step[0])) < 0:
-            self._usage.shift_times(change, self._store.occupied)
-            self._latest_step[0] = steps
-        yield
-        self._latest_step[0] = steps
+    def stage_arrays(self, arrays: Mapping[str, Array], trainer_steps: int) -> list[Action]:
+        """The actions that replace `arrays()`, perhaps with those of another number of entries."""
+        copies = {name: private_copy(array) for name, array in arrays.items()}
+        if len(copies["counts"]) != self._bucket_count(len(copies["last_seen"])):
+            raise ValueError(f"{len(copies['last_seen'])} rows cannot have {len(copies['counts'])} buckets of counts")
+        upgrade_clock(copies, trainer_steps)
+        usage = Usage(copies["last_seen"], copies["counts"], copies["progress"])
+        return [partial(setattr, self, "_usage", usage), partial(setitem, self._steps, ..., copies["latest_step"])]
 
-    def plan(self, parts: Sequence[Batch], now: float, counted: Sequence[bool | Array] | None = None) -> Plan:
-        """What the ids of one call would do. Nothing changes.
+    @property
+    def clock(self) -> int:
+        return NO_CLOCK if self._usage is None else self._usage.clock
 
-        Args:
-            parts: A batch of one key for each feature behind the vocabulary.
-            now: The user's clock. A time before a row's last sighting leaves that row's time as it is.
-            counted: For each part, or each of its ids, whether that counts as a sighting. By default, all do.
-        """
-        store, now = self._store, _checked_time(now, "now")
-        _check_parts(parts, store)
-        sizes = [len(part.ids) for part in parts]
-        bounds = list(pairwise(accumulate(sizes, initial=0)))
-        bits = np.concatenate([part.ids for part in parts] or [np.empty(0)], dtype=np.int64, casting="unsafe")
-        if counted is not None and len(counted) != len(parts):
-            raise ValueError(f"there are {len(parts)} parts, but counted has {len(counted)} values")
-        is_sighting = None
-        if counted is not None and any(its is not True for its in counted):
-            is_sighting = np.concatenate(list(map(np.broadcast_to, counted, sizes)))
+    def now(self) -> Time:
+        """The time of a call that states none."""
+        return Time(self.clock, self._usage_for().latest if self.clock == USER_CLOCK else int(self._steps[0]))
 
-        made_at, seen_rows = store.actions, store.rows_of(bits)
-        positions, places, strangers, sightings = tally_unknown(bits, seen_rows, is_sighting)
-        totals, waiting = self._usage.totals(strangers, sightings), sightings > 0
-        ready = np.flatnonzero(waiting & (totals >= self._min_count))
-        new_rows, search = self._rows_for(len(ready), seen_rows)
+    def time_of_call(self, now: float | None) -> Time:
+        """The time of a `prepare`, the first of which chooses the clock."""
+        if now is None:
+            return self.now()._replace(clock=self.clock or STEP_CLOCK)
+        if self.clock == STEP_CLOCK:
+            raise ValueError("its clock counts steps, since its first prepare had no now; give now from the start")
+        return Time(USER_CLOCK, now)
+
+    def stage_step(self, rows: Array) -> list[Action]:
+        """Count a step that trains these rows. On the clock of steps, that is a sighting of their ids."""
+        count = partial(setitem, self._steps, 0, self._steps[0] + 1)
+        if self.clock != STEP_CLOCK or not len(rows):
+            return [count]
+        return [partial(self._usage_for().see, int(self._steps[0]), rows, _NOTHING), count]
+
+    def plan(self, bits: Array, is_sighting: Array | bool, min_count: int | None = None) -> Plan:
+        """What these ids would do in one call. Only sightings count towards admission. Nothing changes."""
+        known_rows, min_count = self.rows_of(bits), min_count or self._min_count
+        positions = np.flatnonzero(known_rows < 0)
+        strangers, places = id_map.distinct(bits[positions])
+        sightings = np.bincount(places[np.broadcast_to(is_sighting, bits.shape)[positions]], minlength=len(strangers))
+        totals, waiting = self._usage_for().totals(strangers, sightings), sightings > 0
+        ready = np.flatnonzero(waiting & (totals >= min_count))
+        new_rows, search = self._rows_for(len(ready), known_rows)
         admitted = ready[: len(new_rows)]
         waiting[admitted] = False
-
-        given, rows = np.full(len(strangers), -1), seen_rows.copy()
+        given, rows = np.full(len(strangers), -1), known_rows.copy()
         given[admitted] = new_rows
         rows[positions] = given[places]
-        if len(admitted) == len(strangers):
-            unknown = [0] * len(parts)
-        else:
-            unknown = [int(np.count_nonzero(rows[start:stop] < 0)) for start, stop in bounds]
-        new_ids = strangers[admitted]
-        return Plan(
-            batches=[
-                self._batch_of(part, bits[start:stop], rows[start:stop], missing)
-                for part, (start, stop), missing in zip(parts, bounds, unknown, strict=True)
-            ],
-            unknown=unknown,
-            new_rows=new_rows,
-            new_ids=new_ids,
-            form=self._form_after(parts, new_ids),
-            now=now,
-            seen_rows=seen_rows,
-            waiting_ids=strangers[waiting],
-            waiting_counts=np.minimum(totals[waiting], self._min_count),
-            search=search,
-            store=store,
-            made_at=made_at,
-        )
-
-    def _form_after(self, parts: Sequence[Batch], new_ids: Array) -> str:
-        """Integers read the same signed or unsigned until one has its top bit set, so the first such id decides."""
-        form = self._store.form
-        if not len(new_ids) or KINDS[form] == "text" or self._store.high_ids:
-            return form
-        if form and new_ids.min() >= 0:
-            return form
-        deciding = new_ids[np.argmax(new_ids < 0)]
-        return _form_of(next(part for part in parts if (part.ids.astype(np.int64, copy=False) == deciding).any()))
-
-    def _batch_of(self, part: Batch, bits: Array, rows: Array, missing: int) -> Batch:
-        """The part with `rows` for its ids, of which `missing` are negative."""
-        if missing and self._unknown == "raise":
-            known, places = id_map.distinct(bits[rows >= 0])
-            table = id_map.empty(len(known))
-            table.add(known, places)
-            RemapKernel([(table, "raise", None)])(part)  # raises, naming the sample and the id
-        if missing and not isinstance(self._unknown, str):
-            rows[rows < 0] = self._unknown_rows(Batch(part.keys, bits[rows < 0], [0, missing])).ids
-        weights = None if part.weights is None else part.weights.copy()
-        batch = Batch(part.keys, rows, part.offsets.astype(np.int64), weights)
-        return batch.keep(rows >= 0) if missing and self._unknown == "drop" else batch
+        counts = np.minimum(totals[waiting], min_count)
+        return Plan(rows, strangers[admitted], new_rows, known_rows, strangers[waiting], counts, search)
 
     def _rows_for(self, wanted: int, spared: Array) -> tuple[Array, Search]:
         """Up to `wanted` rows for new ids, none of them `spared`, and the search as it would then stand."""
-        store, usage = self._store, self._usage
-        free = store.free_rows(wanted)
+        store, usage = self.store, self._usage_for()
+        free = store.free_places(wanted, self.first_row)
+        if self.capacity is None:
+            return np.concatenate([free, store.size + np.arange(wanted - len(free))]), usage.search
         if not (wanted := min(wanted - len(free), store.count)):
             return free, usage.search
-        victims, search = usage.victims(usage.search, wanted, spared, store.occupied)
+        occupied = self.occupied()
+        victims, search = usage.victims(usage.search, wanted, spared, occupied)
         if len(victims) < wanted and wanted <= store.count // 4:
-            quarter = self._search_of_oldest(store.count // 4, store.occupied != 0)
-            victims, search = usage.victims(quarter, wanted, spared, store.occupied)
+            quarter = self._search_of_oldest(store.count // 4, occupied != 0)
+            victims, search = usage.victims(quarter, wanted, spared, occupied)
         if len(victims) < wanted:  # the quarter is not enough, so exactly the oldest go
-            eligible = store.occupied != 0
+            eligible = occupied != 0
             eligible[spared[spared >= 0]] = False
-            victims, search = usage.victims(self._search_of_oldest(wanted, eligible), wanted, spared, store.occupied)
-            search = (*search[:3], store.capacity)
+            victims, search = (
+                usage.victims(self._search_of_oldest(wanted, eligible), wanted, spared, occupied)[0],
+                NO_SEARCH,
+            )
         return np.concatenate([free, victims]), search
 
     def _search_of_oldest(self, count: int, eligible: Array) -> Search:
         """A new pass over the `count` oldest of the eligible rows. Of rows that tie, the lowest come first."""
-        last_seen = self._usage.last_seen
+        last_seen = self._usage_for().last_seen[: len(eligible)]
         times = np.where(eligible, last_seen[:, 0].view(np.float64), np.inf)
         time = np.partition(times, count - 1)[count - 1]
         if not np.isfinite(time):  # fewer rows are eligible, so all of them go
@@ -214,30 +192,53 @@ class Admissions:
         last_tie = tied[orders == order][count - int(np.count_nonzero(orders < order)) - 1]
         return float(time), int(order), int(last_tie), 0
 
-    def stage(self, plan: Plan, texts: Texts | None) -> Action:
-        """The action that carries out a plan. `texts` are those of `plan.new_ids`, or None for integers."""
-        store, form, count = self._store, plan.form, len(plan.new_ids)
-        if plan.store is not store or plan.made_at != store.actions:
-            raise ValueError("this plan was made for another vocabulary, or before this one last changed")
-        occupied, data, offsets = np.ones(count, bool), None, None
-        if count and KINDS[form] == "text":
-            if texts is None:
-                raise TypeError("a Vocabulary of strings needs the text of each id that it admits")
-            form = store.form or ("bytes" if texts.binary else "text")
-            data = checked_vector(texts.data, "text", np.uint8)
-            offsets = checked_vector(texts.offsets, "text_offsets", np.int64, count + 1)
-            check_texts(Texts(data, offsets, form == "bytes"), plan.new_ids, plan.new_rows, occupied)
-        elif count and texts is not None:
-            raise TypeError("a Vocabulary of integers cannot take text")
-        edit = Edit(store, plan.new_rows, occupied, plan.new_ids, data, offsets, form)
-        return Sighting(edit, plan.now, plan.search, plan.seen_rows, plan.waiting_ids, plan.waiting_counts)
+    def stage_plan(self, plan: Plan, new_ids: RawIds, time: Time) -> Staged:
+        """Carry out the latest plan. `new_ids` are `plan.new_ids` in their raw form."""
+        edit, actions, stamp = self.stage_new_ids(plan.new_rows, new_ids, plan.new_rows)
+        usage, search = self._usage_for(edit.size), plan.search
+        # If the clock went back, rows that were free would now join the pass, which might then exceed a quarter.
+        if edit.admitted > len(edit.freed_rows) and search[0] > time.value:
+            search = NO_SEARCH
+        actions += [partial(usage.go_on_from, search)]
+        if time.clock != usage.clock:
+            actions += [partial(usage.start_clock, *time, self.occupied()), partial(usage.go_on_from, NO_SEARCH)]
+        actions += [
+            partial(usage.see, time.value, plan.known_rows, plan.new_rows),
+            partial(usage.set_counts, plan.new_ids, None),
+            partial(usage.set_counts, plan.waiting_ids, plan.waiting_counts),
+        ]
+        return Staged(edit, actions, stamp)
 
-    def seen_before(self, time: float) -> Array:
-        """The rows whose ids were last seen before `time`. Ids that were loaded count as seen in the first call."""
-        infinite = isinstance(time, float) and math.isinf(time)
-        return self._usage.seen_before(time if infinite else _checked_time(time, "the time"), self._store.occupied)
+    def stage_assigned(self, ids: RawIds, table_end: int) -> tuple[Array, Staged]:
+        plan = self.plan(np.ascontiguousarray(bits_of(ids)), True, min_count=1)
+        if (plan.rows < 0).any():
+            raise ValueError(f"{len(plan.rows):,} ids do not fit in a Vocabulary with the capacity {self.capacity:,}")
+        return plan.rows, self.stage_plan(plan, picked(ids, np.flatnonzero(plan.known_rows < 0)), self.now())
 
-    def stage_free(self, rows: ArrayLike, forgotten_bits: ArrayLike | None = None) -> Action:
-        """The action that frees these rows, and erases any counts of the forgotten ids."""
-        uncounted = None if forgotten_bits is None else flat_int64(forgotten_bits, "the forgotten ids")
-        return checked_edit(self._store, Change.freeing(rows), uncounted)
+    def stage(self, listing: Listing) -> Staged:
+        """An id that arrives this way counts as seen now."""
+        edit, actions, stamp = super().stage(listing)
+        if edit.size > (self.capacity or edit.size) or not np.array_equal(listing.places, listing.rows):
+            raise ValueError(f"it has entries that are not those of a Vocabulary of {self.store.size:,} rows")
+        if self._usage is not None and len(edit.places):
+            usage, arrives = self._usage_for(edit.size), listing.occupied & np.isin(listing.places, edit.places)
+            actions += [
+                partial(setitem, usage.last_seen, edit.places, 0),
+                partial(usage.see, self.now().value, _NOTHING, listing.places[arrives]),
+                partial(usage.set_counts, listing.ids[arrives], None),
+            ]
+        return Staged(edit, actions, stamp)
+
+    def stage_forgetting(self, bits: Array) -> Staged:
+        edit, actions, stamp = super().stage_forgetting(bits)
+        return Staged(edit, [*actions, partial(self._usage_for().set_counts, np.array(bits, np.int64), None)], stamp)
+
+    def stage_expiry(self, before: float) -> Staged:
+        """Free the rows whose ids were last seen before this time."""
+        if self.clock == STEP_CLOCK and self._steps[0] + 1 < before < math.inf:
+            raise ValueError(
+                f"its clock counts steps and stands at {self._steps[0]}, so {before} is on another clock; "
+                "to use your own, give now to prepare from the start"
+            )
+        rows = self._usage_for().seen_before(before, self.occupied())
+        return self.stage(Listing.freeing(rows, rows))

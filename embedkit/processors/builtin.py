@@ -1,6 +1,7 @@
 """What the built-in processors share: each is a compiled kernel with options."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -44,6 +45,13 @@ class BuiltIn:
         arrays = [f"{name}=<{len(array)} values>" for name, array in self._state.arrays.items()]
         options = [f"{name}={value!r}" for name, value in self._state.options.items()]
         return f"{type(self).__name__}({', '.join(arrays + options)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy skips `__init__`, because a subclass may give that other parameters. Kernels never change."""
+        twin: Self = memo.setdefault(id(self), object.__new__(type(self)))
+        fixed = ("_state", "_kernel_options", "_kernel")
+        vars(twin).update({name: its if name in fixed else deepcopy(its, memo) for name, its in vars(self).items()})
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._state.options, **self._state.arrays), ()

@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.float cimport FLT_MAX
 from libc.math cimport fabsf
-from libc.stdint cimport int64_t, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from numpy cimport ndarray
 
@@ -21,6 +21,7 @@ from ..batch.filtering cimport Clean, Filter, clean_of, compact, padding_bits
 from ..batch.id_map cimport IdMap, Slots, first_slot, row_of
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Cut, Jagged, Selection, blank, plain_type, view
 from ..batch.xxh64 cimport SEED, xxh64
+from .id_store cimport ANY_IDS, TEXT_IDS, Store
 
 import numpy as np
 

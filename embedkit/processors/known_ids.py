@@ -1,11 +1,7 @@
-"""The raw ids that a `Remap` knows, their rows, and the hash table between them.
-
-All of it is flat arrays, so that a model file can hold it and many processes can map one copy.
-"""
+"""A user's list of raw ids, as flat arrays of integers or of packed text."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +9,11 @@ from .._checks import coerce
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_integers
-from .._native.runtime.forks import cached_property
 from ..batch import builders, id_map
 from ..batch.arrow import exports_arrow
 from ..batch.raw_ids import PackedTexts, flat_values
 from .builtin import frozen_vector
 from .kernels import texts_at
-
-FULLEST = 2 / 3  # a hash table starts half full, so only one addition in many has to build it again
 
 
 class Texts(NamedTuple):
@@ -97,24 +90,6 @@ def item_of(ids: RawIds, i: int) -> object:
     return ids.item(i) if isinstance(ids, Texts) else int(ids[i])
 
 
-def _joined(ids: RawIds, more: RawIds, places: Array) -> RawIds:
-    """`ids`, followed by the items of `more` at `places`. Both hold the same kind, unless `ids` is empty."""
-    if not isinstance(more, Texts):
-        joined = more[places] if isinstance(ids, Texts) else coerce.join_integers([ids, more[places]], "the Remap")
-        joined.flags.writeable = False
-        return joined
-    if not isinstance(ids, Texts):
-        ids = Texts(more.data[:0], more.offsets[:1], more.binary)
-    try:
-        added = raw_ids([more._replace(binary=ids.binary).item(place) for place in places], "ids")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{shown(error.object)} is not utf-8, so it cannot join a Remap of strings") from None
-    assert isinstance(added, Texts)
-    data = np.concatenate([ids.data, added.data])
-    offsets = np.concatenate([ids.offsets, added.offsets[1:] + len(ids.data)])
-    return _frozen_texts(data, offsets, ids.binary)
-
-
 def reject_repeat(ids: RawIds, repeat: int) -> None:
     """Raise for `ids[repeat]`, which has the same 64 bits as an earlier id."""
     bits = bits_of(ids)
@@ -129,14 +104,18 @@ def reject_repeat(ids: RawIds, repeat: int) -> None:
 
 def first_repeat(values: Array) -> int | None:
     """The position of the first value that equals an earlier one."""
-    repeats = np.ones(len(values), bool)
-    repeats[np.unique(values, return_index=True)[1]] = False
-    return coerce.first_true(repeats)
+    return coerce.first_true(id_map.distinct(np.ascontiguousarray(values, np.int64))[1] != np.arange(len(values)))
 
 
 def refuse_repeats(ids: RawIds) -> None:
     if (repeat := first_repeat(bits_of(ids))) is not None:
         reject_repeat(ids, repeat)
+
+
+def form_of(ids: RawIds) -> str:
+    if isinstance(ids, Texts):
+        return "bytes" if ids.binary else "text"
+    return "unsigned" if ids.dtype == np.uint64 else "signed"
 
 
 def checked_rows(value: Any, count: int) -> Array:
@@ -145,105 +124,4 @@ def checked_rows(value: Any, count: int) -> Array:
         raise ValueError(f"there are {count} ids, but {len(rows)} rows")
     if (i := coerce.first_true(rows.astype(np.int64, copy=False) < 0)) is not None:
         raise ValueError(f"rows[{i}] is {rows[i]}, which is no row; leave a pruned id out of both arrays")
-    return rows
-
-
-def _stored_vector(array: Any, what: str, *dtypes: type) -> Array:
-    if (
-        not isinstance(array, np.ndarray)
-        or array.ndim != 1
-        or array.dtype not in dtypes
-        or not (array.flags.c_contiguous and array.flags.aligned)
-    ):
-        raise ValueError(f"{what} must be a contiguous 1-D array of {' or '.join(np.dtype(t).name for t in dtypes)}")
-    return array
-
-
-def stored_texts(text: Any, offsets: Any, binary: bool) -> Texts:
-    offsets = _stored_vector(offsets, "text_offsets", np.int64)
-    if not len(offsets):
-        raise ValueError("text_offsets is empty")
-    return Texts(_stored_vector(text, "text", np.uint8), offsets, bool(binary))
-
-
-@dataclass(frozen=True, eq=False)
-class KnownIds:
-    ids: RawIds
-    rows: Array | None  # None if id `i` has row `i`
-    table: id_map.IdMap
-    largest_row: int
-
-    @classmethod
-    def build(cls, ids: RawIds, rows: Any) -> Self:
-        count = count_of(ids)
-        rows = None if rows is None else checked_rows(rows, count)
-        table, targets = id_map.empty(count), None if rows is None else rows.astype(np.int64, copy=False)
-        if (repeat := table.add(bits_of(ids), targets)) is not None:
-            reject_repeat(ids, repeat)
-        table.slots.flags.writeable = False
-        return cls(ids, rows, table, count - 1 if targets is None else int(targets.max(initial=-1)))
-
-    @classmethod
-    def stored(cls, ids: RawIds, rows: Any, slots: Any, largest_row: Any) -> Self:
-        """From a model file's arrays, in constant time. Only their shapes are checked, which keeps lookups safe."""
-        integers = np.int32, np.int64, np.uint64
-        ids = ids if isinstance(ids, Texts) else _stored_vector(ids, "ids", *integers)
-        if rows is not None and len(_stored_vector(rows, "rows", *integers)) != count_of(ids):
-            raise ValueError(f"there are {count_of(ids)} ids, but {len(rows)} rows")
-        if len(_stored_vector(largest_row, "largest_row", np.int64)) != 1:
-            raise ValueError("largest_row must be one number")
-        table = id_map.IdMap(slots)
-        if len(slots) <= count_of(ids):
-            raise ValueError(f"there are {count_of(ids)} ids, but only {len(slots)} slots")
-        return cls(ids, rows, table, int(largest_row[0]))
-
-    def _refuse_namesakes(self, texts: Texts, rows: Array) -> None:
-        """Raise if a text found its row only by having the hash of another."""
-        assert isinstance(self.ids, Texts)
-        places = np.flatnonzero(rows >= 0)
-        owners = rows[places] if self.rows is None else np.flatnonzero(np.isin(self.rows, rows[places]))
-        known = set(map(self.ids.bytes_at, owners.tolist()))
-        for place in places.tolist():
-            if texts.bytes_at(place) not in known:
-                other = self.ids.item(int(np.argmax(self.ids.hashes() == texts.hashes()[place])))
-                raise ValueError(f"ids[{place}], {shown(texts.item(place))}, has the same hash as {shown(other)}")
-
-    def including(self, ids: RawIds, wanted_rows: Array) -> Self:
-        """A copy that gives each missing id its wanted row, or `self` if none is missing. `ids` must be distinct."""
-        bits = bits_of(ids)
-        found = self.table.rows_of(bits)
-        if isinstance(ids, Texts) and (found >= 0).any():
-            self._refuse_namesakes(ids, found)
-        if not len(new := np.flatnonzero(found < 0)):
-            return self
-        count, new_rows, joined = count_of(self.ids), wanted_rows[new], _joined(self.ids, ids, new)
-        rows = None
-        if self.rows is not None or not np.array_equal(new_rows, count + np.arange(len(new))):
-            rows = np.concatenate([np.arange(count) if self.rows is None else self.rows, new_rows], dtype=np.int64)
-            rows.flags.writeable = False
-        if count + len(new) > FULLEST * len(self.table.slots):
-            return self.build(joined, rows)
-        table = self.table.copy()
-        table.add(bits[new], new_rows)
-        table.slots.flags.writeable = False
-        return type(self)(joined, rows, table, max(self.largest_row, int(new_rows.max())))
-
-    @property
-    def kind(self) -> str | None:
-        """What a key must hold; None while there are no ids."""
-        return None if not count_of(self.ids) else "text" if isinstance(self.ids, Texts) else "id"
-
-    @cached_property
-    def _by_row(self) -> tuple[Array, Array]:
-        """The rows in rising order, and for each the position of its id in `ids`."""
-        assert self.rows is not None
-        order = np.argsort(self.rows, kind="stable")
-        return self.rows[order].astype(np.int64), order
-
-    def places_of(self, rows: Array) -> Array:
-        """For each row, the position in `ids` of the first id that has it, or -1."""
-        if self.rows is None or not len(self.rows):
-            return np.where((rows >= 0) & (rows < count_of(self.ids)), rows, -1)
-        known, places = self._by_row
-        found = np.minimum(np.searchsorted(known, rows), len(known) - 1)
-        return np.where(known[found] == rows, places[found], -1)
+    return rows.astype(np.int64, copy=False)

@@ -7,18 +7,14 @@ cdef enum:
     RAISE = -2
 
 
-cdef tuple MAPPED_KINDS = (None, "id", "text")  # an empty vocabulary is of no kind
-cdef tuple REMAP_TAKERS = (None, "a Remap of integers", "a Remap of strings")
-cdef tuple LIVE_TAKERS = ("a Vocabulary", "a Vocabulary of integers", "a Vocabulary of strings")
+cdef tuple HOLDINGS = ("", " of integers", " of strings")  # by a store's kind
 
 
 cdef struct Mapping:
     Slots table
     int64_t unknown
     int64_t unknown_rows  # if more than one, unknown ids are hashed over this many rows from `unknown` on
-    uint8_t kind  # a place in MAPPED_KINDS
-    const uint8_t* live_kind  # in its place, for a Vocabulary, which gets its kind with its first id
-    void* store  # a Vocabulary's `Store`, whose critical section keeps changes out
+    void* store  # the kernel's options keep it alive
 
 
 cdef struct Misses:
@@ -62,18 +58,14 @@ cdef int64_t remap_bags(Clean out, Misses* misses, Bags bags, int64_t size, Mapp
 
 cdef class RemapKernel(ProcessorKernel):
     def __cinit__(self, list options):
-        """Each option is (id_map, unknown, kind), with a Vocabulary's `Store` in place of its kind."""
+        """Each option is (store, unknown, the processor's name for errors). The kernel follows the store's edits."""
         cdef Mapping* mappings = <Mapping*>self.allocate(options, sizeof(Mapping))
-        for i, (id_map, unknown, kind) in enumerate(options):
-            mappings[i].table = (<IdMap?>id_map).table
+        for i, (store, unknown, _) in enumerate(options):
+            mappings[i].store = <void*><Store?>store
             if isinstance(unknown, range):
                 mappings[i].unknown, mappings[i].unknown_rows = unknown.start, len(unknown)
             else:
                 mappings[i].unknown = {"drop": DROP, "raise": RAISE}.get(unknown, unknown)
-            if kind in MAPPED_KINDS:
-                mappings[i].kind = MAPPED_KINDS.index(kind)
-            else:
-                mappings[i].live_kind, mappings[i].store = <const uint8_t*>data_of(kind.kind_cell), <void*>kind
 
     cdef Jagged apply(self, Jagged batch):
         cdef Jagged flat = batch.flat()
@@ -82,20 +74,26 @@ cdef class RemapKernel(ProcessorKernel):
         cdef Misses misses
         cdef Bags bags
         cdef Py_ssize_t key
-        cdef int64_t bag
-        cdef bint takes_text
+        cdef int64_t bag = 0
+        cdef Store store
+        cdef IdMap id_map
+        cdef bint fits, searched
         for key in range(len(flat.keys)):
             out.take_key(flat, key, &bags)
             mapping = (<Mapping*>self.options)[key * self.per_key]
             misses.count = misses.last_place = 0
-            if mapping.live_kind != NULL:
-                with cython.critical_section(<object>mapping.store):
-                    takes_text = mapping.live_kind[0] == 2 if mapping.live_kind[0] else bags.kind == TEXT
-                    require_kind(flat, key, &bags, takes_text, LIVE_TAKERS[min(mapping.live_kind[0], 2)])
+            store = <Store>mapping.store
+            with cython.critical_section(store):
+                id_map, searched = store.id_map, store.has_freed
+                mapping.table = id_map.table
+                fits = store.kind == ANY_IDS and bags.kind != NUMBERS or (
+                    bags.kind == TEXT if store.kind == TEXT_IDS else holds_ids(&bags)
+                )
+                if fits and searched:  # freeing an id moves others, so a search must not overlap that
                     bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
-            else:
-                if mapping.kind:
-                    require_kind(flat, key, &bags, mapping.kind == 2, REMAP_TAKERS[mapping.kind])
+            if not fits and bags.begin != bags.end:
+                reject_kind(flat.keys[key], bags.kind, f"a {self.owners[key * self.per_key][2]}{HOLDINGS[store.kind]}")
+            if not (fits and searched):
                 bag = remap_bags(out.rest, &misses, bags, flat.size, mapping)
             if bag < 0:
                 flat.reject_offsets(key)

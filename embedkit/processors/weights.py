@@ -1,6 +1,6 @@
 """Processors that change only weights."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,11 +36,9 @@ class PositionWeighted(BuiltIn):
         state = ProcessorState("position_weighted", {"replace": replace}, {"weights": view})
         BuiltIn.__init__(self, state, (view, replace))
 
-    def __deepcopy__(self, memo: object) -> Self:
-        """The copy skips `__init__`, because a subclass may give that other parameters."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._use(self._learned.copy(), self._replaces)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        twin._use(twin._learned, self._replaces)  # noqa: SLF001
         return twin
 
     def parameters(self) -> dict[str, Array]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks.errors import blaming
+from .._peers import Peers, peers_of
 from .._system.files import StrPath
-from .._system.ranks import Ranks, operation, ranks_of
 from ..containers.container import Container
 from ..engine import Engine
 from ..engine.engine import model_of
@@ -37,16 +37,14 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
     model = model_of(engine)
-    with operation(model.ranks, "save"), model.lock:  # so that the file never has half of another thread's step
-        notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        write_model(
-            path, engine.features, {}, notes=notes, version=model.version_for(engine.features), ranks=model.ranks
-        )
+    with model.peers.operation("save"), model.lock:  # so that the file never has half of another thread's step
+        version, metadata = model.version_for_export(engine.features), model.metadata if metadata is None else metadata
+        write_model(path, engine.features, {}, metadata=metadata, version=version, peers=model.peers)
 
 
-def verify_file(file: ModelFile, ranks: Ranks | None) -> None:
-    """Check the file's checksums. Ranks share the work, and hear of any damage at their next collective call."""
-    file.verify(None if ranks is None else list(file.manifest["tensors"])[ranks.rank :: ranks.size])
+def verify_file(file: ModelFile, peers: Peers) -> None:
+    """Check the file's checksums. Processes share the work, and hear of any damage at their next collective call."""
+    file.verify(peers.share_of(list(file.manifest["tensors"])))
 
 
 def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
@@ -62,15 +60,15 @@ def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_opt
     Raises:
         ValueError: The file is damaged, is no model, or is of a newer format version.
     """
-    ranks = ranks_of(engine_options.get("backend"))
-    with operation(ranks, "load"):
+    peers = peers_of(engine_options.get("backend"))
+    with peers.operation("load"):
         with blaming(os.fspath(path), ValueError):
             model = ModelFile(Container(path))
             if verify:
-                verify_file(model, ranks)
-            features = tuple(model.features(mmap or ranks is not None))  # a rank reads only its shards from the file
+                verify_file(model, peers)
+            features = tuple(model.features(mmap or not peers.whole_tables))  # shards are read from the mapping
             tables_of(features)
         with blaming(os.fspath(path)):
             engine = Engine(features, **engine_options)
-    model_of(engine).notes, model_of(engine).version = model.notes, VersionCell(model.version)
+    model_of(engine).metadata, model_of(engine).version = model.metadata, VersionCell(model.version)
     return engine

@@ -8,7 +8,6 @@ from .._checks.brevity import shown
 from ..containers.container import DTYPES, Container
 from ..containers.manifest import DELTA_KEY, MODEL_KEY, ManifestFile, digest
 from ..engine.feature import Feature
-from ..engine.model import Notes
 from ..engine.versions import Version
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
@@ -70,7 +69,7 @@ class ModelFile(ManifestFile):
                 if section == "features" and self.format_version == 1 and isinstance(entry, dict):
                     entry.update(_ADDED_TO_FEATURES_IN_2)
                 require.section(entry, fields, f"{section}[{index}]", required=fields)
-        self.notes = Notes(*(checked_metadata(self.manifest.get(name, {}), ValueError) for name in Notes._fields))
+        self.metadata = checked_metadata(self.manifest.get("metadata", {}), ValueError)
         self.specs = {entry["name"]: TableSpec(**entry) for entry in self.manifest["tables"]}
         for name, spec in self.specs.items():
             tensor, layout = self.tensor(f"tables.{name}"), formats.LAYOUTS[spec.format]

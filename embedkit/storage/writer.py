@@ -10,18 +10,17 @@ from .._checks import coerce
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
+from .._peers import ALONE, Peers
 from .._system.files import StrPath
-from .._system.ranks import Ranks
 from ..containers.container import dtype_code
 from ..containers.manifest import MODEL_KEY, Pending, digest, write_file
 from ..engine.feature import Feature, tables_of
-from ..engine.model import Notes
 from ..engine.versions import Version, VersionCell
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
-from ..tables.table import Table, TableSpec, TrainingHints, hints_of, spread_of
+from ..tables.table import Table, TableSpec, TrainingHints, held_rows, hints_of
 from .reader import VERSION, checked_metadata
 
 # Called with each chunk of a table, as it was and as it is written.
@@ -49,19 +48,12 @@ def refuse_diverged(table: Table, row: int) -> NoReturn:
     )
 
 
-def _stored_pieces(table: Table) -> Iterator[tuple[int, Array]]:
-    if (spread := spread_of(table)) is not None:
-        return spread.pieces()
-    parts = formats.row_ranges(table.rows, formats.FLOAT32.row_bytes(table.dim))
-    return ((part.start, table.data[part]) for part in parts)
-
-
 def _table_pieces(
     table: Table, spec: TableSpec, optimize: bool, observe: Observer | None, trained: bool
 ) -> Iterator[tuple[int, Array]]:
     source, target = formats.LAYOUTS[table.format], formats.LAYOUTS[spec.format]
     checking = not source.quantized and not target.quantized  # quantizing refuses such rows by itself
-    for first, rows in _stored_pieces(table):
+    for first, rows in held_rows(table).pieces():
         written = rows
         if checking and (row := first_not_finite(rows, source)) is not None:
             if trained:
@@ -129,16 +121,14 @@ def write_model(
     optimize: bool = False,
     observe: Observer | None = None,
     training: TrainingState | None = None,
-    notes: Notes,
+    metadata: Mapping[str, str],
     version: VersionCell,
-    ranks: Ranks | None = None,
+    peers: Peers = ALONE,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
     tensors: dict[str, Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
-    manifest["metadata"] = checked_metadata(notes.metadata, TypeError)
-    if notes.vocabulary_kin:
-        manifest["vocabulary_kin"] = dict(notes.vocabulary_kin)
+    manifest["metadata"] = checked_metadata(metadata, TypeError)
     for name, table in tables_of(features).items():
         spec = TableSpec(name, table.rows, table.dim, table_formats.get(name, table.format))
         layout = formats.LAYOUTS[spec.format]
@@ -147,7 +137,7 @@ def write_model(
             dtype_code(layout.dtype),
             (spec.rows, layout.row_items(spec.dim)),
             _table_pieces(table, spec, optimize, observe, training is not None and name in training.trained_tables),
-            scattered=ranks is not None,
+            scattered=True,
         )
         if (hints := hints_of(table)) != TrainingHints():
             manifest.setdefault("training_hints", {})[name] = hints._asdict()
@@ -166,5 +156,5 @@ def write_model(
         manifest,
         tensors,
         name_by_contents,
-        ranks=ranks,
+        peers=peers,
     )

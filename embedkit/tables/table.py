@@ -15,10 +15,10 @@ from .._checks.errors import blaming, warn
 from .._checks.loans import Loan
 from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
 from .._native.runtime.forks import PerProcess
-from .._system.files import OpenFile, private_copy
+from .._system.files import OpenFile
 from . import formats
+from .held import AllRows, HeldRows
 from .random_rows import check_std, random_rows
-from .spread import SpreadRows
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
 
@@ -109,7 +109,10 @@ class TrainingHints(NamedTuple):
 class Storage(NamedTuple):
     """What the layers above may know of how a table is held. Get it from `storage_of`."""
 
-    block: RowBlock
+    block: RowBlock  # over a view of its own, which stays writable while the table is locked
+    data: Array  # the array that users get
+    locked: bool = False  # whether `data` has been made read-only, because changes are tracked
+    room: Array | None = None  # an array that starts with the rows, and has zeros to grow into
     mapped_from: FilePlace | None = None
     loan: Loan | None = None  # if the rows belong to a PyTorch tensor
     hints: TrainingHints = TrainingHints()
@@ -133,10 +136,10 @@ class _RandomRows(NamedTuple):
         return out
 
 
-class _Spread(NamedTuple):
+class Spread(NamedTuple):
     """Stands in for the storage of a table that no one process has."""
 
-    rows: SpreadRows
+    rows: HeldRows
     hints: TrainingHints
 
 
@@ -149,7 +152,8 @@ class Table:
     Args:
         name: Unique within an engine.
         data: A 2-D float array, or packed uint8 rows. A float32, float16, bfloat16 or uint8 array is wrapped, so
-            training changes it. A list, or a float64, column-major or byte-swapped array, is copied.
+            training changes it, until the table has to grow. A list, or a float64, column-major or byte-swapped array,
+            is copied.
         format: That of packed rows.
 
     Raises:
@@ -177,7 +181,7 @@ class Table:
                 "the tensor itself, or a lookup after share_memory() would read freed memory"
             )
         spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
-        self._hold(spec, Storage(layout.block(rows, spec.dim), loan=loan))
+        self._hold(spec, Storage(layout.block(rows.view(), spec.dim), rows, loan=loan))
 
     @classmethod
     def random(
@@ -204,7 +208,7 @@ class Table:
             recipe = _RandomRows(require.whole_number(seed, "seed", high=2**64 - 1), check_std(std))
         return cls.__new__(cls)._hold(spec, recipe)  # noqa: SLF001
 
-    def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows | _Spread") -> Self:
+    def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows | Spread") -> Self:
         self._spec, self._storage = spec, storage
         return self
 
@@ -213,8 +217,8 @@ class Table:
             with _making_rows.get():  # two threads must not each keep an array of their own
                 if isinstance(self._storage, _RandomRows):
                     data = self._storage.made(self._spec, range(self.rows))
-                    self._storage = Storage(formats.LAYOUTS[self.format].block(data, self.dim))
-        if isinstance(self._storage, _Spread):
+                    self._storage = Storage(formats.LAYOUTS[self.format].block(data.view(), self.dim), data)
+        if isinstance(self._storage, Spread):
             raise ValueError(
                 f"the rows of table {shown(self.name)} are spread over the ranks of a DistributedBackend, and no "
                 "process has them all; save the model, and load that file without the backend"
@@ -253,8 +257,8 @@ class Table:
 
     @property
     def data(self) -> Array:
-        """The stored rows: floats, or packed bytes."""
-        return storage_of(self).block.array
+        """The stored rows: floats, or packed bytes. They are read-only while a trainer tracks changes."""
+        return storage_of(self).data
 
     def astype(self, format: str, *, optimize: bool = False) -> "Table":
         """A copy in another format, or the same, aligned to cache lines.
@@ -281,7 +285,7 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(storage := self._storage, _RandomRows):
             return partial(Table.random, **storage._asdict(), format=self.format), (self.name, self.rows, self.dim)
-        return _unpickle, (self.name, self.data, self.format, tuple(storage.hints))
+        return _unpickle, (self.name, storage_of(self).block.array, self.format, tuple(storage.hints))
 
 
 def storage_of(table: Table) -> Storage:
@@ -291,37 +295,35 @@ def storage_of(table: Table) -> Storage:
     return storage
 
 
-def _as_it_is(table: Table) -> Storage | _RandomRows | _Spread:
+def source_of(table: Table) -> Storage | _RandomRows | Spread:
+    """What holds the table's rows. It is another object once the table has moved to other memory."""
     return table._storage  # noqa: SLF001
 
 
 def hints_of(table: Table) -> TrainingHints:
-    storage = _as_it_is(table)
+    storage = source_of(table)
     return TrainingHints() if isinstance(storage, _RandomRows) else storage.hints
 
 
 def recipe_of(table: Table) -> tuple[int, float] | None:
     """The seed and deviation of a `Table.random` whose rows have not been made."""
-    return storage if isinstance(storage := _as_it_is(table), _RandomRows) else None
+    return storage if isinstance(storage := source_of(table), _RandomRows) else None
 
 
-def spread_of(table: Table) -> SpreadRows | None:
-    return storage.rows if isinstance(storage := _as_it_is(table), _Spread) else None
+def held_rows(table: Table) -> HeldRows:
+    if isinstance(storage := source_of(table), Spread):
+        return storage.rows
+    return AllRows(storage_of(table).block.array, table.dim)
 
 
-def as_spread(table: Table, rows: SpreadRows) -> Table:
+def as_spread(table: Table, rows: HeldRows) -> Table:
     """A table with the same shape and training hints, whose rows are spread over ranks."""
-    return Table.__new__(Table)._hold(table.spec, _Spread(rows, hints_of(table)))  # noqa: SLF001
-
-
-def owned_places(table: Table, rows: Array) -> Array:
-    """Where this process keeps the optimizer state and the stamps of these rows, if it does."""
-    return rows if (spread := spread_of(table)) is None else spread.places_of(rows)
+    return Table.__new__(Table)._hold(table.spec, Spread(rows, hints_of(table)))  # noqa: SLF001
 
 
 def read_rows(table: Table, rows: range) -> Array:
     """Some stored rows, without making the rest of a random table or touching a mapped file's pages."""
-    if isinstance(storage := _as_it_is(table), _RandomRows):
+    if isinstance(storage := source_of(table), _RandomRows):
         return storage.made(table.spec, rows)
     if (place := storage_of(table).mapped_from) is None:
         return table.data[rows.start : rows.stop]
@@ -340,7 +342,7 @@ def checked_rows(table: Table, rows: Any, what: str) -> Array:
 
 
 def described(table: Table, **fields: Any) -> Table:
-    """Set fields of a new table's `Storage`, before anything else has the table."""
+    """Set fields of a table's `Storage`."""
     table._storage = storage_of(table)._replace(**fields)  # noqa: SLF001
     return table
 
@@ -348,13 +350,6 @@ def described(table: Table, **fields: Any) -> Table:
 def with_rows(table: Table, rows: Array, format: str) -> Table:
     """A table with the same name and training hints, over other rows."""
     return described(Table(table.name, rows, format), hints=storage_of(table).hints)
-
-
-def writable_copy(table: Table) -> Table:
-    """A copy in the same format. That of a table from a mapped file takes memory only for the pages that change."""
-    if storage_of(table).mapped_from is None:
-        return table.astype(table.format)
-    return with_rows(table, private_copy(table.data), table.format)
 
 
 def _unpickle(name: str, data: Array, format: str, hints: tuple[Any, ...] = ()) -> Table:

@@ -1,6 +1,6 @@
 """A model file with a training run's state in it. docs/formats.md describes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,25 +9,27 @@ from .._checks import coerce, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+from .._peers import peers_of
 from .._system.files import StrPath
-from .._system.ranks import ranks_of
 from ..containers.container import Container
 from ..containers.manifest import Pending
-from ..engine.model import PARAMETERS, Model, Options
-from ..engine.versions import VersionCell
+from ..engine.model import Model, Options
+from ..engine.states import by_place
+from ..engine.versions import PARAMETERS, Tracker, VersionCell
 from ..plugins.optimizing import settings_of
 from ..plugins.protocols import Backend, Optimizer
 from ..storage.model import verify_file
 from ..storage.reader import ModelFile
 from ..storage.writer import TrainingState, write_model
 from ..tables.formats import row_ranges
-from ..tables.spread import SpreadRows
-from ..tables.table import spread_of
+from ..tables.held import HeldRows
+from ..tables.table import held_rows
 from .optimizers import make_optimizer
 from .run import Run, Settings
+from .run_arrays import fill, own_arrays, state_of
 
-_REQUIRED: dict[str, Any] = {"optimizers": list, "tables": int | dict, "processors": int | None, "bad_ids": str}
-_FIELDS = _REQUIRED | {"fixed_rows": list, "init": float, "tracked_from": int}
+_REQUIRED: dict[str, Any] = {"optimizers": list, "tables": int | dict | None, "processors": int | None, "bad_ids": str}
+_FIELDS = _REQUIRED | {"fixed_rows": list, "init": float, "tracked_from": int, "changed_states": list}
 
 
 def _described(run: Run) -> dict[str, Any]:
@@ -35,7 +37,9 @@ def _described(run: Run) -> dict[str, Any]:
     indexes: dict[int, int] = {}  # an optimizer that is used twice is still one after loading, with one `lr`
     entries: list[dict[str, Any]] = []
 
-    def index(its: Optimizer) -> int:
+    def index(its: Optimizer | None) -> int | None:
+        if its is None:
+            return None
         if indexes.setdefault(id(its), len(entries)) == len(entries):
             entries.append(dict(zip(("name", "options"), settings_of(its), strict=True)))
         return indexes[id(its)]
@@ -43,7 +47,7 @@ def _described(run: Run) -> dict[str, Any]:
     tables = (
         {name: index(its) for name, its in optimizer.items()} if isinstance(optimizer, Mapping) else index(optimizer)
     )
-    described: dict[str, Any] = {"tables": tables, "processors": None if processors is None else index(processors)}
+    described: dict[str, Any] = {"tables": tables, "processors": index(processors)}
     described |= {"optimizers": entries, "bad_ids": run.model.options.bad_ids}
     if fixed_rows:
         described["fixed_rows"] = list(fixed_rows)
@@ -51,36 +55,47 @@ def _described(run: Run) -> dict[str, Any]:
         described["init"] = init
     if run.model.tracker is not None:
         described["tracked_from"] = run.model.tracker.start
+        described["changed_states"] = [
+            place for place in by_place(run.model.features) if place in run.model.tracker.stamps
+        ]
     return described
 
 
-def _stamps(model: Model, names: Sequence[str]) -> dict[str, Array]:
-    """The tracker's arrays that a checkpoint of these features holds, by their names in it."""
-    if model.tracker is None:
+def _stamps(model: Model, names: Sequence[str], stored: Collection[str] = ()) -> dict[str, Array]:
+    """The tracker's arrays that a checkpoint of these features holds, by their names in it.
+
+    Those of a `Remap` are left out, unless it has changed or they are among the tensors that are `stored`.
+    """
+    if (tracker := model.tracker) is None:
         return {}
-    tracked = {PARAMETERS: PARAMETERS} | {(name := f"tables.{model.feature(f).table.name}"): name for f in names}
-    # A vocabulary is named after its first feature, which may differ between a selection and the whole model.
-    tracked |= {model.live[name].name: f"vocabularies.{name}" for name in reversed(names) if name in model.live}
-    return {f"changes.{stored}": model.tracker.stamps[name] for name, stored in tracked.items()}
+    stamps = {PARAMETERS: tracker.stamps_of(PARAMETERS, 1)}
+    for table in (model.feature(name).table for name in names):
+        stamps[f"tables.{table.name}"] = tracker.stamps_of(f"tables.{table.name}", held_rows(table).count)
+    # An id map is named after its first feature, which may differ between a selection and the whole model.
+    for live, name in {
+        model.live[name].name: (model.live[name], name) for name in names[::-1] if name in model.live
+    }.values():
+        if live.is_vocabulary or live.name in tracker.stamps or f"training.changes.vocabularies.{name}" in stored:
+            stamps[f"vocabularies.{name}"] = tracker.stamps_of(live.name, live.entries.store.size)
+    return {f"changes.{name}": array for name, array in stamps.items()}
 
 
-def _spread_arrays(run: Run) -> dict[str, SpreadRows]:
-    """The arrays of which a rank has only its own rows, as {name in a checkpoint: the table's `SpreadRows`}."""
-    tables = {name: spread for name, table in run.model.tables.items() if (spread := spread_of(table)) is not None}
-    of_state = {array: tables[name] for name in run.optimizers if name in tables for array in run.state_of(name)}
-    return of_state | {f"changes.tables.{name}": spread for name, spread in tables.items()}
+def _arrays_by_row(run: Run) -> dict[str, HeldRows]:
+    """The arrays of which a process has only the rows that it owns, by their names in a checkpoint."""
+    tables = {name: held_rows(table) for name, table in run.model.tables.items()}
+    of_state = {array: tables[name] for name in run.optimizers for array in state_of(run, name)}
+    return of_state | {f"changes.tables.{name}": rows for name, rows in tables.items()}
 
 
 def _require_finite_state(run: Run) -> None:
     if run.learners is not None:
         run.learners.require_finite()
-    for table, state in run.training.state.items():
-        for name, array in state.items():
+    for table in run.optimizers:
+        for name, array in run.states.of(table).items():
             for part in row_ranges(len(array), max(1, array[:1].nbytes)):
                 if (bad := ~np.isfinite(array[part])).any():
-                    row = part.start + coerce.first(bad, name)[1][0]
-                    if (spread := spread_of(run.model.tables[table])) is not None:
-                        (row,) = spread.rows_at(np.array([row]))
+                    place = part.start + coerce.first(bad, name)[1][0]
+                    (row,) = held_rows(run.model.tables[table]).rows_at(np.array([place]))
                     raise ValueError(
                         f"the optimizer's {shown(name)} for row {row} of table {shown(table)} is no longer finite"
                     )
@@ -92,16 +107,14 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
     with model.lock:
         run.require_nothing_pending("save")
         _require_finite_state(run)
-        arrays = run.arrays() | {f"fixed_rows.{name}": rows for name, rows in run.settings.fixed_rows.items()}
+        features = list(map(model.feature, run.names))
+        version, metadata = model.version_for_export(features), model.metadata if metadata is None else metadata
+        arrays = own_arrays(run) | {f"fixed_rows.{name}": rows for name, rows in run.settings.fixed_rows.items()}
         arrays |= _stamps(model, run.names)
-        notes = model.notes if metadata is None else model.notes._replace(metadata=metadata)
-        portions = {name: spread.portion() for name, spread in _spread_arrays(run).items()}
+        portions = {name: rows.portion() for name, rows in _arrays_by_row(run).items()}
         tensors = {name: Pending.of(array, portions.get(name)) for name, array in arrays.items()}
         training = TrainingState(_described(run), tensors, run.optimizers)
-        features = list(map(model.feature, run.names))
-        write_model(
-            path, features, {}, notes=notes, version=model.version_for(features), training=training, ranks=model.ranks
-        )
+        write_model(path, features, {}, metadata=metadata, version=version, training=training, peers=model.peers)
 
 
 def _optimizer(entry: object) -> Optimizer:
@@ -110,37 +123,48 @@ def _optimizer(entry: object) -> Optimizer:
 
 
 def read(path: StrPath, backend: str | Backend, threads: int | None) -> Run:
-    file, ranks = ModelFile(Container(path)), ranks_of(backend)
+    file, peers = ModelFile(Container(path)), peers_of(backend)
     if "training" not in file.manifest:
         raise ValueError(
             "a model with no training state; to train it afresh, give ek.load(path, mmap=False) to Trainer"
         )
     described = require.section(file.manifest["training"], _FIELDS, "its training state", _REQUIRED)
-    verify_file(file, ranks)  # a trainer would spread any damage
+    verify_file(file, peers)  # a trainer would spread any damage
     with blaming("its optimizers"):
         optimizers = list(map(_optimizer, described["optimizers"]))
 
-    def chosen(index: object) -> Optimizer:
-        return optimizers[require.whole_number(index, "an optimizer's index", 0, len(optimizers) - 1)]
+    def chosen(index: object) -> Any:
+        return (
+            None
+            if index is None
+            else optimizers[require.whole_number(index, "an optimizer's index", 0, len(optimizers) - 1)]
+        )
 
     tables = described["tables"]
     settings = Settings(
         {name: chosen(index) for name, index in tables.items()} if isinstance(tables, dict) else chosen(tables),
-        None if described["processors"] is None else chosen(described["processors"]),
+        chosen(described["processors"]),
         {name: file.array(f"training.fixed_rows.{name}") for name in described.get("fixed_rows", ())},
         described.get("init", 0.01),
     )
-    model = Model(file.features(mmap=ranks is not None), Options(backend, described["bad_ids"], threads))
-    model.notes, model.version = file.notes, VersionCell(file.version)
+    model = Model(file.features(mmap=not peers.whole_tables), Options(backend, described["bad_ids"], threads))
+    model.metadata, model.version = file.metadata, VersionCell(file.version)
     run = Run(model, tuple(model.places), settings, 0)
-    if "tracked_from" in described:
-        model.track_changes(require.whole_number(described["tracked_from"], "tracked_from", 0, file.version.number))
-    spread = _spread_arrays(run)
-    for name, array in (run.arrays() | _stamps(model, run.names)).items():
-        if name in spread:
-            file.read_rows_into(array, f"training.{name}", spread[name].portion().total, spread[name].owned)
+    by_row = _arrays_by_row(run)
+
+    def read_array(name: str, array: Array) -> None:
+        if name in by_row:
+            file.read_rows_into(array, f"training.{name}", by_row[name].portion().total, by_row[name].owned)
         else:
             file.read_into(array, f"training.{name}")
-    if ranks is not None:
-        ranks.agree("reading the state")
+
+    fill(run, read_array)
+    if "tracked_from" in described:
+        tracker = Tracker(require.whole_number(described["tracked_from"], "tracked_from", 0, file.version.number))
+        model.track_changes(tracker)
+        for name, array in _stamps(model, run.names, file.manifest["tensors"]).items():
+            read_array(name, array)
+        for place in described.get("changed_states", ()):
+            tracker.stamps_of(require.typed(place, str, "a processor's place"), 1)[0] = tracker.stamp_for(file.version)
+    peers.agree("reading the state")
     return run

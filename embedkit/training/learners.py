@@ -1,6 +1,6 @@
 """The processors that learn: finding their parameters, and passing the weights' gradients back through them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,10 @@ from .._checks import faults
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from .._system.ranks import Ranks
+from .._peers import Peers
 from ..batch import Batch
 from ..engine.chains import place_of
+from ..engine.change import Change
 from ..engine.cpu import CpuBackend
 from ..engine.feature import Feature
 from ..ops.gradients import as_gradient, require_finite
@@ -50,7 +51,10 @@ def run_backward(processor: Any, batch: Batch, grad: Array) -> tuple[Array | Non
 class Learners:
     """The processors with parameters, which end their chains. Each parameter is trained as a small table would be."""
 
-    def __init__(self, features: Sequence[Feature], optimizer: Optimizer) -> None:
+    def __init__(
+        self, features: Sequence[Feature], optimizer: Optimizer, state: Sequence[Mapping[str, Array]] = ()
+    ) -> None:
+        self._users: dict[int, tuple[Any, str]] = {}  # each processor that learns, with a feature that has it
         self.chains: dict[str, list[Any]] = {}  # by feature, its processors that learn
         found: dict[tuple[int, str], Parameter] = {}
         for feature in features:
@@ -62,11 +66,12 @@ class Learners:
                         raise ValueError(f"it follows {learner}, which learns and so must end its chain")
                 if parameters:
                     self.chains.setdefault(feature.name, []).append(processor)
+                    self._users[id(processor)] = processor, feature.name
                 for name, values in parameters.items():
                     found.setdefault((id(processor), name), Parameter(processor, name, values))
         if not found:
             raise ValueError("processors gives an optimizer, but no feature has a processor that can learn")
-        self.parameters, self._optimizer = list(found.values()), optimizer
+        self.parameters, self.optimizer = list(found.values()), optimizer
         self._indexes = {key: index for index, key in enumerate(found)}
         names = [f"{label(p.owner)}.{p.name} ({index})" for index, p in enumerate(self.parameters)]
         self._tables = [
@@ -77,6 +82,7 @@ class Learners:
             dict.fromkeys(names, optimizer),
             bad_ids="raise",
             threads=1,
+            state=dict(zip(names, state, strict=False)),
         )
 
     @property
@@ -107,15 +113,12 @@ class Learners:
             if grad is None:  # its result does not depend on the processors before it
                 break
 
-    def summed_over(self, ranks: Ranks, totals: Mapping[int, Array]) -> dict[int, Array]:
-        """Every rank adds all ranks' totals in the same order, and so their parameters keep the same bits."""
-        own = [totals[index].reshape(-1) if index in totals else None for index in range(len(self.parameters))]
-        rate, sums = getattr(self._optimizer, "lr", None), dict[int, Array]()
-        for its in ranks.gather(f"adding the processors' gradients, learning rate {rate}", own):
-            sums |= {index: sums.get(index, 0) + total for index, total in enumerate(its) if total is not None}
-        return sums
-
-    def collect(self, totals: Mapping[int, Array]) -> None:
+    def collect(self, own_totals: Mapping[int, Array], peers: Peers) -> None:
+        """Every process adds all processes' totals in the same order, and so their parameters keep the same bits."""
+        own = [own_totals[index].reshape(-1) if index in own_totals else None for index in range(len(self.parameters))]
+        rate, totals = getattr(self.optimizer, "lr", None), dict[int, Array]()
+        for its in peers.gather(f"adding the processors' gradients, learning rate {rate}", own):
+            totals |= {index: totals.get(index, 0) + total for index, total in enumerate(its) if total is not None}
         examples = []
         for index, total in totals.items():
             table = self._tables[index]
@@ -128,8 +131,10 @@ class Learners:
     def norm(self) -> float:
         return self._training.norm()
 
-    def stage(self, step: int) -> Callable[[], object]:
-        return self._training.stage(step, 0)
+    def stage(self, step: int, change: Change) -> None:
+        for processor, feature in self._users.values():
+            change.require_own_processor(processor, feature)
+        change.learn(self._training.stage(step, 0))
 
     def require_finite(self) -> None:
         for parameter in self.parameters:

@@ -1,6 +1,6 @@
-"""What a vocabulary learns from one call: the ids that arrive on every rank, and the text of those that it admits.
+"""What arrives at a vocabulary in one call: which ids count as sightings, and the raw form of those that it admits.
 
-Each rank has the whole vocabulary. All plan with all ranks' ids, and so admit the same ids to the same rows.
+Each process has the whole vocabulary. All plan with all processes' ids, and so admit the same ids to the same rows.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,31 +9,41 @@ from typing import Any
 
 import numpy as np
 
+from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._system.ranks import Ranks
-from ..batch import Batch, builders
+from .._peers import Peers
+from ..batch import Batch, arrow
 from ..batch.jagged import kind_codes
+from ..batch.kinds import Kind, reject_kind
 from ..batch.raw_ids import PackedTexts, flat_values
 from ..processors.known_ids import Texts
 
+_TAKERS = {"id": "a Vocabulary of integers", "text": "a Vocabulary of strings", None: "a Vocabulary"}
 
-def from_all_ranks(ranks: Ranks, parts: Mapping[str, Batch]) -> list[list[Batch]]:
-    """For each feature's batch of one key, the batches of all ranks. Their keys name the rank, for error messages."""
-    arrays: list[Array | None] = []
-    for part in parts.values():
-        kinds = kind_codes(part)
-        arrays += [part.ids, part.offsets, None if kinds is None else np.frombuffer(kinds, np.uint8)]
-    gathered, results = ranks.gather(f"sharing the ids of {list(parts)}", arrays), []
-    for index, part in enumerate(parts.values()):
-        batches = []
-        for rank, its in enumerate(gathered):
-            ids, offsets, codes = its[3 * index : 3 * index + 3]
-            batch = Batch(
-                [f"{part.keys[0]} on rank {rank}"], ids, offsets, part.weights if rank == ranks.rank else None
-            )
-            batches.append(builders.with_kinds(batch, None if codes is None else codes.tobytes()))
-        results.append(batches)
-    return results
+
+def _kind_code(part: Batch) -> int:
+    unsigned = Kind.UNSIGNED_IDS if part.ids.dtype == np.uint64 else Kind.SIGNED_IDS
+    return unsigned if (codes := kind_codes(part)) is None else codes[0]
+
+
+def common_kind(parts: Sequence[Batch], settled: str | None) -> str | None:
+    """What these batches of one key hold, which must be what the vocabulary does. None if nothing says."""
+    first_with = {part.kinds[part.keys[0]]: part for part in reversed(parts) if len(part.ids)}
+    for kind, part in first_with.items():
+        if kind == "number" or settled not in (None, kind):
+            reject_kind(part.keys[0], _kind_code(part), _TAKERS[settled])
+    if len(first_with) > 1:
+        text, integers = (shown(first_with[kind].keys[0]) for kind in ("text", "id"))
+        raise TypeError(f"{text} holds text and {integers} holds integers, but a Vocabulary takes one kind")
+    return next(iter(first_with), None)
+
+
+def as_integers_came(bits: Array, parts: Sequence[Batch]) -> Array:
+    """The ids as uint64 if the first with its top bit set, or else the first of all, came in an unsigned part."""
+    unsigned = [part.ids for part in parts if _kind_code(part) == Kind.UNSIGNED_IDS]
+    if len(bits) and any((ids.view(np.int64) == bits[np.argmax(bits < 0)]).any() for ids in unsigned):
+        return bits.view(np.uint64)
+    return bits
 
 
 def _repeats_before(ids: Array) -> Array:
@@ -43,34 +53,54 @@ def _repeats_before(ids: Array) -> Array:
     return repeats
 
 
-def counted_once(sources: Sequence[Hashable], parts: Sequence[Batch]) -> list[bool | Array]:
-    """For each part, whether its ids are sightings: all, none, or each on its own.
+def counted_once(sources: Sequence[Hashable], parts: Sequence[Batch]) -> Array:
+    """For each id of the parts, end to end, whether it is a sighting.
 
     Parts from one source hold the same sightings, or what their features' earlier processors left of them. So an id
     counts as often as it occurs in the part that has it most often.
     """
-    counted, so_far = list[bool | Array](), dict[Hashable, Array]()
+    counted, so_far = list[Array](), dict[Hashable, Array]()
     for source, part in zip(sources, parts, strict=True):
         ids = part.ids.astype(np.int64, copy=False)
         if source not in so_far:
             so_far[source] = ids
-            counted.append(True)
+            counted.append(np.ones(len(ids), bool))
         elif np.array_equal(ids, so_far[source]):
-            counted.append(False)
+            counted.append(np.zeros(len(ids), bool))
         else:
             earlier = np.sort(so_far[source])
             further = _repeats_before(ids) >= np.searchsorted(earlier, ids, "right") - np.searchsorted(earlier, ids)
             so_far[source] = np.concatenate([earlier, ids[further]])
             counted.append(further)
-    return counted
+    return np.concatenate(counted)
+
+
+def rereadable(data: Any) -> Any:
+    """Text is read twice, once for its hashes and once to store it, and an Arrow stream gives it only once."""
+    is_frame = not (data is None or isinstance(data, Mapping | Batch)) and arrow.is_table(data)
+    return arrow.with_named_columns(data)[0] if is_frame else data
+
+
+def text_columns(keys: Sequence[str], sources: Sequence[Any], batches: Sequence[Batch]) -> list[Any]:
+    """The raw columns of those of these keys that hold text. `batches` are what was read of `sources`."""
+    columns = []
+    for source, batch in zip(sources, batches, strict=False):
+        for key in dict.fromkeys(key for key in keys if batch.kinds.get(key) == "text"):
+            if isinstance(source, Batch):
+                raise TypeError(
+                    f"{shown(key)} holds text, which a Vocabulary stores, but a Batch has only its hashes; "
+                    "pass the raw columns. To add weights, then give the Batch to engine.prepare"
+                )
+            columns.append(source[key])
+    return columns
 
 
 def _packed(parts: Sequence[bytes]) -> tuple[Array, Array]:
     return np.frombuffer(b"".join(parts), np.uint8), np.cumsum([0, *map(len, parts)], dtype=np.int64)
 
 
-def texts_of(hashes: Array, columns: Sequence[Any], ranks: Ranks | None) -> Texts:
-    """The text behind each of these distinct hashes, from the raw columns that they came from, on any rank."""
+def texts_of(hashes: Array, columns: Sequence[Any], peers: Peers) -> Texts:
+    """The text behind each of these distinct hashes, from the raw columns that they came from, in any process."""
     order, found, binary = np.argsort(hashes), dict[int, bytes](), False
     for column in columns:
         if isinstance(packed := flat_values(column, "its column").values, PackedTexts):
@@ -80,13 +110,13 @@ def texts_of(hashes: Array, columns: Sequence[Any], ranks: Ranks | None) -> Text
             matches = hashes[nearest] == distinct
             found |= zip(nearest[matches].tolist(), map(texts.bytes_at, firsts[matches].tolist()), strict=True)
             binary |= texts.binary
-    if ranks is not None:
-        own = [np.array(list(found), np.int64), *_packed(list(found.values())), np.array([binary], np.uint8)]
-        for places, data, offsets, (its_binary,) in ranks.gather("sharing the text of new ids", own):
+    own = [np.array(list(found), np.int64), *_packed(list(found.values())), np.array([binary], np.uint8)]
+    for places, data, offsets, (its_binary,) in peers.gather("sharing the text of new ids", own):
+        if len(found) < len(hashes):
             found |= zip(
                 places.tolist(), (data[start:stop].tobytes() for start, stop in pairwise(offsets)), strict=True
             )
-            binary |= bool(its_binary)
+        binary |= bool(its_binary)
     if len(found) < len(hashes):
         raise ValueError("a processor changes the text before the Vocabulary, which so cannot store it")
     return Texts(*_packed([found[place] for place in range(len(hashes))]), binary)

@@ -1,9 +1,11 @@
 """The trainer, as its users see it. `run.py` has the step."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,23 +15,25 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+from .._peers import peers_of
 from .._system.files import StrPath
-from .._system.ranks import operation, ranks_of
 from ..batch import Batch
 from ..batch.arrow import Frame
 from ..containers.delta_file import write_delta
 from ..engine import Engine
-from ..engine.chains import run_checked
+from ..engine.assigning import stage_assign
+from ..engine.change import Change
+from ..engine.copies import LastPart, catching_up, copy_of
 from ..engine.engine import engine_of, model_of
-from ..engine.live import vocabulary_place
-from ..engine.updating import with_update
+from ..engine.request import processor_swaps, table_moves
 from ..engine.versions import Tracker, Version, VersionCell
-from ..plugins.members import known_ids, member
-from ..plugins.optimizing import initial_state
 from ..plugins.protocols import Backend, Optimizer
+from ..processors.admissions import checked_time
 from . import checkpoint
 from .deltas import gather
+from .erasing import stage_expire, stage_forget
 from .run import Observation, Run, Settings
+from .run_arrays import fill, own_arrays, stage_restore
 
 
 class Trainer:
@@ -38,12 +42,13 @@ class Trainer:
     Args:
         engine: On a backend that can train, as the CPU backend can. Its lookups see each step at once.
         optimizer: One for every table, or `{table name: optimizer}`; other tables then stay fixed. A table that was
-            imported from a frozen module is trained only if it is named.
+            imported from a frozen module is trained only if it is named. With None, rows change only by `assign`.
         processors: An optimizer for the processors that can learn, such as `PositionWeighted`.
         seed: Of the stochastic rounding in float16 and bfloat16 tables, and of the rows of new ids.
-        fixed_rows: `{table name: rows}` that never change. Nor does an imported `padding_idx`.
+        fixed_rows: `{table name: rows}` that no step changes. Nor does one change an imported `padding_idx`.
         init: The standard deviation of a row that a `Vocabulary` has just given to an id.
         track_changes: Record which rows change, for `save_delta`. That takes 4 bytes a row, or 8 with a vocabulary.
+            The tables' `data` is then read-only, and no other engine may change them.
 
     Raises:
         ValueError: A table to train is quantized or read-only, the backend cannot train, or a
@@ -60,7 +65,7 @@ class Trainer:
     def __init__(
         self,
         engine: Engine,
-        optimizer: Optimizer | Mapping[str, Optimizer],
+        optimizer: Optimizer | Mapping[str, Optimizer] | None,
         *,
         processors: Optimizer | None = None,
         seed: int = 0,
@@ -72,12 +77,9 @@ class Trainer:
             raise TypeError(f"a Trainer takes an Engine, not {type(engine).__name__}")
         settings = Settings(optimizer, processors, {} if fixed_rows is None else fixed_rows, init)
         model = model_of(engine)
-        with operation(model.ranks, "Trainer"):
+        with model.peers.operation("Trainer"):
             self._engine, self._run = engine, Run(model, tuple(engine.columns), settings, seed)
-            if model.ranks is not None:
-                model.ranks.require_same(
-                    "comparing trainers", self._run.facts() | {"track_changes": str(track_changes)}
-                )
+            model.peers.require_same("comparing trainers", self._run.facts() | {"track_changes": str(track_changes)})
         if track_changes:
             model.track_changes()
 
@@ -103,7 +105,18 @@ class Trainer:
         return self._run.steps
 
     def _operation(self, method: str) -> AbstractContextManager[None]:
-        return operation(self._run.model.ranks, method)
+        return self._run.model.peers.operation(method)
+
+    def _names(self, features: str | Iterable[str] | None) -> tuple[str, ...]:
+        if features is None:
+            return self._run.names
+        names = (features,) if isinstance(features, str) else tuple(require.ordered(features, "features"))
+        return tuple(self._engine.select(*names).columns)
+
+    def _shared_time(self, time: float, what: str) -> float:
+        """The first process's time. The processes' clocks differ, but their vocabularies must stay equal."""
+        time = time if isinstance(time, float) and math.isinf(time) and what != "now" else checked_time(time, what)
+        return self._run.model.peers.gather(f"sharing {what}", [np.array([time])])[0][0].item()  # type: ignore[no-any-return]
 
     def prepare(
         self,
@@ -113,19 +126,23 @@ class Trainer:
         features: str | Iterable[str] | None = None,
         now: float | None = None,
     ) -> Batch:
-        """As `engine.select(*features).prepare`, but new ids first get rows in each `Vocabulary`.
+        """As `engine.select(*features).prepare`, but first new ids get rows in each `Vocabulary`, and plugins observe.
+
+        A vocabulary admits ids only if this trainer trains all the tables behind it.
 
         Args:
             batch: As for `Engine.lookup`. Text must come as raw columns, since a `Batch` has only its hashes.
             shared: As for `Engine.lookup`.
             features: The names of those to prepare; by default, all.
-            now: The time at which the ids count as seen, in any unit; by default, `steps`.
+            now: The time at which the ids count as seen, in any unit. A vocabulary's first call settles its clock:
+                without `now`, that is the model's count of steps. On your clock, the default is the latest time given.
 
         Returns:
             A prepared batch, which stays good until one of its rows is freed.
 
         Raises:
             TypeError: A key holds another kind of id than its vocabulary. After any error, nothing has changed.
+            ValueError: `now` is given to a vocabulary whose clock counts steps.
 
         Example:
             >>> users = ek.processors.Vocabulary(100, min_count=2)
@@ -134,54 +151,72 @@ class Trainer:
             >>> trainer.prepare({"user": ["ann", "bob", "ann"]}).lengths.tolist(), users.count
             ([1, 0, 1], 1)
         """
-        names = self._run.names
         with self._operation("prepare"):
-            if features is not None:
-                names = (features,) if isinstance(features, str) else tuple(require.ordered(features, "features"))
-                self._engine.select(*names)  # checks them
-            return self._run.prepare(batch, shared, names, now)
+            now = None if now is None else self._shared_time(now, "now")
+            return self._run.prepare(batch, shared, self._names(features), now)
 
-    def expire(self, before: float) -> int:
-        """Free the rows of all ids last seen before this time, on the clock of `prepare`. Returns how many."""
+    def assign(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> None:
+        """Give these ids these vectors, in place and as one change. Their rows' optimizer state starts afresh.
+
+        Args:
+            feature: The name of a feature that reads one key.
+            ids: Integers or strings, as its key holds them. Those that its `Remap` or `Vocabulary` lacks get rows in
+                every table behind that, where the other tables give them what they gave unknown ids.
+            vectors: Floats of shape (ids, dim), which are stored in the table's format.
+
+        Raises:
+            IndexError: An id is outside the table, and there is no `Remap` or `Vocabulary` to add it to.
+            TypeError: The ids are of another kind than the feature takes.
+            ValueError: Two ids have one row, or a vector does not fit the table. After any error, nothing has changed.
+
+        Example:
+            >>> titles = ek.processors.Remap(["Heat"])
+            >>> engine = ek.Engine([ek.Feature("seen", ek.Table("films", [[1.0]]), processors=[titles])])
+            >>> ek.training.Trainer(engine, None).assign("seen", ["Up"], [[2.0]])
+            >>> engine.lookup({"seen": ["Heat", "Up"]}).tolist()
+            [[1.0], [2.0]]
+        """
+        with self._operation("assign"):
+            self._engine.select(feature)  # checks the name
+            self._run.change(partial(stage_assign, feature, ids, vectors))
+
+    def expire(self, before: float, *, features: str | Iterable[str] | None = None) -> int:
+        """Free the rows of the ids that a `Vocabulary` last saw before a time.
+
+        Args:
+            before: A time on the vocabulary's clock, of which `Vocabulary.now` is the latest.
+            features: The names of those whose vocabularies it applies to; by default, all.
+
+        Returns:
+            How many ids it freed.
+
+        Raises:
+            ValueError: A clock counts steps, and `before` lies in its future, as a Unix time does.
+        """
         with self._operation("expire"):
-            return self._run.expire(before)
+            names = self._names(features)
+            chosen = [live for live in self._run.vocabularies if not set(live.features).isdisjoint(names)]
+            if features is not None and (lacking := set(names).difference(*(live.features for live in chosen))):
+                raise ValueError(f"feature {shown(min(lacking))} has no Vocabulary")
+            return self._run.change(partial(stage_expire, self._shared_time(before, "the time"), chosen))
 
-    def forget(self, feature: str, ids: ArrayLike) -> int:
-        """Erase ids from a feature's `Vocabulary`, with their text, rows and optimizer state.
+    def forget(self, key: str, ids: ArrayLike) -> int:
+        """Erase ids from every `Vocabulary` and `Remap` that reads a key, with their text, rows and optimizer state.
 
         No later file has them, and the next delta erases them on the servers.
 
         Args:
-            feature: The name of a feature that has a `Vocabulary`.
+            key: The name of a key. A feature's name means its key, or the first of its keys.
             ids: Raw ids, as `lookup` takes them. Those that have no row are ignored.
 
         Returns:
-            How many rows were freed.
+            How many entries were erased, over all those vocabularies.
         """
         with self._operation("forget"):
-            return self._forget(feature, ids)
-
-    def _forget(self, feature: str, ids: ArrayLike) -> int:
-        self._engine.select(feature)  # checks the name
-        if (live := self._run.model.live.get(feature)) is None:
-            raise ValueError(f"feature {shown(feature)} has no Vocabulary")
-        if isinstance(ids, str | bytes):
-            raise TypeError(f"ids must be a list, such as [{shown(ids)}]")
-        batch = Batch.from_lists({feature: list(ids) if isinstance(ids, Set) else ids})
-        chosen = self._run.model.feature(feature)
-        *earlier, vocabulary = chosen.processors[: (vocabulary_place(chosen) or 0) + 1]
-        if len(chosen.keys) > 1:
-            raise ValueError(
-                f"feature {shown(feature)} combines several keys, so its Vocabulary holds none of their ids"
-            )
-        for processor in earlier:
-            if not member(processor, "keeps_ids"):
-                batch = run_checked(processor, batch)
-        known_ids(vocabulary, batch)  # refuses the wrong kind
-        return self._run.forget(live, batch.ids.astype(np.int64))
+            return self._run.change(partial(stage_forget, key, ids))
 
     def save_delta(self, path: StrPath, since: str, *, format: str | Mapping[str, str] | None = None) -> str:
-        """Write the rows, vocabulary entries and learned parameters that changed after a version, for `Engine.apply`.
+        """Write the rows, ids and processors' state that changed after a version, for `Engine.apply`.
 
         Args:
             path: An old file there stays whole until the new one is.
@@ -200,7 +235,7 @@ class Trainer:
                 if run.learners is not None:
                     run.learners.require_finite()
                 delta = gather(run.model, since, format)
-            write_delta(path, delta, run.model.ranks)
+            write_delta(path, delta, run.model.peers)
         return delta.version[-1]
 
     def step(
@@ -226,7 +261,7 @@ class Trainer:
             elif batch is None or grad is None:
                 raise TypeError("step takes a batch and its grad, or neither")
             else:
-                self._run.step([self._run.observe(batch, grad, shared)])
+                self._run.step([self._run.observation(batch, grad, shared)])
 
     def accumulate(self, batch: Batch | Frame, grad: ArrayLike, *, shared: Batch | Frame | None = None) -> None:
         """Keep a copy of a batch and its gradient for the next `step`. The arguments and errors are that method's.
@@ -239,7 +274,7 @@ class Trainer:
             >>> trainer.gradient_norm()
             5.0
         """
-        self._run.accumulate(self._run.observe(batch, grad, shared, owning=True))
+        self._run.accumulate(self._run.observation(batch, grad, shared, owning=True))
 
     def discard(self) -> None:
         """Drop what was accumulated."""
@@ -251,29 +286,22 @@ class Trainer:
             return self._run.norm()
 
     def updated(self, feature: str, ids: ArrayLike, vectors: ArrayLike) -> "Trainer":
-        """A new trainer, whose engine is `engine.updated(feature, ids, vectors)`. This one does not change.
+        """A copy of the trainer and its engine, with an `assign` made in it. This one does not change.
 
-        The rows that were given start with new optimizer state, and all others keep a copy of theirs. The two
-        trainers have the same optimizer objects. No delta leads from the old engine to the new one.
+        The two trainers have the same optimizer objects. No delta leads from the old engine to the new one.
 
         Raises:
-            ValueError: Gradients are accumulated, or `Engine.updated` refuses the arguments.
+            ValueError: Gradients are accumulated, or `assign` refuses the arguments.
         """
         old = self._run
         with old.model.lock:
             old.require_nothing_pending("update rows")
-            update = with_update(old.model, old.names, feature, ids, vectors)
-            new = Run(update.model, old.names, old.settings, 0)
-            earlier = old.arrays()
-            for name, array in new.arrays().items():
-                array[: len(earlier[name])] = earlier[name]
-        if (optimizer := new.optimizers.get(update.table)) is not None:
-            fresh = initial_state(optimizer, len(update.rows), update.model.tables[update.table].dim)
-            for name, array in new.training.state[update.table].items():
-                array[update.rows] = fresh[name]
+            new, arrays = Run(copy_of(old.model, self._engine.features), old.names, old.settings, 0), own_arrays(old)
+            fill(new, lambda name, array: np.copyto(array, arrays[name]))
+        (trainer := Trainer._of(new)).assign(feature, ids, vectors)
         if old.model.tracker is not None:
-            update.model.track_changes()
-        return Trainer._of(new)
+            new.model.track_changes()
+        return trainer
 
     @classmethod
     def _of(cls, run: Run) -> Self:
@@ -306,7 +334,7 @@ class Trainer:
         Raises:
             ValueError: The file is damaged, or is a model with no training state.
         """
-        with operation(ranks_of(backend), "load"), blaming(os.fspath(path), ValueError):
+        with peers_of(backend).operation("load"), blaming(os.fspath(path), ValueError):
             saved = checkpoint.read(path, backend, threads)
             if cls.__init__ is Trainer.__init__:
                 return cls._of(saved)
@@ -317,9 +345,13 @@ class Trainer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         run = self._run
+
+        def later() -> dict[str, Any]:
+            return deepcopy({"own": own_arrays(run), "tracker": run.model.tracker}) | {"pending": list(run.pending)}
+
         with run.model.lock:
             optimizer, processors, fixed_rows, init = run.settings
-            rest = run.arrays(), fixed_rows, init, run.model.tracker, list(run.pending), _ChangesWhilePickled(run)
+            rest = own_arrays(run), fixed_rows, init, run.model.tracker, list(run.pending), LastPart(run.model, later)
         return _restored, (self._engine, optimizer, processors, *rest)
 
     def __repr__(self) -> str:
@@ -331,27 +363,8 @@ def run_of(trainer: Trainer) -> Run:
     return trainer._run  # noqa: SLF001
 
 
-class _ChangesWhilePickled(dict[str, Any]):
-    """The last part of a pickled trainer: nothing, or a whole copy if another thread has stepped meanwhile.
-
-    No lock can be held while `pickle` works through the earlier parts, so they may hold half a step.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run, self._changes = run, run.model.changes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        run, model = self._run, self._run.model
-        with model.lock:
-            if model.changes == self._changes == model.changes_when_pickled:
-                return dict, ()
-            arrays = {
-                name: array.copy()
-                for name, array in run.all_arrays().items()
-                if array.flags.writeable or not name.startswith("tables.")
-            }
-            later = {"arrays": arrays, "pending": list(run.pending), "tracker": deepcopy(model.tracker)}
-            return dict, (later | {"version": model.version.settle().ends},)
+def _catch_up(features: Sequence[Any], change: Change) -> None:
+    change.actions += [*catching_up(change.model.features, features), table_moves.advance, processor_swaps.advance]
 
 
 def _restored(
@@ -365,13 +378,17 @@ def _restored(
     pending: Sequence[Observation] = (),
     later: Mapping[str, Any] = {},
 ) -> Trainer:
+    """`later` is a `LastPart`. Release 0.2.0 put the model's arrays in it, and not its features."""
+    model, arrays = model_of(engine), later.get("own", arrays)
+    if "features" in later:
+        model.change(partial(_catch_up, later["features"]))
     trainer = Trainer(engine, optimizer, processors=processors, fixed_rows=fixed_rows, init=init)
-    run = run_of(trainer)
-    for name, array in run.arrays().items():
-        array[...] = arrays[name]
-    if later:
-        run.overwrite(later["arrays"])
-        run.model.version = VersionCell(Version(later["version"]))
-    run.model.tracker = later.get("tracker", tracker)
+    fill(run := run_of(trainer), lambda name, array: np.copyto(array, arrays[name]))
+    if "arrays" in later:
+        model.change(partial(stage_restore, run, later["arrays"]))
+    if "version" in later:
+        model.version = VersionCell(Version(later["version"]))
+    if (tracker := later.get("tracker", tracker)) is not None:
+        model.track_changes(tracker)
     run.pending += later.get("pending", pending)
     return trainer

@@ -111,8 +111,8 @@ def replicas_stay_equal(job):
         training.stage(step, 0)()
     after = all_rows(backend, table)  # from this rank's own replica
     assert (after != before).all()
-    with backend.__ranks__.operation("test"):
-        assert len({rows.tobytes() for (rows,) in backend.__ranks__.gather("rows", [after])}) == 1
+    with backend.peers.operation("test"):
+        assert len({rows.tobytes() for (rows,) in backend.peers.gather("rows", [after])}) == 1
 
 
 def calls_do_not_depend_on_the_tables(job):

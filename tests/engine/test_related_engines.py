@@ -1,7 +1,6 @@
 """Engines are values: training one never changes another that `astype` or `updated` made from it, or the reverse."""
 
 import copy
-import gc
 import pickle
 import threading
 
@@ -40,10 +39,9 @@ def test_training_the_original_changes_the_users_array_and_no_relative(relate, t
     child = relate(original)
     grandchild, selection = relate(child), child.select("u")
     trainer = trainer or Trainer(original, SGD(1))
-    assert child.tables["u"] is original.tables["u"], "nothing is copied until it must be"
     step(trainer)
     assert (values(original), array[1, 0]) == ([0, 1], 1) and values(child) == values(grandchild) == [1, 2]
-    assert selection.lookup(REQUEST)[0, 0] == 2 and child.tables["u"] is grandchild.tables["u"]
+    assert selection.lookup(REQUEST)[0, 0] == 2
     step(Trainer(child, SGD(2)))
     assert (values(original), values(child), values(grandchild)) == ([0, 1], [-1, 0], [1, 2])
 
@@ -58,16 +56,17 @@ def test_training_the_child_leaves_the_original_and_the_users_array(relate):
     assert values(child)[1] == pytest.approx(1 - 0.5**0.5) and values(original) == [1, 2] and (array == T).all()
 
 
-def test_nothing_is_copied_for_a_relative_that_is_gone():
-    gc.disable()
-    try:
-        engine = engine_over(array := T.copy())
-        engine.select("u").lookup(engine.select("u").prepare(REQUEST))
-        engine = engine.updated("t", [4], T[4:])
-        step(Trainer(engine, SGD(1)))
-    finally:
-        gc.enable()
-    assert engine.tables["u"].data is array
+@RELATIONS
+def test_a_copy_shares_no_memory_that_can_be_written(relate, tmp_path):
+    original = engine_over()
+    taken = (child := relate(original)).tables["u"]
+    original.tables["u"].data[:] = 9
+    assert values(child) == [1, 2] and (taken.data == T).all()
+    ek.save(original, tmp_path / "m")
+    mapped = ek.load(tmp_path / "m")
+    assert np.shares_memory((child := relate(mapped)).tables["u"].data, mapped.tables["u"].data)
+    Trainer(mapped, None).assign("u", [1], np.zeros((1, 4)))
+    assert (values(mapped), values(child)) == ([1, 0], [1, 9])
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
@@ -120,5 +119,4 @@ def test_an_id_has_one_row_in_every_table_behind_its_vocabulary(tmp_path, journe
 
 def test_a_row_that_another_feature_uses_is_not_taken():
     engine = vectors_and_biases(4, lambda biases: [ek.Feature("direct", biases)]).updated("vectors", ["p"], [[10]])
-    with pytest.raises(ValueError, match=r"has row 2 in another table .* may belong to feature 'direct'"):
-        engine.updated("biases", ["p"], [[1]])
+    assert engine.lookup({"k": ["p", "a"], "direct": [2, 3]}).tolist() == [[10, 0, 3], [1, 1, 4]]

@@ -61,14 +61,14 @@ def test_ids_go_through_the_chain(chain, id):
     assert (new.tables["t"].data[:5] != TABLE.data).sum() + new.tables["t"].rows - 5 == 1
 
 
-def test_only_features_with_that_table_and_that_remap_get_new_ids():
+def test_other_tables_behind_the_remap_give_a_new_id_what_they_gave_before():
     ids, other = Remap([10], unknown=1), ek.Table("u", T[:, :1])
     parts = {"f": (TABLE, ids), "twin": (TABLE, ids), "own": (TABLE, Remap([10])), "apart": (other, ids)}
     features = [ek.Feature(name, table, key="f", processors=[remap]) for name, (table, remap) in parts.items()]
     old = ek.Engine(features, bad_ids="skip")
     new = old.updated("f", [20, 10], [[8], [7]])
     assert new.lookup({"f": [10, 20, 30]}).tolist() == [[7, 7, 7, 1], [8, 8, 0, 2], [2, 2, 0, 2]]
-    assert new.tables["u"] is other and "skip" in repr(new)
+    assert new.tables["u"].rows == 6 and "skip" in repr(new)
     assert new.features[0].processors[0] is new.features[1].processors[0]
 
 
@@ -117,7 +117,13 @@ FIRST, SECOND = hashing.collision()
         (engine_with(), [1], [[1e39]], "vectors: .*row 0"),
         (engine_with().astype("float16"), [1, 2], [[0], [1e5]], "vectors: .*row 1"),
         (engine_with(Truncate(0)), [1], [[0]], r"gives ids\[0\] 0 rows"),
-        (engine_with(Remap([1]), Modulo(5)), [2], [[0]], "a later processor changes their rows"),
+        (engine_with(Remap([1]), Modulo(5)), [2], [[0]], "Remap, which cannot take new ids here"),
+        (
+            engine_with(Remap([1]), lambda b: b.replace(ids=b.ids % 5)),
+            [2],
+            [[0]],
+            "a later processor changes their rows",
+        ),
         (engine_with(Remap([1], unknown=0), Remap([0])), [2], [[0]], "id 2 is not in the map"),
         (engine_with(Cross(5), key=("a", "b")), [1], [[0]], "reads several keys"),
     ],

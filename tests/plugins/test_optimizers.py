@@ -11,6 +11,7 @@ from embedkit.cli.main import main
 from embedkit.processors import PositionWeighted
 from embedkit.testing import check_optimizer
 from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer, make_optimizer
+from embedkit.training.run_arrays import all_arrays
 from embedkit.training.trainer import run_of
 
 pytestmark = pytest.mark.usefixtures("example_plugins")
@@ -34,7 +35,7 @@ def trainer_of(optimizer, format="float32", second=None):
 def train(trainer, steps=3):
     for step in range(steps):
         trainer.step(REQUEST, np.random.default_rng(step).normal(size=(2, 40)))
-    return {name: array.tobytes() for name, array in run_of(trainer).all_arrays().items()}
+    return {name: array.tobytes() for name, array in all_arrays(run_of(trainer)).items()}
 
 
 @pytest.mark.parametrize("optimizer", [*BUILT_INS, Momentum(0.1)], ids=lambda its: type(its).__name__)

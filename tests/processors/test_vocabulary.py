@@ -3,18 +3,17 @@
 import copy
 import os
 import pickle
-import sys
 
 import numpy as np
 import pytest
-from vocabularies import arrays_of, batch_of, engine_of, holding, saved_bytes, see
+from vocabularies import arrays_of, batch_of, engine_of, free, holding, put, saved_bytes, see, seen_before
 
 import embedkit as ek
 import embedkit.testing
 from embedkit.plugins.registry import make_processor
 from embedkit.processors import Vocabulary
-from embedkit.processors.entries import Change
-from embedkit.processors.known_ids import raw_ids
+from embedkit.processors.id_mapping import entries_of
+from embedkit.training import SGD, Trainer
 
 
 @pytest.mark.parametrize("unknown", ["drop", 9, range(8, 11)])
@@ -34,6 +33,7 @@ def test_it_passes_the_conformance_check_and_gives_its_ids_back(ids, unknown):
         ({"capacity": 4, "min_count": 0}, "min_count must be from 1"),
         ({"capacity": 4, "unknown": 3}, "rows below the capacity"),
         ({"capacity": 4, "unknown": range(3, 9)}, "rows below the capacity"),
+        ({"capacity": 9, "min_count": 2, "unknown": "raise"}, "never reaches min_count=2"),
         ({"capacity": 4, "unknown": "skip"}, "must be one of"),
     ],
 )
@@ -55,7 +55,7 @@ def test_the_first_id_with_its_top_bit_set_decides_whether_integers_are_unsigned
     see(vocabulary, [2**64 - 2])
     assert vocabulary.ids_of([0, 1]).tolist() == [5, 2**64 - 2]
     assert vocabulary(batch_of([-2])).ids.tolist() == [1]
-    vocabulary.__entries__.admissions.stage_free([1])()
+    free(vocabulary, [1])
     see(vocabulary, [-3])
     assert vocabulary.ids_of([0, 1]).tolist() == [5, -3]
     assert holding(np.array([7], np.uint64)).ids_of([0]).dtype == np.uint64
@@ -63,11 +63,11 @@ def test_the_first_id_with_its_top_bit_set_decides_whether_integers_are_unsigned
 
 def test_an_engine_follows_admissions_and_the_kind_that_they_settle():
     vocabulary = Vocabulary(4)
-    engine = engine_of(vocabulary)
+    trainer = Trainer(engine := engine_of(vocabulary), SGD(1))
     assert engine.lookup(batch_of([1])).tolist() == engine.lookup(batch_of(["b"])).tolist() == [[0]]
-    see(vocabulary, ["a", "b"])
+    trainer.assign("k", ["a", "b"], [[1], [2]])
     assert engine.lookup(batch_of(["b"])).tolist() == [[2]]
-    vocabulary.__entries__.admissions.stage_free([0, 1])()
+    trainer.forget("k", ["a", "b"])
     assert vocabulary.takes_kinds == ("text",)
     for use in (engine.lookup, vocabulary, vocabulary.known_mask):
         with pytest.raises(TypeError, match="'k' holds integers"):
@@ -75,79 +75,67 @@ def test_an_engine_follows_admissions_and_the_kind_that_they_settle():
 
 
 def test_a_bad_call_is_refused_and_changes_nothing():
-    vocabulary = Vocabulary(2, unknown="raise")
-    admissions = vocabulary.__entries__.admissions
+    vocabulary, table = Vocabulary(2, unknown="raise"), ek.Table.random("t", 2, 1)
+    trainer = Trainer(ek.Engine([ek.Feature(name, table, processors=[vocabulary]) for name in "ab"]), SGD(1))
     with pytest.raises(TypeError, match="'b' holds text and 'a' holds integers"):
-        admissions.plan([batch_of([1], "a"), batch_of(["x"], "b")], 0)
-    with pytest.raises(TypeError, match="'k' holds numbers"):
-        admissions.plan([ek.Batch.from_lists({"k": [0.5]}, numbers="k")], 0)
-    with pytest.raises(IndexError, match="feature 'k', sample 1: id 30 is not in the map"):
-        admissions.plan([ek.Batch.from_lists({"k": [[10, 20, 10], [30]]})], 0)
-    with pytest.raises(ValueError, match="now must be finite"):
-        admissions.plan([batch_of([1])], float("nan"))
-    with pytest.raises(ValueError, match="does not match its id"):
-        admissions.stage(admissions.plan([batch_of(["x"])], 0), raw_ids(["y"], "ids"))
-    assert saved_bytes(vocabulary) == saved_bytes(Vocabulary(2))
-    see(vocabulary, ["x"])
+        trainer.prepare({"a": [1], "b": ["x"]})
+    with pytest.raises(TypeError, match="'a' holds numbers"):
+        trainer.prepare(ek.Batch.from_lists({"a": [0.5]}, numbers="a"), features="a")
+    with pytest.raises(IndexError, match="feature 'a', sample 1: id 30 is not in the map"):
+        trainer.prepare({"a": [[10, 20, 10], [30]]}, features="a")
+    assert saved_bytes(vocabulary) == saved_bytes(Vocabulary(2)) and vocabulary.now is None
+    trainer.prepare({"a": ["x"]}, features="a")
     with pytest.raises(ValueError, match="is not utf-8"):
-        see(vocabulary, [b"\xff"])
-    with pytest.raises(TypeError, match="'k' holds integers, which a Vocabulary of strings cannot take"):
-        see(vocabulary, [1])
+        trainer.prepare({"a": [b"\xff"]}, features="a")
+    with pytest.raises(TypeError, match="'a' holds integers, which a Vocabulary of strings cannot take"):
+        trainer.prepare({"a": [1]}, features="a")
 
 
-def test_a_stale_plan_or_action_is_refused():
-    admissions = Vocabulary(2).__entries__.admissions
-    plan = admissions.plan([batch_of([1])], 0)
-    action = admissions.stage(plan, None)
-    action()
+def test_a_stale_edit_is_refused():
+    entries = entries_of(Vocabulary(2))
+    edit = entries.stage(entries_of(holding([1])).read([0])).edit
+    edit()
     with pytest.raises(RuntimeError, match="has changed since"):
-        action()
-    with pytest.raises(ValueError, match="before this one last changed"):
-        admissions.stage(plan, None)
-
-
-def test_an_action_runs_no_python_code():
-    admissions, calls = holding(["a", "b"], 2).__entries__.admissions, []
-    action = admissions.stage(admissions.plan([batch_of(["c"])], 1), raw_ids(["c"], "ids"))
-    sys.setprofile(lambda frame, event, _: calls.append(event))
-    action()
-    sys.setprofile(None)
-    assert "call" not in calls
+        edit()
 
 
 def test_nanosecond_times_compare_exactly():
     vocabulary, start = Vocabulary(4), 1_800_000_000 * 10**9
     for id in (3, 1, 0, 2):
         see(vocabulary, [id], start + id)
-    assert vocabulary.ids_of(vocabulary.__entries__.admissions.seen_before(start + 2)).tolist() == [1, 0]
-    assert see(vocabulary, [9], start + 4).new_rows.tolist() == [2]
+    assert vocabulary.ids_of(seen_before(vocabulary, start + 2)).tolist() == [1, 0] and vocabulary.now == start + 3
+    assert see(vocabulary, [9], start + 4) == [2]
 
 
 def test_loaded_ids_count_as_seen_just_before_the_first_call():
     vocabulary = copy.deepcopy(holding([1, 2, 3, 4], 4))
-    admissions = vocabulary.__entries__.admissions
-    assert admissions.seen_before(1000).tolist() == []
-    assert see(vocabulary, [1, 5], 100).new_rows.tolist() == [1]
-    assert (admissions.seen_before(100).tolist(), admissions.seen_before(101).tolist()) == ([], [0, 1, 2, 3])
-    assert see(vocabulary, [6], 100).new_rows.tolist() == [2]
+    assert seen_before(vocabulary, 1000) == []
+    assert see(vocabulary, [1, 5], 100) == [0, 1]
+    assert (seen_before(vocabulary, 100), seen_before(vocabulary, 101)) == ([], [0, 1, 2, 3])
+    assert see(vocabulary, [6], 100) == [2]
 
 
 def test_a_direct_change_erases_the_count_of_an_id_that_it_gives_a_row():
     vocabulary = holding([7], min_count=2)
-    entries = vocabulary.__entries__
-    entries.stage(holding([7]).__entries__.read([0]))()
-    entries.stage(Change.freeing([0]))()
-    assert (see(vocabulary, [7]).unknown, see(vocabulary, [7]).unknown) == ([1], [0])
-    assert (entries.admitted, entries.evicted) == (2, 1)
+    put(vocabulary, entries_of(holding([7])).read([0]))
+    free(vocabulary, [0])
+    assert (see(vocabulary, [7]), see(vocabulary, [7])) == ([], [0])
+    assert engine_of(vocabulary).stats()["k"].items() >= {"admitted": 2, "evicted": 1}.items()
 
 
 def test_forgetting_leaves_no_trace_of_an_id():
     held, waiting = 0x1234567812345678, 0x1122334455667788
     vocabulary = holding([held, held, waiting], min_count=2)
-    entries = vocabulary.__entries__
-    entries.admissions.stage_free([0], [held, waiting])()
-    for array in (arrays_of(vocabulary) | entries.admissions.arrays()).values():
+    Trainer(engine_of(vocabulary), None).forget("k", [held, waiting])
+    for array in (arrays_of(vocabulary) | entries_of(vocabulary).arrays()).values():
         assert not np.isin(array, [held, waiting]).any()
+
+
+def test_counts_outlast_the_growth_of_their_table():
+    vocabulary = holding([-1], None, min_count=2)
+    buckets = len(entries_of(vocabulary).arrays()["counts"])
+    see(vocabulary, np.tile(np.arange(2 * buckets), 2))
+    assert len(entries_of(vocabulary).arrays()["counts"]) == 2 * buckets and see(vocabulary, [-1]) == [2 * buckets]
 
 
 def test_a_flood_of_ids_seen_once_does_not_get_in_and_makes_counts_fade():
@@ -163,21 +151,22 @@ def test_a_resumed_policy_makes_the_same_choices():
     for call in range(50):
         see(first, random.integers(1500, size=60), call // 3)
     second = copy.deepcopy(first)
-    for name, array in second.__entries__.admissions.arrays().items():
-        array[...] = first.__entries__.admissions.arrays()[name]
+    for name, array in entries_of(second).arrays().items():
+        array[...] = entries_of(first).arrays()[name]
     for call in range(50, 100):
         ids = random.integers(1500, size=60)
-        assert see(first, ids, call // 3).new_rows.tolist() == see(second, ids, call // 3).new_rows.tolist()
-    assert first.__entries__.evicted > second.__entries__.evicted > 100
+        assert see(first, ids, call // 3) == see(second, ids, call // 3)
+    assert entries_of(first).history.evicted > entries_of(second).history.evicted > 100
 
 
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"rows": np.array([0, 8])}, ValueError, "row 8 is outside"),
-        ({"rows": np.array([0, -1])}, ValueError, "row -1 is outside"),
-        ({"rows": np.array([1, 1])}, ValueError, "names row 1 twice"),
-        ({"rows": np.array([0, 5])}, ValueError, "gives row 5 to the id that stays in row 1"),
+        ({"places": np.array([0, 9])}, ValueError, "entry 9 is outside"),
+        ({"places": np.array([0, -1])}, ValueError, "entry -1 is outside"),
+        ({"places": np.array([1, 1])}, ValueError, "names entry 1 twice"),
+        ({"places": np.array([0, 5]), "rows": np.array([0, 5])}, ValueError, "row 5 to the id that stays in row 1"),
+        ({"rows": np.array([0, 5])}, ValueError, "not those of a Vocabulary of 8 rows"),
         ({"rows": np.array([0.0, 1.0])}, TypeError, "rows must be an array of int64"),
         ({"ids": np.array([4, 4])}, ValueError, "rows 0 and 1 to the same id"),
         ({"ids": np.array([4])}, ValueError, "ids must have the shape"),
@@ -191,7 +180,7 @@ def test_a_resumed_policy_makes_the_same_choices():
 )
 def test_a_damaged_change_is_refused(fields, error, message):
     vocabulary = holding(["a", "b", "c"])
-    before, entries = saved_bytes(vocabulary), vocabulary.__entries__
+    before, entries = saved_bytes(vocabulary), entries_of(vocabulary)
     with pytest.raises(error, match=message):
         entries.stage(entries.read([0, 1])._replace(**fields))
     assert saved_bytes(vocabulary) == before
@@ -199,39 +188,39 @@ def test_a_damaged_change_is_refused(fields, error, message):
 
 def test_a_stamp_tells_which_rows_were_freed_since():
     vocabulary = holding([1, 2, 3], 4)
-    entries = vocabulary.__entries__
+    entries = entries_of(vocabulary)
     stamp = pickle.loads(pickle.dumps(entries.stamp()))
     see(vocabulary, [4], 1)
-    entries.stage_restore(entries.snapshot())()
-    assert entries.freed_since(stamp, [0, 1, 2, 3]) is None
-    assert see(vocabulary, [1, 5], 2).new_rows.tolist() == [1]
-    entries.stage(Change.freeing([2]))()
-    assert [entries.freed_since(stamp, rows) for rows in ([0, 9, 2, 1], [1], [0, 3, 4])] == [2, 1, None]
-    assert entries.freed_since(entries.stamp(), [1, 2]) is None
+    put(vocabulary, entries.read(np.arange(4)))
+    assert entries.freed_since(stamp, np.array([0, 1, 2, 3])) is None
+    assert see(vocabulary, [1, 5], 2) == [0, 1]
+    free(vocabulary, [2])
+    assert [entries.freed_since(stamp, np.array(rows)) for rows in ([0, 9, 2, 1], [1], [0, 3, 4])] == [2, 1, None]
+    assert entries.freed_since(entries.stamp(), np.array([1, 2])) is None
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
 def test_a_stamp_works_only_where_it_lies_in_the_past(duplicate):
     original = holding([1, 2], 2)
-    earliest = original.__entries__.stamp()
+    earliest = entries_of(original).stamp()
     see(original, [1, 3])
     twin = duplicate(original)
-    ours, theirs = original.__entries__, twin.__entries__
-    assert theirs.freed_since(earliest, [0, 1]) == 1
+    ours, theirs = entries_of(original), entries_of(twin)
+    assert theirs.freed_since(earliest, np.array([0, 1])) == 1
     see(original, [3, 4])
-    assert ours.freed_since(theirs.stamp(), [1, 0]) == 0
+    assert ours.freed_since(theirs.stamp(), np.array([1, 0])) == 0
     with pytest.raises(ValueError, match="changed on its own"):
-        theirs.freed_since(ours.stamp(), [0])
+        theirs.freed_since(ours.stamp(), np.array([0]))
     see(twin, [3, 5])
     for entries, other in [(ours, theirs), (theirs, ours)]:
         with pytest.raises(ValueError, match="changed on its own"):
-            entries.freed_since(other.stamp(), [0])
+            entries.freed_since(other.stamp(), np.array([0]))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_s_stamp_works_until_the_child_changes():
     vocabulary, (reading, writing) = holding([1]), os.pipe()
-    entries = vocabulary.__entries__
+    entries = entries_of(vocabulary)
     if not (child := os.fork()):
         try:
             unchanged = entries.stamp()
@@ -244,6 +233,6 @@ def test_a_forked_child_s_stamp_works_until_the_child_changes():
         unchanged, changed = pickle.load(pipe)
     os.waitpid(child, 0)
     see(vocabulary, [3])
-    assert entries.freed_since(unchanged, [0]) is None
+    assert entries.freed_since(unchanged, np.array([0])) is None
     with pytest.raises(ValueError, match="changed on its own"):
-        entries.freed_since(changed, [0])
+        entries.freed_since(changed, np.array([0]))

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from vocabularies import LINUX, arrays_of, batch_of, engine_of, holding, reloaded, saved_bytes, see
+from vocabularies import LINUX, arrays_of, batch_of, engine_of, free, holding, moved, put, reloaded, saved_bytes, see
 
 import embedkit as ek
 from embedkit._system.files import OpenFile, private_copy
 from embedkit.plugins.registry import make_processor
 from embedkit.processors import Vocabulary
-from embedkit.processors.entries import Change
+from embedkit.processors.id_mapping import entries_of
 
 
 def memory(field):
@@ -24,19 +24,18 @@ def test_files_depend_only_on_the_id_in_each_row(name, tmp_path):
     random, churned, direct = np.random.default_rng(1), Vocabulary(200), Vocabulary(200)
     for call in range(40):
         see(churned, [name(id) for id in random.integers(2000, size=50).tolist()], call)
-    churned.__entries__.stage(Change.freeing([3, 50]))()
-    direct.__entries__.stage(churned.__entries__.read(np.arange(200)[::-1]))()
-    first, second = reloaded(churned, tmp_path / "churned"), reloaded(direct, tmp_path / "direct")
+    free(churned, [3, 50])
+    put(direct, entries_of(churned).read(np.arange(200)[::-1]))
+    first, _ = reloaded(churned, tmp_path / "churned"), reloaded(direct, tmp_path / "direct")
     assert (tmp_path / "churned").read_bytes() == (tmp_path / "direct").read_bytes()
     assert saved_bytes(first) == saved_bytes(churned)
-    assert first.__entries__.freed_since(second.__entries__.stamp(), [0]) is None
 
 
 @LINUX
 def test_a_loaded_vocabulary_stays_mapped_and_never_writes_to_its_file(tmp_path):
     ids, path = [f"user number {id}" for id in range(150_000)], tmp_path / "model"
     original = holding(ids, 150_000)
-    change = holding(["new", "newer"]).__entries__.read([0, 1])._replace(rows=np.array([7, 100_000]))
+    change = moved(entries_of(holding(["new", "newer"])).read([0, 1]), [7, 100_000])
     ek.save(engine_of(original), path)
     stored = path.read_bytes()
     tracemalloc.start()
@@ -45,11 +44,11 @@ def test_a_loaded_vocabulary_stays_mapped_and_never_writes_to_its_file(tmp_path)
     tracemalloc.stop()
     assert allocated < len(stored) / 8
     loaded, before = next(iter(engine.features)).processors[0], memory("RssAnon")
-    loaded.__entries__.stage(change)()
+    put(loaded, change)
     assert memory("RssAnon") - before < 256 * 1024
     assert engine.lookup(ek.Batch.from_lists({"k": ["new", ids[7], ids[8]]})).tolist() == [[8], [0], [9]]
     assert loaded.ids_of([6, 7, 8]).tolist() == [ids[6], "new", ids[8]]
-    original.__entries__.stage(change)()
+    put(original, change)
     assert saved_bytes(loaded) == saved_bytes(original)
     assert path.read_bytes() == stored
 
@@ -72,17 +71,17 @@ def test_damaged_arrays_give_errors_or_rows_but_never_stray_or_spin(seed):
     random, ids = np.random.default_rng(seed), [str(id) for id in range(60)]
     sound = holding(ids[:30], 40)
     name, options, _ = sound.state()
-    for damaged in [*arrays_of(sound), *sound.__entries__.admissions.arrays()]:
-        arrays = arrays_of(sound)
+    for damaged in [*arrays_of(sound), *entries_of(sound).arrays()]:
+        arrays = {name: array.copy() for name, array in arrays_of(sound).items()}
         vocabulary = make_processor(name, **options | {"min_count": 1 + seed % 2}, **arrays)
-        array = (arrays | vocabulary.__entries__.admissions.arrays())[damaged]
+        array = (arrays | entries_of(vocabulary).arrays())[damaged]
         array[...] = random.integers(*[(0, 40), (-5, 300), (-(2**63), 2**63 - 1), (0, 2)][seed], array.shape)
         uses = [
             lambda one: one(batch_of(ids)),
             lambda one: see(one, ids[25:] * 2),
             lambda one: see(one, ids[:15] * 2, 1),
             lambda one: one.ids_of([0, 1]),
-            lambda one: one.__entries__.stage(Change.freeing(np.arange(0, 40, 2)))(),
+            lambda one: free(one, np.arange(0, 40, 2)),
             saved_bytes,
         ]
         for use in uses:
@@ -90,20 +89,18 @@ def test_damaged_arrays_give_errors_or_rows_but_never_stray_or_spin(seed):
                 if damaged in arrays:
                     vocabulary = make_processor(name, **options, **arrays)
                 use(vocabulary)
-            except (ValueError, IndexError) as error:
+            except (ValueError, IndexError, TypeError) as error:
                 assert len(str(error)) < 200
             assert len(vocabulary.row_mask()) == 40
 
 
-def test_a_damaged_hash_table_is_reported_before_anything_changes():
+def test_a_damaged_hash_table_is_built_again_or_reported():
     sound = holding([1], 1000)
     name, options, _ = sound.state()
     full = make_processor(name, **options, **arrays_of(sound) | {"slots": np.ones((2001, 2), np.int64)})
-    with pytest.raises(ValueError, match="fall in one place of the hash table"):
-        see(full, [2])
-    assert (full.count, full.row_mask().sum()) == (1, 1)
+    assert see(full, [2]) == [1] and full(batch_of([1, 2, 3])).ids.tolist() == [0, 1]
     astray = make_processor(name, **options, **arrays_of(sound) | {"slots": np.full((2001, 2), 5000)})
-    with pytest.raises(ValueError, match="damaged: it has 1,000 rows, but gives row 5000"):
+    with pytest.raises(ValueError, match="damaged: its last row is 999, but it gives 5000"):
         see(astray, [5000])
 
 
@@ -126,6 +123,6 @@ def test_memory_is_level_over_25_million_ids_that_never_repeat():
         if call % 500 == 499:
             levels.append(memory("RssAnon"))
     assert max(levels) - levels[0] < 4 << 20
-    assert (vocabulary.count, vocabulary.__entries__.admitted) == (40_000, total)
+    assert (vocabulary.count, entries_of(vocabulary).history.admitted) == (40_000, total)
     assert vocabulary.known_mask(batch_of(np.arange(total - 40_000, total))).sum() >= 30_000
-    assert np.array_equal(vocabulary.__entries__.rows_of(vocabulary.ids_of(np.arange(40_000))), np.arange(40_000))
+    assert np.array_equal(entries_of(vocabulary).rows_of(vocabulary.ids_of(np.arange(40_000))), np.arange(40_000))

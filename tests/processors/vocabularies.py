@@ -1,4 +1,4 @@
-"""Ways to fill, save and compare a Vocabulary without a trainer."""
+"""Ways to fill, change, save and compare a Vocabulary."""
 
 import sys
 
@@ -7,7 +7,9 @@ import pytest
 
 import embedkit as ek
 from embedkit.processors import Vocabulary
-from embedkit.processors.known_ids import raw_ids
+from embedkit.processors.id_mapping import entries_of
+from embedkit.processors.listings import Listing
+from embedkit.training import SGD, Trainer
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -17,13 +19,26 @@ def batch_of(ids, key="k"):
 
 
 def see(vocabulary, ids, now=0):
-    admissions, batch, texts = vocabulary.__entries__.admissions, batch_of(ids), None
-    plan = admissions.plan([batch], now)
-    if batch.kinds["k"] == "text" and len(plan.new_ids):
-        by_hash = dict(zip(batch.ids.tolist(), ids, strict=True))
-        texts = raw_ids([by_hash[bits] for bits in plan.new_ids.tolist()], "ids")
-    admissions.stage(plan, texts)()
-    return plan
+    """The rows that one call gives these ids. The counts and times stay with the vocabulary."""
+    request = batch_of(ids) if isinstance(ids, np.ndarray) else {"k": [ids]}
+    return Trainer(engine_of(vocabulary), SGD(1)).prepare(request, now=now).ids.tolist()
+
+
+def put(vocabulary, listing):
+    for action in entries_of(vocabulary).stage(listing).actions:
+        action()
+
+
+def free(vocabulary, rows):
+    put(vocabulary, Listing.freeing(np.array(rows), np.array(rows)))
+
+
+def moved(listing, rows):
+    return listing._replace(places=np.array(rows), rows=np.array(rows))
+
+
+def seen_before(vocabulary, time):
+    return entries_of(vocabulary).stage_expiry(time).edit.freed_rows.tolist()
 
 
 def holding(ids, capacity=8, **options):

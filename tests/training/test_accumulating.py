@@ -14,6 +14,7 @@ from reference import T
 import embedkit as ek
 from embedkit.processors import PositionWeighted, Remap
 from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
+from embedkit.training.run_arrays import all_arrays
 from embedkit.training.trainer import run_of
 
 REQUEST = {"user": ["ann", "bob"], "item": [[0, 3], [3]]}
@@ -26,7 +27,7 @@ def model():
 
 
 def arrays(trainer):
-    return {name: array.copy() for name, array in run_of(trainer).all_arrays().items()}
+    return {name: array.copy() for name, array in all_arrays(run_of(trainer)).items()}
 
 
 @pytest.mark.parametrize("optimizer", [Adam(0.1), Momentum(0.1)], ids=["fused", "plugin"])

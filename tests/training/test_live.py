@@ -14,6 +14,7 @@ import embedkit as ek
 from embedkit.pipeline import Call, Pipeline, record
 from embedkit.processors import Cross, Hash, Modulo, PositionWeighted, Truncate, Vocabulary
 from embedkit.training import SGD, Adagrad, Adam, Trainer
+from embedkit.training.run_arrays import all_arrays
 from embedkit.training.trainer import run_of
 
 
@@ -47,7 +48,7 @@ def learn(trainer, ids, **options):
 
 
 def everything(trainer):
-    arrays = {name: array.tobytes() for name, array in run_of(trainer).all_arrays().items()}
+    arrays = {name: array.tobytes() for name, array in all_arrays(run_of(trainer)).items()}
     return arrays | {"version": trainer.engine.version, "stats": trainer.engine.stats()}
 
 
@@ -81,9 +82,9 @@ def test_a_recycled_row_keeps_nothing_of_its_last_owner(optimizer, format):
         trainer.prepare({"k": ["new"]})
     row = vocabulary_of(new).row_mask().argmax()
     assert known(used) == {"new"} and used.engine.stats()["k"]["evicted"] == 1
-    for name, array in run_of(used).all_arrays().items():
+    for name, array in all_arrays(run_of(used)).items():
         if "tables." in name:
-            assert array[0].tobytes() == run_of(new).all_arrays()[name][row].tobytes(), name
+            assert array[0].tobytes() == all_arrays(run_of(new))[name][row].tobytes(), name
     assert not run_of(second).training.state["biases"]["squares"].any()
 
 
@@ -185,7 +186,12 @@ def one_table(*chains, rows=4):
         (lambda: Trainer(one_table([Vocabulary(4), Modulo(2)]), SGD(1)), "a later processor changes its rows"),
         (lambda: Trainer(one_table([Vocabulary(4)]), SGD(1), fixed_rows={"t": [3]}), "has fixed rows among"),
         (lambda: Trainer(one_table([Vocabulary(4)]), SGD(1), init=-1), "init must be"),
-        (lambda: Trainer(one_table([Hash(4)]), SGD(1)).forget("f0", ["a"]), "has no Vocabulary"),
+        (
+            lambda: Trainer(one_table([Hash(4)]), SGD(1)).forget("f0", ["a"]),
+            "no Vocabulary or Remap holds the ids of the key 'f0'",
+        ),
+        (lambda: Trainer(one_table([Hash(4)]), SGD(1)).expire(0, features="f0"), "'f0' has no Vocabulary"),
+        (lambda: Trainer(one_table([Vocabulary()], [Hash(4)]), SGD(1)), "that a Vocabulary gives out"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*can give row")
@@ -205,7 +211,7 @@ def test_a_prepared_batch_is_good_until_one_of_its_own_rows_is_freed():
         for use in (engine.lookup, lambda batch: trainer.step(batch, np.ones((batch.size, 5)))):
             with pytest.raises(ValueError, match="has been freed since this batch was prepared"):
                 use(stale)
-    with pytest.raises(ValueError, match="has been freed"):
+    with pytest.raises(ValueError, match=r"accumulated batch is out of date: .* has been freed .* discard\(\)"):
         trainer.step()
     trainer.discard()
     assert engine.lookup(joined.take([1, 2])).tobytes() == engine.lookup({"k": ["b", "a"]}).tobytes()
@@ -254,15 +260,14 @@ def test_what_is_forgotten_is_in_no_later_file(tmp_path):
     assert all(trace in (tmp_path / "before").read_bytes() and trace not in later for trace in traces)
 
 
-def test_updated_replaces_known_ids_and_keeps_the_counts():
+def test_updated_takes_ids_and_keeps_the_counts():
     old = trainer_of(min_count=2)
     learn(old, ["a", "a", "once"])
     new = old.updated("k", ["a"], np.ones((1, 4)))
     assert new.engine.lookup({"k": ["a"]})[0, :4].tolist() == [1] * 4
     learn(new, ["once"])
     assert (known(old), known(new)) == ({"a"}, {"a", "once"})
-    with pytest.raises(IndexError, match="Vocabulary, which cannot take new ids here"):
-        old.updated("k", ["once"], np.ones((1, 4)))
+    assert known(old.updated("k", ["never"], np.ones((1, 4)))) == {"a", "never"} and known(old) == {"a"}
 
 
 def test_a_pipeline_admits_ahead(rng):
@@ -302,16 +307,16 @@ def test_a_delta_from_a_part_of_the_model_is_refused(part, lacking, tmp_path):
         served.apply(tmp_path / "delta")
 
 
-def test_a_delta_does_not_hand_a_trainers_rows_to_other_ids(tmp_path):
-    trainer = trainer_of(options={"track_changes": True})
-    ek.save(trainer.engine, tmp_path / "base")
+def test_a_row_that_a_delta_hands_to_another_id_starts_afresh_in_a_standby_trainer(tmp_path):
+    trainer = trainer_of(1, options={"track_changes": True})
+    learn(trainer, [4])
+    trainer.save(tmp_path / "base")
     standby = Trainer(served := ek.load(tmp_path / "base", mmap=False), Adagrad(0.1))
+    state = run_of(standby).states.of("vectors")["squares"]
+    state[:] = 7
     learn(trainer, [5])
     trainer.save_delta(tmp_path / "delta", served.version)
-    with pytest.raises(ValueError, match="Trainer has state for the old ones"):
-        served.apply(tmp_path / "delta")
-    del standby
-    assert served.apply(tmp_path / "delta")
+    assert served.apply(tmp_path / "delta") and known(standby) == {5} and not state.any()
 
 
 @pytest.mark.parametrize("part_of", [lambda engine: engine.select("a"), lambda engine: engine.select("a").astype({})])
@@ -337,7 +342,7 @@ def test_features_that_keep_different_ids_of_one_key_count_each_once(bags, min_c
 
 
 @pytest.mark.parametrize("resumed", [False, True])
-def test_a_new_trainer_takes_over_the_ages_of_the_ids(resumed, tmp_path):
+def test_a_new_trainer_goes_on_with_the_models_count_of_steps(resumed, tmp_path):
     first = trainer_of(4)
     for step in range(50):
         learn(first, [1, 2, 3] if step < 40 else [3])
@@ -346,7 +351,12 @@ def test_a_new_trainer_takes_over_the_ages_of_the_ids(resumed, tmp_path):
     for ids in [7], [7], [8]:
         learn(second, ids)
     assert known(second) == {2, 3, 7, 8}
-    assert second.expire(-5) == 1 and second.expire(0.5) == 1 and known(second) == {7, 8}
+    assert (
+        vocabulary_of(second).now == 53
+        and second.expire(45) == 1
+        and second.expire(50) == 1
+        and known(second) == {7, 8}
+    )
 
 
 def test_forget_takes_raw_ids_behind_other_processors():

@@ -13,6 +13,7 @@ from embedkit.pipeline import Call, Pipeline, record
 from embedkit.processors import Hash, PositionWeighted, Remap, Truncate
 from embedkit.sharding import ShardedBackend, Worker, plan, sizes
 from embedkit.training import SGD, Adagrad, Adam, RowwiseAdagrad, Trainer
+from embedkit.training.run_arrays import own_arrays
 from embedkit.training.trainer import run_of
 
 WORDS = [f"w{i}" for i in range(12)]
@@ -48,7 +49,7 @@ def learned(engine):
 
 
 def everything(trainer):
-    return [array.tobytes() for array in [*learned(trainer.engine), *run_of(trainer).arrays().values()]]
+    return [array.tobytes() for array in [*learned(trainer.engine), *own_arrays(run_of(trainer)).values()]]
 
 
 def slopes(engine, grad, batch, shared):

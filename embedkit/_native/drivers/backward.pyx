@@ -7,11 +7,11 @@ Threads collect whole tables, the one with the most ids first, and share a table
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport sqrt
-from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from numpy cimport ndarray
 
 from ..isa.selected cimport kernels
-from ..runtime.abi cimport CACHE_LINE, bag_stop, id_at, prefetch
+from ..runtime.abi cimport CACHE_LINE, bag_stop, id_at
 from ..runtime.training_abi cimport (
     TERMS_AHEAD, Gradient, Term, Update, Use, backward_scratch_bytes, source_count, source_pitch,
 )
@@ -29,7 +29,6 @@ cnp.import_array()
 
 cdef enum:
     ROW_COST = 8  # updating a row takes about as long as adding this many terms
-    STAMPS_AHEAD = 64
     NANOSECONDS_PER_TERM = 6
     BYTES_PER_NANOSECOND = 8  # that collecting writes
     PARTS_PER_THREAD = 16  # some rows are in cache and some are not, so costs are rough
@@ -114,13 +113,6 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
             if status < 0:
                 return status
     return 0
-
-
-cdef void stamp_rows(uint32_t* stamps, const Gradient* gradient, uint32_t value) noexcept nogil:
-    cdef int64_t j, last = gradient.row_count - 1
-    for j in range(gradient.row_count):
-        prefetch(<uintptr_t>(stamps + gradient.rows[min(j + STAMPS_AHEAD, last)]))
-        stamps[gradient.rows[j]] = value
 
 
 cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:
@@ -340,20 +332,25 @@ cdef class Backward:
         team.parts, team.interruptible = 1 if team.parts == 1 else team.threads * PARTS_PER_THREAD, False
         run_parts(update_part, &self.call, team, backward_scratch_bytes(self.widest))
 
-    def stamp(self, list stamps not None, uint32_t value):
-        """For each table, write `value` at its distinct rows in a uint32 array of all its rows, if not None."""
+    def touched_rows(self):
+        """For each table of the collected gradient, its distinct rows in rising order."""
         cdef const Table* table
-        cdef int64_t index, which
-        cdef uint32_t* target
+        cdef const Gradient* share
+        cdef int64_t index, which, j
+        cdef int64_t* target
         if not self.collected:
             raise ValueError("there is no collected gradient")
+        results = [None] * self.call.count
         for index in range(self.call.count):
             table = self.call.tables + index
-            if stamps[table.index] is not None:
-                target = <uint32_t*>data_of(stamps[table.index])
-                with nogil:
-                    for which in range(table.range_count):
-                        stamp_rows(target, table.ranges + which, value)
+            results[table.index] = new_vector(table.gradient.row_count, cnp.NPY_INT64)
+            target = <int64_t*>data_of(results[table.index])
+            for which in range(table.range_count):
+                share = table.ranges + which
+                for j in range(share.row_count):
+                    target[j] = share.rows[j]
+                target += share.row_count
+        return results
 
     def release(self):
         """Let go of the batches and gradients that were collected."""

@@ -27,7 +27,7 @@ cdef struct Search:  # a pass, in order of rows, over those that were seen no la
 
 cdef struct Progress:
     int64_t calls
-    int64_t has_clock  # whether any call has given a time
+    int64_t clock  # 0 until a call has had a time, and then which clock that was on
     Moment latest
     Search search
 
@@ -84,46 +84,51 @@ cdef inline int64_t count_in(const Bucket* bucket, int64_t id) noexcept:
 @cython.final
 @cython.no_gc
 cdef class Usage:
-    """The state of an `Admissions`, in three int64 arrays. No value in them can lead outside them."""
+    """The state of a `Vocabulary`'s policy, in three int64 arrays. No value in them can lead outside them.
+
+    `last_seen` may have spare rows. Methods that take `occupied` look only at the rows that it covers.
+    """
 
     cdef readonly ndarray last_seen, counts, progress
     cdef ndarray marks  # a bit for each row, which is clear between calls
     cdef Moment* seen
     cdef Bucket* buckets
     cdef Progress* state
-    cdef int64_t capacity, bucket_count
+    cdef int64_t room, bucket_count
 
-    def __cinit__(self, ndarray last_seen not None, ndarray counts not None):
-        self.capacity, self.bucket_count = len(last_seen), len(counts)
-        self.seen = <Moment*>checked_data(last_seen, cnp.NPY_INT64, 2 * self.capacity, "last_seen", True)
-        self.buckets = <Bucket*>checked_data(counts, cnp.NPY_INT64, 8 * self.bucket_count, "counts", True)
-        self.last_seen, self.counts, self.progress = last_seen, counts, np.zeros(sizeof(Progress) // 8, np.int64)
-        self.marks = np.zeros(self.capacity // 8 + 1, np.uint8)
-        self.state = <Progress*>data_of(self.progress)
-        self.state.search.next_row = self.capacity
+    def __cinit__(self, ndarray last_seen not None, ndarray counts not None, ndarray progress not None):
+        self.room, self.bucket_count = len(last_seen), len(counts)
+        self.seen = <Moment*>integers_in(last_seen, "last_seen", 2 * self.room)
+        self.buckets = <Bucket*>integers_in(counts, "counts", 8 * self.bucket_count)
+        self.state = <Progress*>integers_in(progress, "progress", sizeof(Progress) // 8)
+        self.last_seen, self.counts, self.progress = last_seen, counts, progress
+        self.marks = np.zeros(self.room // 8 + 1, np.uint8)
+
+    cdef const uint8_t* flags_in(self, ndarray occupied) except? NULL:
+        return <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, min(len(occupied), self.room), "occupied")
 
     cdef inline Bucket* bucket_of(self, int64_t id) noexcept:
         return self.buckets + ((scatter(id) >> 32) * <uint64_t>self.bucket_count >> 32)
 
-    cdef inline void forget_count(self, int64_t id) noexcept:
-        if self.bucket_count:
-            drop_count(self.bucket_of(id), id)
+    @property
+    def clock(self):
+        return self.state.clock
+
+    @clock.setter
+    def clock(self, int64_t clock):
+        self.state.clock = clock
+
+    @property
+    def latest(self):
+        """The latest time so far: an int if it is whole, so that it is exact."""
+        time = self.state.latest.time
+        return int(time) + lost_part(self.state.latest) if time.is_integer() else time
 
     @property
     def search(self):
         """The pass over the oldest rows, as (time, order, last tie, next row)."""
         cdef Search search = self.state.search
         return search.cut.time, search.cut.order, search.last_tie, search.next_row
-
-    def shift_times(self, double change, ndarray occupied):
-        """Add `change` to every time, which keeps the rows' order and their ages."""
-        cdef const uint8_t* taken = <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, self.capacity, "occupied")
-        cdef int64_t row
-        for row in range(self.capacity):
-            if taken[row]:
-                self.seen[row].time += change
-        self.state.latest.time += change
-        self.state.search.cut.time += change
 
     def totals(self, ndarray ids, ndarray sightings):
         """The counts that these distinct ids would have with these further sightings."""
@@ -145,15 +150,16 @@ cdef class Usage:
         cdef Moment cut = Moment(search[0], search[1])
         cdef int64_t i, found = 0, last_tie = search[2], row = max(<int64_t>search[3], 0)
         cdef const int64_t* kept = integers_in(spared, "spared")
-        cdef const uint8_t* taken = <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, self.capacity, "occupied")
+        cdef const uint8_t* taken = self.flags_in(occupied)
+        cdef int64_t size = occupied.shape[0]
         cdef uint8_t* marks = <uint8_t*>data_of(self.marks)
         cdef ndarray result = new_vector(wanted, cnp.NPY_INT64)
         cdef int64_t* rows = <int64_t*>data_of(result)
         cdef Moment seen
         for i in range(cnp.PyArray_SIZE(spared)):
-            if 0 <= kept[i] < self.capacity:
+            if 0 <= kept[i] < size:
                 marks[kept[i] >> 3] |= 1 << (kept[i] & 7)
-        while found < wanted and row < self.capacity:
+        while found < wanted and row < size:
             seen, rows[found] = self.seen[row], row
             # Without branches, because one row in four passes and nothing predicts which.
             found += (
@@ -163,57 +169,66 @@ cdef class Usage:
             )
             row += 1
         for i in range(cnp.PyArray_SIZE(spared)):
-            if 0 <= kept[i] < self.capacity:
+            if 0 <= kept[i] < size:
                 marks[kept[i] >> 3] = 0
         return result[:found], (cut.time, cut.order, last_tie, row)
 
     def seen_before(self, time, ndarray occupied):
         """The occupied rows that were last seen before `time`."""
         cdef Moment limit = moment_of(time)
-        cdef const uint8_t* taken = <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, self.capacity, "occupied")
-        cdef ndarray mask = np.zeros(self.capacity, np.bool_)
+        cdef const uint8_t* taken = self.flags_in(occupied)
+        cdef int64_t size = occupied.shape[0]
+        cdef ndarray mask = np.zeros(size, np.bool_)
         cdef uint8_t* is_old = <uint8_t*>data_of(mask)
         cdef int64_t row
-        if self.state.has_clock:
-            for row in range(self.capacity):
+        if self.state.clock:
+            for row in range(size):
                 is_old[row] = taken[row] != 0 and is_before(self.seen[row], limit)
         return np.flatnonzero(mask)
 
+    # The other methods are actions: they cannot fail, given contiguous int64 arrays.
 
-def tally_unknown(ndarray ids, ndarray rows, ndarray counted):
-    """Group the ids whose rows are negative. `counted` says, for each id, whether it is a sighting; None means all.
+    def start_clock(self, int64_t clock, time, ndarray occupied):
+        """Ids that were there before the first call count as seen just before it, so they do not expire at once."""
+        cdef const uint8_t* taken = self.flags_in(occupied)
+        cdef int64_t row
+        self.state.clock, self.state.latest = clock, moment_of(time)
+        for row in range(occupied.shape[0]):
+            if taken[row]:
+                self.seen[row] = in_call(self.state.latest, self.seen[row].order)
+        self.state.search.next_row = self.room
 
-    Returns their positions, the place of each among the distinct ones, the distinct ids in order of appearance,
-    and the number of sightings of each.
-    """
-    cdef const int64_t* bits = integers_in(ids, "ids")
-    cdef int64_t i, missing = 0, distinct = 0, size = cnp.PyArray_SIZE(ids)
-    cdef const int64_t* known = <const int64_t*>checked_data(rows, cnp.NPY_INT64, size, "rows")
-    cdef const uint8_t* counts = NULL
-    if counted is not None:
-        counts = <const uint8_t*>checked_data(counted, cnp.NPY_BOOL, size, "counted")
-    cdef ndarray position_array = new_vector(size, cnp.NPY_INT64)
-    cdef int64_t* positions = <int64_t*>data_of(position_array)
-    for i in range(size):
-        positions[missing] = i
-        missing += known[i] < 0
-    cdef ndarray place_array = new_vector(missing, cnp.NPY_INT64), id_array = new_vector(missing, cnp.NPY_INT64)
-    cdef ndarray sighting_array = new_vector(missing, cnp.NPY_INT64)
-    cdef int64_t* places = <int64_t*>data_of(place_array)
-    cdef int64_t* unknown = <int64_t*>data_of(id_array)
-    cdef int64_t* sightings = <int64_t*>data_of(sighting_array)
-    cdef IdMap met = id_map.empty(2 * missing)
-    cdef Slot* slot
-    for i in range(missing):
-        if i + AHEAD < missing:
-            prefetch_far(<uintptr_t>first_slot(met.table, bits[positions[i + AHEAD]]))
-        slot = find_slot(met.table, bits[positions[i]], MOST_PROBES)
-        if slot == NULL:
-            raise ValueError(f"{MOST_PROBES} of these ids fall in one place of the hash table")
-        if slot.row < 0:
-            slot[0] = Slot(id=bits[positions[i]], row=distinct)
-            unknown[distinct], sightings[distinct] = slot.id, 0
-            distinct += 1
-        places[i] = slot.row
-        sightings[slot.row] += counts == NULL or counts[positions[i]] != 0
-    return position_array[:missing], place_array, id_array[:distinct], sighting_array[:distinct]
+    def see(self, time, ndarray known_rows, ndarray new_rows):
+        """Count a call at this time. It saw the ids of `known_rows`, and brought those of `new_rows`."""
+        cdef const int64_t* rows = integers_in(known_rows, "rows")
+        cdef int64_t i, count = cnp.PyArray_SIZE(known_rows)
+        self.state.calls += 1
+        cdef Moment now = in_call(moment_of(time), self.state.calls)
+        self.state.latest = later_of(self.state.latest, now)
+        for i in range(count):
+            if i + 2 * AHEAD < count:
+                prefetch_far(<uintptr_t>self.seen + rows[i + 2 * AHEAD] * sizeof(Moment))
+            if 0 <= rows[i] < self.room:  # a late event must not make a row look older
+                self.seen[rows[i]] = in_call(later_of(self.seen[rows[i]], now), self.state.calls)
+        rows = integers_in(new_rows, "rows")
+        for i in range(cnp.PyArray_SIZE(new_rows)):
+            if 0 <= rows[i] < self.room:
+                self.seen[rows[i]] = now
+
+    def go_on_from(self, tuple search):
+        self.state.search = Search(Moment(search[0], search[1]), search[2], search[3])
+
+    def set_counts(self, ndarray id_array, ndarray count_array):
+        """Set these ids' counts, or with None erase them."""
+        cdef const int64_t* ids = integers_in(id_array, "ids")
+        cdef int64_t i, size = cnp.PyArray_SIZE(id_array) if self.bucket_count else 0
+        cdef const int64_t* counts = NULL
+        if count_array is not None:
+            counts = integers_in(count_array, "counts", len(id_array))
+        for i in range(size):
+            if i + AHEAD < size:
+                prefetch_far(<uintptr_t>self.bucket_of(ids[i + AHEAD]))
+            if counts == NULL:
+                drop_count(self.bucket_of(ids[i]), ids[i])
+            else:
+                put_count(self.bucket_of(ids[i]), ids[i], <int32_t>counts[i])

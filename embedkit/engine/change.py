@@ -1,0 +1,131 @@
+"""A change to a model while it is staged. Nothing that a reader can see happens until the model commits it."""
+
+from collections.abc import Iterable
+from functools import partial
+from operator import setitem
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from .._checks.brevity import shown
+from .._checks.coerce import Array
+from ..plugins.protocols import Training, label
+from ..processors.entries import Staged
+from ..tables.held import Action
+from ..tables.memory import writable_with
+from ..tables.table import Table, held_rows
+from .claims import is_claimed_by_another
+from .live import Live
+from .request import parameter_changes, processor_swaps, table_moves
+from .states import becoming
+
+if TYPE_CHECKING:
+    from .model import Model
+    from .versions import VersionCell
+
+
+class Listener(Protocol):
+    """Something that keeps its own record of a model's rows, such as the tracker of changes or an optimizer's state."""
+
+    def stage(self, change: "Change") -> list[Action]:
+        """The actions that keep it in step. They become part of the commit."""
+
+
+class Change:
+    """The actions of one commit, and what they do. Rows are told to listeners by their places: see `HeldRows`."""
+
+    def __init__(self, model: "Model") -> None:
+        self.model = model
+        self.actions: list[Action] = []
+        self.alters_answers = False  # if not, as when only counts and times change, the version stays
+        self.whole = True  # whether lookups must see all of it or none. A step does not ask that, to be quick
+        self.version: VersionCell | None = None  # the one that it leads to
+        self.fresh: dict[str, Array] = {}  # by table, the rows whose optimizer state starts afresh
+        self.entries: dict[str, Array] = {}  # by id map, the entries that change
+        self.alters_parameters = False
+        self._rows: dict[str, Array] = {}
+        self._training: Training | None = None
+        self._moved: dict[str, Table] = {}  # by name, the tables that the model's own will become
+
+    def rows(self) -> dict[str, Array]:
+        """By table, the rows that change. A row may be named twice."""
+        if self._training is not None and not hasattr(self._training, "touched"):
+            raise TypeError(
+                f"the backend {self.model.backend_name} does not say which rows it trains; give it touched()"
+            )
+        return self._rows if self._training is None else dict(self._training.touched())
+
+    def table(self, name: str) -> Table:
+        """The table as the change leaves its shape."""
+        return self._moved.get(name, self.model.tables[name])
+
+    def _require_own(self, table: str) -> None:
+        if is_claimed_by_another(self.model.tables[table], self.model):
+            raise ValueError(
+                f"another engine tracks changes to table {shown(table)}, and would miss this one; "
+                "change it through that engine, or copy it with astype"
+            )
+
+    def _note(self, notes: dict[str, Array], table: str, rows: Array) -> None:
+        places = held_rows(self.table(table)).places_of(rows)
+        notes[table] = np.concatenate([notes[table], places]) if table in notes else places
+
+    def make_writable(self, table: str, rows: int = 0) -> None:
+        """Make sure that the table can be written, and has at least this many rows. New rows are zeros."""
+        self._require_own(table)
+        old = self.table(table)
+        if rows > old.rows:
+            self.model.require_growth(f"table {shown(table)}")
+        if self.model.peers.whole_tables and (moved := writable_with(old, rows)) is not old:
+            self._moved[table] = moved
+            self.actions += [*becoming(self.model.tables[table], moved), table_moves.advance]
+            self._note(self._rows, table, np.arange(old.rows, moved.rows))
+
+    def write(self, table: str, rows: Array, stored: Array) -> None:
+        """Replace distinct rows with values in the table's format. Grow the table first, if it must grow."""
+        if len(rows):
+            self.make_writable(table)
+            self.actions += held_rows(self.table(table)).stage(rows, stored)
+            self._note(self._rows, table, rows)
+            self.alters_answers = True
+
+    def start_afresh(self, table: str, rows: Array) -> None:
+        if len(rows):
+            self._note(self.fresh, table, rows)
+
+    def train(self, tables: Iterable[str], training: Training, step: int, seed: int) -> None:
+        """Add the update of these tables from the gradient that a backend holds."""
+        for table in tables:
+            self._require_own(table)
+        self.actions.append(training.stage(step, seed))
+        self._training, self.alters_answers, self.whole = training, True, False
+
+    def require_own_processor(self, processor: object, feature: str) -> None:
+        if is_claimed_by_another(processor, self.model):
+            raise ValueError(
+                f"the {label(processor)} of feature {shown(feature)} is also in another engine, which would "
+                "not follow a change to it; drop that engine, or make it with select, astype or copy.deepcopy"
+            )
+
+    def edit(self, live: Live, staged: Staged) -> None:
+        """Add a change to an id map. Its tables grow to hold its new rows."""
+        self.actions += staged.actions
+        if len(staged.edit.places):
+            self.require_own_processor(live.processor, live.features[0])
+            self.entries[live.name], self.alters_answers = staged.edit.places, True
+            for table in live.tables:
+                if staged.edit.largest_row > live.entries.store.largest_row:
+                    self.make_writable(table, staged.edit.largest_row + 1)
+
+    def set_parameter(self, array: Array, values: Array) -> None:
+        self.learn(partial(setitem, array, ..., values))
+
+    def learn(self, action: Action) -> None:
+        """Add an action that changes learned parameters."""
+        self.actions += [action, parameter_changes.advance]
+        self.alters_answers = self.alters_parameters = True
+
+    def replace(self, processor: object, successor: object) -> None:
+        """Give a processor the state of another of its class."""
+        self.actions += [*becoming(processor, successor), processor_swaps.advance, parameter_changes.advance]
+        self.alters_answers = True
