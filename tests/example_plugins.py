@@ -71,6 +71,53 @@ class Shifted:
         return cls([processor.by[0] for processor in processors])
 
 
+class Counting:
+    """Weighs an id by one more than how often it has been observed, in a table of 64 counts."""
+
+    pure = keeps_ids = True
+
+    def __init__(self, counts=None, calls=0):
+        self.counts, self.calls = np.zeros(64, np.int64) if counts is None else counts, calls
+
+    def observe(self, batch):
+        np.add.at(self.counts, batch.ids % 64, 1)
+        self.calls += 1
+
+    def __call__(self, batch):
+        return batch.replace(
+            weights=(1 + self.counts[batch.ids % 64]) * (1 if batch.weights is None else batch.weights)
+        )
+
+    def state(self):
+        return ek.ProcessorState("counting", {"calls": self.calls}, {"counts": self.counts})
+
+
+class Scale:
+    """Its state changes only when a user sets `factor`."""
+
+    keeps_ids = True
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, batch):
+        return batch.replace(weights=np.full(len(batch.ids), self.factor))
+
+    def state(self):
+        return ek.ProcessorState("scale", {"factor": self.factor})
+
+
+class MergedScale(Scale):
+    """Its merged form has a copy of `factor`."""
+
+    @classmethod
+    def merged(cls, processors):
+        return Scale(processors[0].factor)
+
+    def state(self):
+        return ek.ProcessorState("merged_scale", {"factor": self.factor})
+
+
 class Momentum:
     def __init__(self, lr, decay=0.5):
         self.lr, self.decay = lr, decay
@@ -89,7 +136,7 @@ class Momentum:
 
 @ek.hookimpl
 def embedkit_processors():
-    return {"sorted_ids": SortedIds}
+    return {"sorted_ids": SortedIds, "counting": Counting, "scale": Scale, "merged_scale": MergedScale}
 
 
 @ek.hookimpl

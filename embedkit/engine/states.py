@@ -63,7 +63,7 @@ def rebuilt(state: ProcessorState) -> Any:
     return make_processor(state.name, **state.options, **state.arrays)
 
 
-def _fingerprint(processor: Any) -> int:
+def fingerprint(processor: Any) -> int:
     if parameters_of(processor):  # they are tracked on their own, and sent without the rest
         processor = copied(processor, {})
         for values in parameters_of(processor).values():
@@ -83,7 +83,7 @@ def fingerprints(features: Sequence[Feature]) -> dict[str, int]:
     for place, processor in by_place(features).items():
         if hasattr(processor, "state") and not isinstance(processor, IdMapping):
             try:
-                found[place] = known[id(processor)] = known.get(id(processor)) or _fingerprint(processor)
+                found[place] = known[id(processor)] = known.get(id(processor)) or fingerprint(processor)
             except (ValueError, TypeError, NotImplementedError):  # one that cannot be saved can still be used
                 continue
     return found

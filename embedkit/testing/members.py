@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._checks.brevity import shown
+from .._native.drivers.backward import run_together
 from ..batch import Batch
 from ..batch.jagged import renamed
 from ..engine.chains import merged
+from ..engine.states import becoming, copied, fingerprint
 from ..plugins import members
 from ..plugins.members import member
 from ..plugins.protocols import Processor
@@ -35,8 +37,10 @@ def expect_bags(result: Bags, expected: Bags) -> None:
             )
 
 
-def rebuilt(processor: Any, **index: Any) -> Processor:
+def rebuilt(processor: Any, **index: Any) -> Any:
+    """As from a file, so it shares no array with the processor."""
     name, options, arrays = processor.state()
+    arrays = {key: np.array(array) for key, array in arrays.items()}
     return make_processor(name, **json.loads(json.dumps(dict(options))), **arrays, **index)
 
 
@@ -126,6 +130,28 @@ def _with_ids(run: Runner, processor: Any, batch: Batch) -> None:
             raise ValueError(f"its result's table_rows is {its.table_rows}, not {first + 3}")
 
 
+def _observe(run: Runner, processor: Any, batch: Batch) -> None:
+    """It observes in copies, as it does in a trainer."""
+    if not hasattr(processor, "state"):
+        raise ValueError("a processor that observes needs state(), or no file or delta could hold what it has seen")
+    given, before = bags_of(batch), fingerprint(processor)
+    trained, resumed = copied(processor, {}), None
+    for _ in range(3):
+        if trained.observe(batch) is not None or bags_of(batch) != given:
+            raise ValueError("it must change only the processor, and return None")
+        if fingerprint(processor) != before:
+            raise ValueError("copy.deepcopy must give a processor with a state of its own")
+        if resumed is not None:
+            resumed.observe(batch)
+            if fingerprint(resumed) != fingerprint(trained):
+                raise ValueError("rebuilt from its state(), it must go on as the original does")
+        with case("its state() must hold all that it has observed"):
+            expect_bags(bags_of(run(resumed := rebuilt(trained), batch)), bags_of(run(trained, batch)))
+    with case("a server's copy must be able to take its state from a delta"):
+        run_together(becoming(served := copied(processor, {}), rebuilt(trained)))
+        expect_bags(bags_of(run(served, batch)), bags_of(run(trained, batch)))
+
+
 def _index_arrays(run: Runner, processor: Any, batch: Batch) -> None:
     index = {name: np.array(array) for name, array in processor.index_arrays().items()}
     for array in index.values():
@@ -150,6 +176,7 @@ _CHECKS = {
     "ids_of": _ids_of,
     "row_mask": _row_mask,
     "with_ids": _with_ids,
+    "observe": _observe,
     "index_arrays": _index_arrays,
 }
 

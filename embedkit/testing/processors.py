@@ -112,7 +112,8 @@ def _usual_batch(processor: Processor, combines_keys: bool) -> Batch:
         return Batch.from_lists({key: [[own[id % len(own)] for id in bag] for bag in bags[key]] for key in bags})
     if kinds == {"text"}:
         return Batch.from_lists({key: [list(map(str, bag)) for bag in column] for key, column in bags.items()})
-    return Batch.from_lists(bags, numbers=bags if "number" in kinds else ())
+    as_numbers = ["b"] if combines_keys and "id" in kinds else bags  # the first of several keys names the rows
+    return Batch.from_lists(bags, numbers=as_numbers if "number" in kinds else ())
 
 
 def check_processor(
@@ -125,7 +126,8 @@ def check_processor(
 ) -> None:
     """Check that a processor is safe in any engine, and that its `state()`, if any, rebuilds it.
 
-    If it can learn, its `backward` is compared with finite differences. Its optional members are checked too.
+    If it can learn, its `backward` is compared with finite differences. Its optional members are checked too. If it
+    can `observe`, copies of it do so, and their state must survive a file and a delta.
 
     Args:
         processor: An instance or a function.

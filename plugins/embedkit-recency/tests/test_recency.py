@@ -5,7 +5,7 @@ import pytest
 
 import embedkit as ek
 from embedkit.testing import check_processor
-from embedkit.training import Adam, Trainer
+from embedkit.training import SGD, Adam, Trainer
 
 
 def test_it_conforms():
@@ -49,7 +49,7 @@ def test_times_must_match_their_ids():
     decay = ek.make_processor("time_decay", half_life=1)
     with pytest.raises(ValueError, match="sample 1 has 1 times in 'at', and needs 2"):
         decay(ek.Batch.from_lists({"seen": [[1], [2, 3]], "at": [[5], [6]]}))
-    with pytest.raises(TypeError, match="'at' must hold whole Unix seconds"):
+    with pytest.raises(TypeError, match="'at' must hold Unix seconds"):
         decay(ek.Batch.from_lists({"seen": [[1]], "at": [["2026-01-01"]]}))
 
 
@@ -76,3 +76,38 @@ def test_instances_merge_into_one_call_with_the_same_bits():
     features = [ek.Feature(f"f{i}", table, key="seen", processors=[one]) for i, one in enumerate(each)]
     apart = np.hstack([ek.Engine([feature]).lookup(request) for feature in features])
     assert ek.Engine(features).lookup(request).tobytes() == apart.tobytes()
+
+
+def test_text_ids_with_fractional_times_are_admitted_trained_and_forgotten():
+    chain = [ek.make_processor("time_decay", half_life=0.5), titles := ek.processors.Vocabulary()]
+    engine = ek.Engine([ek.Feature("f", ek.Table.random("t", 0, 1), key=("seen", "at"), processors=chain)])
+    trainer = Trainer(engine, SGD(1), init=0)
+    trainer.step(trainer.prepare({"seen": [["a", "b"]], "at": [[1.7e9, 1.7e9 + 0.5]]}), [[-1]])
+    assert engine.tables["t"].data.tolist() == [[0.5], [1]]
+    assert trainer.forget("seen", ["a"]) == 1 and titles.ids_of([1]).tolist() == ["b"] and titles.count == 1
+
+
+def test_ids_that_came_as_floats_stay_ids():
+    decay = ek.make_processor("time_decay", half_life=1)
+    engine = ek.Engine([ek.Feature("f", ek.Table("t", np.eye(3)), key=("seen", "at"), processors=[decay])])
+    assert engine.lookup({"seen": [[2.0, 0.0]], "at": [[5, 6]]}).tolist() == [[1, 0, 0.5]]
+    with pytest.raises(ValueError, match=r"'seen' holds 0\.5, which is no exact id"):
+        engine.lookup({"seen": [[0.5]], "at": [[5]]})
+
+
+def test_popularity_conforms():
+    check_processor(ek.make_processor("popularity", half_life=10))
+
+
+def test_a_server_follows_the_popularity_that_its_trainer_observes(tmp_path):
+    chain = [ek.make_processor("popularity", half_life=4, power=1), ek.processors.Remap(["hit", "rare", "new"])]
+    trainer = Trainer(
+        ek.Engine([ek.Feature("seen", ek.Table("t", np.eye(3)), processors=chain)]), {}, track_changes=True
+    )
+    ek.save(trainer.engine, tmp_path / "base")
+    served = ek.load(tmp_path / "base")
+    for _ in range(2):
+        trainer.prepare({"seen": [["hit", "hit"], ["hit", "rare"]]})
+    trainer.save_delta(tmp_path / "delta", served.version)
+    served.apply(tmp_path / "delta")
+    np.testing.assert_allclose(served.lookup({"seen": [["hit", "rare", "new"]]}), [[1 / 5.5, 1 / 2.5, 1]], rtol=1e-6)
