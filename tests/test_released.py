@@ -147,3 +147,53 @@ def test_training_resumes_as_the_release_would(source):
     expected = json.loads((SECOND / "trained.json").read_text())
     np.testing.assert_allclose(trainer.engine.lookup(TRAINING_REQUEST), expected, rtol=2e-6)
     assert trainer.steps == 3 and trainer.processors is trainer.optimizer["d"]
+
+
+LIVE_REQUEST = {"word": ["old", "gone", "é", "new"], "id": [7, 2**64 - 1, 7, 7]}
+LIVE_ANSWERS = np.repeat([[0.5, 0.5], [0, 0.5], [0.5, 0.5], [np.float32(0.91421354), 0.5]], 2, axis=1).tolist()
+
+
+def test_a_live_engine_and_the_batch_that_it_prepared():
+    engine = unpickled("live_engine", THIRD)
+    assert engine.lookup(unpickled("live_prepared", THIRD))[0, 0] == LIVE_ANSWERS[3][0]
+    for its in (engine, ek.load(THIRD / "base.safetensors", verify=True)):
+        assert its.lookup(LIVE_REQUEST).tolist() == LIVE_ANSWERS and its.version == engine.version
+        assert its.features[1].processors[0].ids_of([0, 1]).tolist() == [7, 2**64 - 1]
+    assert unpickled("engine", THIRD).lookup(RAW_REQUEST)[0, ::16].tolist() == RAW_FIRST_COLUMNS
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "pickle"])
+@pytest.mark.parametrize(("clock", "start", "now"), [("steps", 0, 5), ("user", 1000, 1004)])
+def test_a_live_run_keeps_its_clock_its_counts_and_its_deltas(source, clock, start, now, tmp_path):
+    checkpoint = THIRD / f"{clock}-clock-checkpoint.safetensors"
+    trainer = Trainer.load(checkpoint) if source == "checkpoint" else unpickled(f"{clock}_clock_trainer", THIRD)
+    served, (words, ids) = ek.load(checkpoint), (feature.processors[0] for feature in trainer.engine.features)
+    assert trainer.engine.lookup(LIVE_REQUEST).tolist() == LIVE_ANSWERS and words.now == ids.now == now
+    assert (trainer.gradient_norm() > 0) == ((source, clock) == ("pickle", "steps"))
+    assert trainer.expire(start + 1, features="word") == 1 and words.count == 2
+    assert trainer.prepare({"id": [9]}, features="id").ids.tolist() == [2], "its first sighting was before the release"
+    trainer.save_delta(tmp_path / "delta", served.version)
+    assert served.apply(tmp_path / "delta")
+    assert served.lookup(LIVE_REQUEST).tolist() == trainer.engine.lookup(LIVE_REQUEST).tolist()
+
+
+def test_a_trainer_that_stepped_while_it_was_pickled():
+    trainer = unpickled("overtaken_trainer", THIRD)
+    assert trainer.steps == 6 and trainer.engine.lookup({"word": ["late"], "id": [7]})[0, ::2].tolist() == [
+        0.5,
+        LIVE_ANSWERS[3][0],
+    ]
+
+
+def test_engines_from_updated():
+    request, expected = {"k": ["p", "b"], "small": [4, -5]}, [[10, 0, 6], [2, 2, 5]]
+    old, new = unpickled("related_engines", THIRD)
+    Trainer(old, ek.training.SGD(1)).step(request, np.ones((2, 3)))
+    for engine in (new, ek.load(THIRD / "updated.safetensors", verify=True)):
+        assert engine.lookup(request).tolist() == expected
+        assert engine.updated("biases", ["p"], [[3]]).lookup(request)[0].tolist() == [10, 3, 6]
+
+
+def test_a_model_with_options_that_are_now_refused():
+    (vocabulary,) = ek.load(THIRD / "never-admits.safetensors").features[0].processors
+    assert repr(pickle.loads(pickle.dumps(vocabulary))) == "Vocabulary(2, min_count=2, unknown='raise')"

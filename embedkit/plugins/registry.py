@@ -74,12 +74,16 @@ class Registry:
         self._built_in: dict[str, dict[str, Factories]] = {}
         self._plugins: dict[str, dict[str, Factories]] = {}
         self._pending: list[tuple[str, Callable[[], object]]] | None = None
+        self._is_loaded = False
         self._loading: dict[str, int] = {}  # the plugins being imported, each with the fork depth at which it began
 
     def plugins(self, kinds: Iterable[str] = BUILT_IN) -> dict[str, dict[str, Factories]]:
         """Only the built-ins of these `kinds` are loaded, so that a server need not import the planner."""
+        modules = [BUILT_IN[kind] for kind in kinds]
+        if self._is_loaded and all(module in self._built_in for module in modules):
+            return self._built_in | self._plugins
         with self._lock.get():
-            for module in (BUILT_IN[kind] for kind in kinds):
+            for module in modules:
                 if module not in self._built_in:
                     self._built_in[module] = _offers(import_module(module))
             if self._pending is None:
@@ -90,6 +94,7 @@ class Registry:
                 _warn_not_loaded(label, "the process forked while it was being imported")
             while self._pending:
                 self._load(*self._pending.pop(0))
+            self._is_loaded = not self._loading
             return self._built_in | self._plugins
 
     def _load(self, label: str, load: Callable[[], object]) -> None:
@@ -98,6 +103,9 @@ class Registry:
             self._plugins[label] = _offers(load())
         except (Exception, SystemExit) as error:
             _warn_not_loaded(label, repr(error))
+        except KeyboardInterrupt:  # the next call tries again
+            self._pending = [(label, load), *(self._pending or ())]
+            raise
         finally:
             self._loading.pop(label, None)
 

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import reference
+from example_plugins import Counting
 from random_models import chance, pick
 
 import embedkit as ek
@@ -13,12 +14,13 @@ from embedkit.processors import PositionWeighted, Vocabulary
 from embedkit.training import Adagrad, Trainer
 
 DIM, RATE, CAPACITY = 16, 0.5, 12
+pytestmark = pytest.mark.usefixtures("example_plugins")
 
 
 def new_trainer(capacity, min_count):
     ids = Vocabulary(capacity, min_count=min_count)
-    feature = ek.Feature("k", ek.Table.random("t", capacity, DIM), processors=[ids])
-    other = ek.Feature("n", ek.Table.random("u", 3, DIM), processors=[PositionWeighted([1])])
+    feature = ek.Feature("k", ek.Table.random("t", ids.table_rows, DIM), processors=[ids])
+    other = ek.Feature("n", ek.Table.random("u", 3, DIM), processors=[Counting(), PositionWeighted([1])])
     return Trainer(
         ek.Engine([feature, other]), Adagrad(RATE, eps=0.1), processors=Adagrad(RATE), init=1, track_changes=True
     )
@@ -27,7 +29,8 @@ def new_trainer(capacity, min_count):
 class PlainModel:
     """Dicts by id. The vocabulary chooses which old id to evict; this checks that choice, and then follows it."""
 
-    def __init__(self, universe, min_count):
+    def __init__(self, universe, capacity, min_count):
+        self.capacity, self.observed = capacity or len(universe), [0, 0, 0]
         self.min_count, self.vectors, self.squares, self.seen, self.counts = min_count, {}, {}, {}, Counter()
         roomy = new_trainer(len(universe), 1)
         fresh = roomy.engine.select("k").lookup(roomy.prepare({"k": universe}, features=["k"]))
@@ -38,17 +41,23 @@ class PlainModel:
             del self.vectors[id], self.squares[id], self.seen[id]
         return len(ids)
 
-    def prepare(self, ids, now, known_after):
+    def prepare(self, ids, now, known_after, min_count):
         self.counts.update(id for id in ids if id not in self.vectors)
-        wanted = {id for id in ids if id not in self.vectors and self.counts[id] >= self.min_count}
+        wanted = {id for id in ids if id not in self.vectors and self.counts[id] >= min_count}
         evicted, ages = self.vectors.keys() - known_after, sorted(t for id, t in self.seen.items() if id not in ids)
-        assert len(evicted) == max(0, len(self.vectors) + len(wanted) - CAPACITY) and not evicted & set(ids)
+        assert len(evicted) == max(0, len(self.vectors) + len(wanted) - self.capacity) and not evicted & set(ids)
         assert all(self.seen[id] <= ages[max(CAPACITY // 4, len(evicted)) - 1] for id in evicted)
         self.free(evicted)
         for id in wanted:
             self.vectors[id], self.squares[id] = self.fresh[id].copy(), np.zeros(DIM)
             del self.counts[id]
         self.seen |= {id: now for id in ids if id in self.vectors}
+        self.latest = now
+
+    def assign(self, ids, vectors, known_after):
+        self.prepare(ids, self.latest, known_after, 1)
+        self.vectors |= zip(ids, vectors.astype(float), strict=True)
+        self.squares |= {id: np.zeros(DIM) for id in ids}
 
     def step(self, ids, grad):
         for id in self.vectors.keys() & set(ids):
@@ -69,15 +78,15 @@ def run(seed, folder, length):
     )
     min_count, format = pick(rng, [1, 2]), reference.FORMATS[seed % len(reference.FORMATS)]
     # `unbroken` never stops, and `trainer` is resumed now and then.
-    model, trainer, unbroken = (
-        PlainModel(universe, min_count),
-        new_trainer(CAPACITY, min_count),
-        new_trainer(CAPACITY, min_count),
-    )
+    capacity = None if seed % 3 == 1 else CAPACITY
+    model = PlainModel(universe, capacity, min_count)
+    trainer, unbroken = new_trainer(capacity, min_count), new_trainer(capacity, min_count)
     ek.save(trainer.engine.astype(format), folder / "base")
     served, versions = ek.load(folder / "base", mmap=chance(rng, 0.5)), [trainer.engine.version]
     for now in range(length):
-        action = pick(rng, ["step"] * 5 + ["prepare", "expire", "forget", "resume", "delta", "delta"])
+        action = pick(
+            rng, ["step"] * 5 + ["prepare", "assign", "expire", "forget", "resume", "delta", "delta"] * (now > 0)
+        )
         ids = [universe[i] for i in rng.integers(len(universe), size=rng.integers(1, 5))]
         if action in ("step", "prepare"):
             grad = rng.standard_normal((len(ids), 2 * DIM), np.float32)
@@ -85,9 +94,15 @@ def run(seed, folder, length):
                 prepared = its.prepare({"k": ids, "n": [now % 3] * len(ids)}, now=now)
                 if action == "step":
                     its.step(prepared, grad)
-            model.prepare(ids, now, known(trainer.engine))
+            model.prepare(ids, now, known(trainer.engine), min_count)
+            model.observed[now % 3] += len(ids)
             if action == "step":
                 model.step(ids, grad)
+        elif action == "assign":
+            vectors = rng.standard_normal((len(ids := list(dict.fromkeys(ids))), DIM), np.float32)
+            for its in (trainer, unbroken):
+                its.assign("k", ids, vectors)
+            model.assign(ids, vectors, known(trainer.engine))
         elif action == "expire":
             freed = model.free([id for id, seen in model.seen.items() if seen < now - 12])
             assert trainer.expire(now - 12) == unbroken.expire(now - 12) == freed
@@ -112,6 +127,7 @@ def run(seed, folder, length):
             known(trainer.engine) == model.vectors.keys()
             and result.tobytes() == unbroken.engine.lookup(everyone).tobytes()
         )
+        assert trainer.engine.features[1].processors[0].counts[:3].tolist() == model.observed
         np.testing.assert_allclose(
             result[:, :DIM], [model.vectors.get(id, np.zeros(DIM)) for id in universe], atol=1e-4
         )
