@@ -16,7 +16,7 @@ from ..tables.memory import writable_with
 from ..tables.table import Table, held_rows
 from .claims import is_claimed_by_another
 from .live import Live
-from .request import parameter_changes, processor_swaps, table_moves
+from .request import outdatings, processor_swaps, table_moves
 from .states import becoming
 
 if TYPE_CHECKING:
@@ -113,6 +113,8 @@ class Change:
         if len(staged.edit.places):
             self.require_own_processor(live.processor, live.features[0])
             self.entries[live.name], self.alters_answers = staged.edit.places, True
+            if len(staged.edit.freed_rows):
+                self.actions.append(outdatings.advance)
             for table in live.tables:
                 if staged.edit.largest_row > live.entries.store.largest_row:
                     self.make_writable(table, staged.edit.largest_row + 1)
@@ -122,10 +124,10 @@ class Change:
 
     def learn(self, action: Action) -> None:
         """Add an action that changes learned parameters."""
-        self.actions += [action, parameter_changes.advance]
+        self.actions += [action, outdatings.advance]
         self.alters_answers = self.alters_parameters = True
 
     def replace(self, processor: object, successor: object) -> None:
         """Give a processor the state of another of its class."""
-        self.actions += [*becoming(processor, successor), processor_swaps.advance, parameter_changes.advance]
+        self.actions += [*becoming(processor, successor), processor_swaps.advance, outdatings.advance]
         self.alters_answers = True

@@ -13,8 +13,7 @@ from ..batch.jagged import with_keys_from
 from ..plugins.members import can_learn
 from .chains import place_of, run_checked, sequence_stage
 from .feature import Feature
-from .preparation import LearnerInputs, PreparedBatch
-from .request import parameter_changes
+from .preparation import LearnerInputs, PreparedBatch, Recipe
 
 
 def first_learner(feature: Feature) -> int:
@@ -31,17 +30,13 @@ def first_learner(feature: Feature) -> int:
 class Reweighter:
     """Reruns the learning processors at the ends of a model's chains, to refresh a prepared batch's weights."""
 
-    def __init__(self, features: Sequence[Feature], skip_bad_ids: bool, identity: object) -> None:
-        self._features, self._skip_bad_ids, self._identity = features, skip_bad_ids, identity
+    def __init__(self, features: Sequence[Feature], skip_bad_ids: bool, recipe: Recipe) -> None:
+        self._features, self._skip_bad_ids, self._recipe = features, skip_bad_ids, recipe
 
     @cached_property
     def _ends(self) -> dict[str, tuple[Feature, int]]:
         firsts = ((feature, first_learner(feature)) for feature in self._features)
         return {feature.name: (feature, first) for feature, first in firsts if first < len(feature.processors)}
-
-    def moment(self) -> object:
-        """A token that changes whenever this model's parameters do. Take it before running the processors."""
-        return self._identity, parameter_changes.value
 
     def inputs_in(self, trace: Sequence[tuple[list[int], int, Batch]], names: Sequence[str]) -> LearnerInputs:
         """Copies of the learners' inputs, from a `Preparer`'s trace over the features with these names."""
@@ -56,7 +51,7 @@ class Reweighter:
         """`prepared`, or a copy whose weights come from the parameters as they are now."""
         if not (earlier_inputs := prepared.preparation.learner_inputs):
             return prepared
-        moment = self.moment()
+        moment = self._recipe.moment()
         for candidate in (prepared, prepared.reweighted):
             if candidate is not None and candidate.preparation.moment == moment:
                 return candidate

@@ -13,7 +13,7 @@ from ..processors.entries import Entries
 from ..processors.id_mapping import IdMapping, entries_of
 from ..processors.vocabulary import Vocabulary
 from .feature import Feature
-from .preparation import PreparedBatch
+from .preparation import PreparedBatch, Recipe
 
 
 class Live(NamedTuple):
@@ -85,9 +85,11 @@ def stamps_of(live: Mapping[str, Live]) -> dict[str, object]:
     return {name: its.entries.stamp() for name, its in live.items()}
 
 
-def require_fresh(live: Mapping[str, Live], prepared: PreparedBatch) -> None:
+def require_fresh(live: Mapping[str, Live], recipe: Recipe, prepared: PreparedBatch) -> None:
     """Refuse a batch with a row that has been freed since it was prepared, and may now be another id's."""
     stamps, of_samples = prepared.preparation.stamps, prepared.preparation.stamp_of_sample
+    if not stamps or prepared.preparation.moment == recipe.moment():
+        return
     for index, by_feature in enumerate(stamps):
         for name, stamp in by_feature.items():
             if stamp == (entries := live[name].entries).stamp():

@@ -12,6 +12,7 @@ from .._checks.coerce import Array
 from ..batch import Batch, picking
 from ..batch.jagged import view_as
 from .feature import Feature
+from .request import outdatings
 
 # By feature, the batch that each of its learning processors was given, in the order of its chain.
 LearnerInputs = Mapping[str, Sequence[Batch]]
@@ -34,6 +35,10 @@ class Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, ((), False), {"token": self.token}
 
+    def moment(self) -> object:
+        """A token that stays equal while this model's prepared batches are up to date. Take it before preparing."""
+        return self, outdatings.value
+
     def agrees_with(self, other: "Recipe", names: Iterable[str]) -> bool:
         if other.token == self.token:
             return True
@@ -43,7 +48,7 @@ class Recipe:
 class Preparation(NamedTuple):
     recipe: Recipe
     learner_inputs: LearnerInputs | None  # None once the bags have changed and no longer follow from the inputs
-    moment: object = None  # stands for the learned parameters from which the weights came; see `learning.py`
+    moment: object = None  # `Recipe.moment` at the time
     # By feature, the stamp of its Vocabulary. A batch that was joined from several has a mapping for each part.
     stamps: Sequence[Mapping[str, Any]] = ()
     stamp_of_sample: Array | None = None  # None unless there are several stamps

@@ -69,7 +69,7 @@ class Epoch:
 
 table_moves: Epoch
 processor_swaps: Epoch
-parameter_changes: Epoch
+outdatings: Epoch
 
 @final
 class Gate:

@@ -88,7 +88,7 @@ cdef class Epoch:
 cdef Epoch moves = Epoch(), swaps = Epoch()
 table_moves = moves  # a table has grown or become writable
 processor_swaps = swaps  # a processor has taken another's attributes
-parameter_changes = Epoch()
+outdatings = Epoch()  # a prepared batch may be out of date: parameters have changed, or an id has lost its row
 
 
 cdef class Counts:

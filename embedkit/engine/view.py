@@ -44,8 +44,7 @@ def _accepted(context: Context, reweighter: Reweighter, names: tuple[str, ...], 
             f"a prepared batch needs a key for each feature, {listing(names)}, but this one has "
             f"{listing(batch.keys)}; look it up in the selection that prepared it"
         )
-    if batch.preparation.stamps:
-        require_fresh(context.live, batch)
+    require_fresh(context.live, context.recipe, batch)
     return reweighter.up_to_date(batch)
 
 
@@ -66,7 +65,8 @@ class Intake:
 
     def process(self, request: Request, *, owning: bool = True) -> PreparedBatch:
         """Without `owning`, the result may view the caller's ids."""
-        trace, moment, stamps = list[Any](), self._reweighter.moment(), (stamps_of(self.live),) if self.live else ()
+        trace, moment = list[Any](), self._context.recipe.moment()
+        stamps = (stamps_of(self.live),) if self.live else ()
         self.preparer.process(request, trace)
         preparation = Preparation(self._context.recipe, self._reweighter.inputs_in(trace, self.names), moment, stamps)
         return preparation.mark(request.batch.take(slice(None)) if owning else request.batch)

@@ -241,7 +241,7 @@ class Run:
     def _require_fresh(self, observations: Sequence[Observation]) -> None:
         for index, (batch, _) in enumerate(observations):
             try:
-                require_fresh(self.model.live, batch)
+                require_fresh(self.model.live, self.model.recipe, batch)
             except ValueError as error:
                 if index >= len(self.pending):
                     raise
