@@ -113,6 +113,8 @@ class BuildKernels(build_ext):
 targets = architectures()
 # The slowest to compile comes first.
 isas = [*dict.fromkeys(isa for target in targets for isa in VECTOR_UNITS.get(target, [])), "portable"]
+if os.environ.get("EMBEDKIT_PORTABLE_ONLY"):  # for tests of packaging and of other Pythons, in a third of the time
+    isas = ["portable"]
 others = sorted(set(Path("embedkit").rglob("*.pyx")) - set(map(isa_source, ISA_FLAGS)))
 setup(
     cmdclass={"build_ext": BuildKernels},

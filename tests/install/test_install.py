@@ -98,7 +98,7 @@ def test_the_sdist_with_a_compiler_that_lacks_openmp(sdist, tmp_path):
     compiler = tmp_path / "cc-without-openmp"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@"\n')
     compiler.chmod(0o755)
-    run = install(tmp_path, sdist, CC=str(compiler), CFLAGS="-O0")
+    run = install(tmp_path, sdist, CC=str(compiler), CFLAGS="-O0", EMBEDKIT_PORTABLE_ONLY="1")
     run("-c", f"{EXAMPLE}\nassert (ek.embedding(np.ones((1, 64)), [0] * 99_999, threads=4) == 1).all()")
     assert "threads: 1 (built without OpenMP)" in run("-m", "embedkit", "info")
 
