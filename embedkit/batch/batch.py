@@ -132,7 +132,7 @@ class Batch(Jagged):
             values = self[key].ids
             if kind == Kind.TEXT and len(values):
                 raise TypeError(f"{shown(key)} holds text, which has no numbers")
-            parts.append(values.view(np.float64) if kind == Kind.NUMBERS else values)
+            parts.append(values.view(np.float64) if kind >= Kind.NUMBERS else values)
         return np.concatenate(parts, dtype=np.float64)
 
     @property

@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 from numpy cimport ndarray
 
-from .._native.runtime.abi cimport NUMBERS, SIGNED_IDS, TEXT, UNSIGNED_IDS, read_integer, u32_at
+from .._native.runtime.abi cimport KIND_COUNT, NUMBERS, SIGNED_IDS, TEXT, UNSIGNED_IDS, read_integer, u32_at
 from .._native.runtime.arrays cimport as_integers, new_vector, safe_to_keep, weights_for
 from .jagged cimport Jagged, as_keys, blank
 from .xxh64 cimport SEED, xxh64
@@ -199,10 +199,10 @@ cpdef Jagged with_kinds(Jagged batch, bytes kinds):
     """Give each key of a new batch its `Kind`. Keys of ids share one integer type wherever one holds them all."""
     if kinds is None:
         return batch
-    if batch.selection is not None or len(kinds) != len(batch.keys) or max(kinds) > NUMBERS:
+    if batch.selection is not None or len(kinds) != len(batch.keys) or max(kinds) >= KIND_COUNT:
         raise ValueError("a batch needs one kind for each key")
     batch.hold(batch.keys, batch.id_array.astype("int64", copy=False), batch.offset_array, batch.weight_array)
-    if TEXT in kinds or NUMBERS in kinds:
+    if max(kinds) >= TEXT:
         batch.key_kinds = kinds
         return batch
     parts = {SIGNED_IDS: [], UNSIGNED_IDS: []}

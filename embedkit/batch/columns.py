@@ -12,7 +12,7 @@ from .._checks.names import listing
 from .._native.runtime.arrays import as_integers
 from . import builders
 from .jagged import Jagged
-from .kinds import AsNumbers, Kind
+from .kinds import NARROW_KINDS, AsNumbers, Kind
 
 _Batch = TypeVar("_Batch", bound=Jagged)
 
@@ -57,7 +57,9 @@ def ids_or_numbers(value: object, what: str, as_numbers: AsNumbers) -> tuple[Arr
     if as_numbers:
         values = coerce.array(value, what)
         if coerce.is_float(values.dtype) or (as_numbers is AsNumbers.ALWAYS and values.dtype.kind in "iu"):
-            return np.array(values, np.float64, order="C").view(np.int64), Kind.NUMBERS
+            return np.array(values, np.float64, order="C").view(np.int64), NARROW_KINDS.get(
+                values.dtype.type.__name__, Kind.NUMBERS
+            )
     ids = as_integers(value, what)
     return ids, Kind.UNSIGNED_IDS if ids.dtype == np.uint64 else Kind.SIGNED_IDS
 

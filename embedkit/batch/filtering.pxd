@@ -22,7 +22,7 @@ cdef struct Filter:
 cdef inline int64_t padding_bits(int64_t padding_id, int kind) noexcept nogil:
     """One float makes a whole column numbers, and that must not change which of its values are padding."""
     cdef double number = padding_id
-    if kind == NUMBERS:
+    if kind >= NUMBERS:
         memcpy(&padding_id, &number, 8)
     return padding_id
 

@@ -53,6 +53,8 @@ cdef int common_kind(const Bags* parts, Py_ssize_t count, str key) except -1:
                 f"{shown(key)} is of the kind {Kind(kind).public_name!r} in batches[{index}], but of the kind "
                 f"{Kind(first_kind).public_name!r} in batches[{first_of_kind[first_kind]}]"
             )
+    if first_kind >= Kind.NUMBERS:
+        return max(first_of_kind)  # the narrowest type
     cdef dict needs_kind = {}  # the first part with ids that only its own type can hold
     for index in range(count):
         if has_top_bit(parts + index):

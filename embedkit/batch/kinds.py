@@ -11,10 +11,17 @@ class Kind(IntEnum):  # in the order of abi.pxd
     UNSIGNED_IDS = 1
     TEXT = 2
     NUMBERS = 3
+    # Numbers are always held as float64. These remember a narrower column's type, in which edges are compared.
+    FLOAT32_NUMBERS = 4
+    FLOAT16_NUMBERS = 5
+    BFLOAT16_NUMBERS = 6
 
     @property
     def public_name(self) -> str:
-        return ("id", "id", "text", "number")[self]
+        return ("id", "id", "text", "number")[min(self, Kind.NUMBERS)]
+
+
+NARROW_KINDS = {"float32": Kind.FLOAT32_NUMBERS, "float16": Kind.FLOAT16_NUMBERS, "bfloat16": Kind.BFLOAT16_NUMBERS}
 
 
 class AsNumbers(IntEnum):

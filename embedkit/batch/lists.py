@@ -113,9 +113,9 @@ def _values(bags: list[Any], what: str, as_numbers: AsNumbers) -> tuple[Array, K
         return converted.values, converted.kind
     read = [ids_or_numbers(bag, f"{what}, sample {sample}: bag", as_numbers) for sample, bag in enumerate(bags)]
     parts = [_flat(values, what, sample) for sample, (values, _) in enumerate(read)]
-    if any(kind is Kind.NUMBERS and values.size for values, kind in read):
-        numbers = [values.view(np.float64) if kind is Kind.NUMBERS else values for values, kind in read]
-        return ids_or_numbers(np.concatenate(numbers, dtype=np.float64), what, as_numbers)
+    if (narrowest := max((kind for values, kind in read if values.size), default=Kind.TEXT)) >= Kind.NUMBERS:
+        numbers = [values.view(np.float64) if kind >= Kind.NUMBERS else values for values, kind in read]
+        return np.concatenate(numbers, dtype=np.float64).view(np.int64), narrowest
     return ids_or_numbers(coerce.join_integers(parts, what), what, AsNumbers.NEVER)
 
 

@@ -13,7 +13,6 @@ from ..plugins.protocols import ProcessorState
 from .builtin import BuiltIn, frozen_vector
 from .fitting import quantile_edges
 from .kernels import BucketizeKernel
-from .rounded_edges import near_misses
 
 
 def _checked_edges(value: ArrayLike) -> Array:
@@ -22,6 +21,8 @@ def _checked_edges(value: ArrayLike) -> Array:
     edges = coerce.integers(value, "edges") if all_whole else coerce.array(value, "edges")
     if not coerce.is_float(edges.dtype) and edges.dtype.kind not in "iu":
         raise TypeError(f"edges must be numbers, not {shortened(str(edges.dtype), 120)}")
+    if edges.dtype in (np.float32, np.float16):  # so that the decimal that it prints as reaches it too
+        edges = np.minimum(edges.astype(np.float64), edges.astype(str).astype(np.float64))
     edges = frozen_vector(edges if edges.dtype.kind in "iu" else edges.astype(np.float64), "edges")
     if (i := coerce.first_true(np.isnan(edges))) is not None:
         raise ValueError(f"edges[{i}] is nan")
@@ -36,11 +37,21 @@ def _ceilings(edges: Array, dtype: type[np.int64] | type[np.uint64]) -> Array:
     return np.array([math.ceil(max(edge, limits.min)) for edge in edges.tolist() if edge <= limits.max], dtype)
 
 
+def _for_narrow_numbers(edges: Array) -> list[Array]:
+    """The edges for float32, float16 and bfloat16. Their 0.7 reaches the edge 0.7, though rounding has put it below."""
+    with np.errstate(over="ignore", under="ignore"):
+        single, half = edges.astype(np.float32), edges.astype(np.float16)
+    bits = single.view(np.uint32)  # rounded by hand, because ml_dtypes is slow to import
+    brain = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1) & np.uint32(0xFFFF0000)).view(np.float32)
+    # Zero never reaches a tiny edge, which is there to tell it from other values.
+    return [np.where(narrow == 0, edges, np.minimum(edges, narrow)) for narrow in (single, half, brain)]
+
+
 class Bucketize(BuiltIn):
     """Maps a number or an id `x` to the row `searchsorted(edges, x, side="right")`. NaN is left out.
 
     The table needs `len(edges) + 1` rows. A value equal to an edge goes to the bucket above it.
-    The comparison is exact, so it warns of a value that only rounding keeps below an edge, such as a float32 0.7.
+    Floats are compared in their column's type, so 0.7 reaches the edge 0.7 as a float32 and as a Python float.
 
     Raises:
         ValueError: The edges are not sorted.
@@ -56,7 +67,8 @@ class Bucketize(BuiltIn):
     def __init__(self, edges: ArrayLike) -> None:
         edges = _checked_edges(edges)
         numbers = edges.astype(np.float64)
-        options = numbers, _ceilings(edges, np.int64), _ceilings(edges, np.uint64), near_misses(numbers)
+        signed = _ceilings(edges, np.int64)
+        options = [signed, _ceilings(edges, np.uint64), signed, numbers, *_for_narrow_numbers(numbers)]  # by `Kind`
         super().__init__(ProcessorState("bucketize", {}, {"edges": edges}), options)
 
     @classmethod

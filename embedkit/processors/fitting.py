@@ -12,6 +12,8 @@ from ..batch.raw_ids import PackedTexts, flat_values
 from .kernels import first_unlike
 from .known_ids import RawIds, Texts, bits_of, count_of, picked
 
+_NARROW_TYPES = {Kind.FLOAT32_NUMBERS: np.float32, Kind.FLOAT16_NUMBERS: np.float16}
+
 
 def frequent_ids(column: Any, min_count: int, max_size: int | None) -> RawIds:
     """The column's distinct values, the most frequent first. Ties are in order of first appearance."""
@@ -40,9 +42,10 @@ def _sorted_numbers(column: Any) -> Array:
     values = read.values if read.nulls is None else read.values[~read.nulls]
     if read.kind is Kind.TEXT and len(values):
         raise TypeError("values holds text, not numbers; fit a Remap to text")
-    if read.kind is Kind.NUMBERS:
+    if read.kind >= Kind.NUMBERS:
         values = values.view(np.float64)
         values = values[~np.isnan(values)]
+        values = values.astype(_NARROW_TYPES.get(read.kind, np.float64), copy=False)
     return np.sort(values)
 
 

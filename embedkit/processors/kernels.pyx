@@ -13,8 +13,8 @@ from libc.string cimport memcmp, memcpy
 from numpy cimport ndarray
 
 from .._native.runtime.abi cimport (
-    BAD_INPUT, NUMBERS, TEXT, UNSIGNED_IDS, Bags, bag_start, bag_stop, holds_ids, id_at, one_id_each,
-    prefetch_far, steps_within, unlikely,
+    BAD_INPUT, KIND_COUNT, NUMBERS, TEXT, UNSIGNED_IDS, Bags, bag_start, bag_stop, holds_ids, id_at, one_id_each,
+    prefetch_far, steps_within,
 )
 from .._native.runtime.arrays cimport data_of, new_vector, shortened
 from ..batch.filtering cimport Clean, Filter, clean_of, compact, padding_bits
@@ -29,7 +29,6 @@ from .._checks import faults
 from .._checks.brevity import shown
 from .._checks.names import a_few, listing
 from ..batch.kinds import reject_kind
-from .rounded_edges import warn_of_near_miss
 
 cnp.import_array()
 

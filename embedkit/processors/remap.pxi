@@ -86,7 +86,7 @@ cdef class RemapKernel(ProcessorKernel):
             with cython.critical_section(store):
                 id_map, searched = store.id_map, store.has_freed
                 mapping.table = id_map.table
-                fits = store.kind == ANY_IDS and bags.kind != NUMBERS or (
+                fits = store.kind == ANY_IDS and bags.kind < NUMBERS or (
                     bags.kind == TEXT if store.kind == TEXT_IDS else holds_ids(&bags)
                 )
                 if fits and searched:  # freeing an id moves others, so a search must not overlap that

@@ -4,9 +4,9 @@ import itertools
 import math
 import pickle
 import tracemalloc
-import warnings
 
 import hashing
+import ml_dtypes
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -25,39 +25,40 @@ def engine_of(processor, key="k"):
 
 
 @pytest.mark.parametrize(
-    ("edges", "column", "edge"),
+    ("edges", "column"),
     [
-        ([0.5, 0.7], np.float32([0.2, 0.7]), 0.7),
-        ([-0.1], pa.array([[-0.1]], pa.list_(pa.float32())), -0.1),
-        ([5 / 6], np.float32([5 / 6]), 5 / 6),
-        ([1e11], np.float32([1e11]), 1e11),
-        ([0.1], np.float16([0.1]), 0.1),
-        (np.float32([0.1]), [0.1], float(np.float32(0.1))),
+        ([0.7], np.float32([0.7])),
+        ([0.7], [[np.float32(0.7)]]),
+        ([0.7], [np.float32([0.7]), np.float64([0.7])]),
+        ([-0.1], pa.array([[-0.1]], pa.list_(pa.float32()))),
+        ([1e11], np.float32([1e11])),
+        ([0.1], np.float16([0.1])),
+        ([0.7], np.array([0.7], ml_dtypes.bfloat16)),
+        (np.float32([0.1]), [0.1]),
+        (Bucketize.fit(np.float32([0, 0.1]), 2).edges, [0.1]),
     ],
 )
-def test_a_number_that_only_rounding_keeps_below_an_edge_warns(edges, column, edge):
-    for engine in engine_of(Bucketize(edges)), engine_of(Cross(5, edges={"k": edges}), ("k",)):
-        with pytest.warns(UserWarning, match=f"holds .* below the edge {edge!r}") as caught:
-            engine.prepare({"k": column})
-    lowered = Bucketize([float(str(caught[0].message).split()[-1])])
-    with warnings.catch_warnings(action="error"):
-        assert engine_of(lowered).prepare({"k": column}).ids[-1] == 1
+def test_a_number_reaches_its_edge_in_every_type(edges, column):
+    batch = ek.Batch.from_lists({"k": column}, numbers="k")
+    crossed = engine_of(Cross(1000, edges={"k": edges}), ("k",))
+    for request in {"k": column}, pickle.loads(pickle.dumps(batch)).take([0]), ek.Batch.concat([batch, batch]):
+        assert set(engine_of(Bucketize(edges)).prepare(request).ids) == {1}
+        assert set(crossed.prepare(request).ids) == set(crossed.prepare({"k": [1e12]}).ids)
 
 
-def test_float32_and_float64_get_one_bucket_or_a_warning():
-    for edge, edge_type in itertools.product(np.arange(-150, 150) / 100, [np.float32, np.float64]):
-        processor = Bucketize(np.array([edge], edge_type))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            batch = ek.Batch.from_lists({"k": [float(edge), float(np.float32(edge))]}, numbers=["k"])
-            wide, narrow = processor(batch).ids
-        assert bool(caught) == (wide != narrow)
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_numbers_are_compared_in_their_columns_type(dtype, rng):
+    edges = np.sort(rng.normal(size=200))
+    column = np.concatenate([edges, np.nextafter(edges, -9), rng.normal(size=500)]).astype(dtype)
+    expected = np.searchsorted(edges.astype(dtype).astype(float), column.astype(float), "right")
+    assert engine_of(Bucketize(edges)).prepare({"k": column}).ids.tolist() == expected.tolist()
 
 
-def test_ordinary_numbers_below_an_edge_do_not_warn():
+def test_float64_is_compared_exactly_and_zero_stays_below_a_tiny_edge():
     edges = [0.7, 1000.1, 2049, 2**30, 1_704_067_201]
-    values = [0.6999999, 1000.0, 2048.0, 1.0737418e9, 1_704_067_200.0, math.nan]
-    with warnings.catch_warnings(action="error"):
-        assert engine_of(Bucketize(edges)).prepare({"k": values}).ids.tolist() == [0, 1, 2, 3, 4]
+    values = [float(np.float32(0.7)), 1000.0, 2048.0, 1.0737418e9, 1_704_067_200.0, math.nan]
+    assert engine_of(Bucketize(edges)).prepare({"k": values}).ids.tolist() == [0, 1, 2, 3, 4]
+    assert engine_of(Bucketize([1e-60, 1e60])).prepare({"k": np.float32([0, 1, np.inf])}).ids.tolist() == [0, 1, 2]
 
 
 EDGES = [-math.inf, 5, 10.5, math.inf]

@@ -24,7 +24,11 @@ cdef enum:  # what the 64 bits of a key's ids stand for, in the order of batch.k
     SIGNED_IDS
     UNSIGNED_IDS
     TEXT  # a hash
-    NUMBERS  # a float64
+    NUMBERS  # a float64. So is each later kind, which also says from which narrower type it was widened
+    FLOAT32_NUMBERS
+    FLOAT16_NUMBERS
+    BFLOAT16_NUMBERS
+    KIND_COUNT
 
 cdef enum:  # kernels return a count, or one of these
     BAD_INPUT = -1
