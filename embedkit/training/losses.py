@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, faults, require
-from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import softmax
 from .._native.runtime.arrays import as_integers, loan_of
 from .._native.runtime.threads import check_threads
+from ..processors.known_ids import bits_of, raw_ids
 
 
 def softmax_loss(
@@ -19,6 +19,8 @@ def softmax_loss(
     items: ArrayLike,
     *,
     ids: ArrayLike | None = None,
+    query_ids: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     log_q: ArrayLike | None = None,
     temperature: float = 1.0,
     threads: int | None = None,
@@ -33,6 +35,9 @@ def softmax_loss(
         queries: A vector for each query.
         items: A vector for each query's positive, in the same order, and then any number of further negatives.
         ids: An integer or a text for each item. An item with the id of a query's positive is not its negative.
+        query_ids: An integer or a text for each query, such as its user. The positives of queries with the same id are
+            not each other's negatives. Give them whenever a user can occur twice in a batch.
+        weights: For each query, a factor of 0 or more on its loss.
         log_q: For each item, the logarithm of its chance of being sampled. It corrects for popular items being
             negatives more often.
         temperature: A positive number that divides the dot products.
@@ -53,14 +58,21 @@ def softmax_loss(
     queries, items = _matrix(queries, "queries"), _matrix(items, "items")
     _check_shapes(queries, items)
     temperature = _temperature(temperature)
+    same_query = None
     if ids is not None:
-        ids = _one_for_each(_id_numbers(ids), len(items), "ids")
+        ids = _one_for_each(_id_numbers(ids, "ids"), len(items), "ids", "items")
+    if query_ids is not None:
+        same_query = _rings(_one_for_each(_id_numbers(query_ids, "query_ids"), len(queries), "query_ids", "queries"))
+    if weights is not None:
+        weights = _one_for_each(_floats(weights, "weights"), len(queries), "weights", "queries")
+        if (place := coerce.first_true(~((weights >= 0) & (weights < np.inf)))) is not None:
+            raise ValueError(f"weights[{place}] is {weights[place]}; a weight must be finite and not negative")
     if log_q is not None:
-        log_q = _one_for_each(_floats(log_q, "log_q"), len(items), "log_q")
+        log_q = _one_for_each(_floats(log_q, "log_q"), len(items), "log_q", "items")
     if len(queries) == 0:
         check_threads(threads)
         return 0.0, np.zeros(queries.shape, np.float32), np.zeros(items.shape, np.float32)
-    result = softmax.loss_and_gradients(queries, items, ids, log_q, temperature, threads)
+    result = softmax.loss_and_gradients(queries, items, ids, log_q, same_query, weights, temperature, threads)
     return result or _reject_values(queries, items, log_q, temperature)
 
 
@@ -99,27 +111,25 @@ def _temperature(value: Any) -> float:
     return temperature
 
 
-def _one_for_each(values: Array, item_count: int, what: str) -> Array:
-    if values.shape != (item_count,):
-        raise ValueError(f"{what} must have one value for each of the {item_count} items, not shape {values.shape}")
+def _one_for_each(values: Array, count: int, what: str, owners: str) -> Array:
+    if values.shape != (count,):
+        raise ValueError(f"{what} must have one value for each of the {count} {owners}, not shape {values.shape}")
     return values
 
 
-def _id_numbers(ids: Any) -> Array:
-    """Integer ids as they are, or a number for each distinct text."""
-    values = coerce.array(ids, "ids")
-    if values.dtype.kind not in "USTO" or values.ndim != 1:
-        return as_integers(ids, "ids")
-    # NumPy would turn the integers in a mixed list into text, so a list is read directly.
-    texts = ids if isinstance(ids, list | tuple) else values.tolist()
-    is_text = [isinstance(text, str | bytes) for text in texts]
-    if not any(is_text):
-        return as_integers(ids, "ids")
-    if not all(is_text):
-        place = is_text.index(False)
-        raise TypeError(f"ids[{place}] is {shown(texts[place])}, but ids[{is_text.index(True)}] is text")
-    numbers: dict[str | bytes, int] = {}
-    return np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
+def _id_numbers(ids: Any, what: str) -> Array:
+    """Integer ids as they are, or the hash of each text."""
+    is_integers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu"
+    return as_integers(ids, what) if is_integers else bits_of(raw_ids(ids, what))
+
+
+def _rings(ids: Array) -> Array:
+    """For each position, the next one with the same id. After the last comes the first."""
+    order, following = np.argsort(ids, kind="stable"), np.empty(len(ids), np.int32)
+    ordered = ids[order]
+    is_last = np.append(ordered[1:] != ordered[:-1], True)[: len(ids)]
+    following[order] = np.where(is_last, order[np.searchsorted(ordered, ordered)], np.roll(order, -1))
+    return following
 
 
 def _reject_values(queries: Array, items: Array, log_q: Array | None, temperature: float) -> NoReturn:

@@ -15,7 +15,9 @@ from ..isa.selected cimport kernels
 from ..runtime.abi cimport CACHE_LINE, Rows, address_of, read_integer
 from ..runtime.arrays cimport data_of, new_vector, rows_of
 from ..runtime.threads cimport Part, Team, check_threads, even_share, run_parts, team_for
-from ..runtime.training_abi cimport BLOCK_QUERIES, Softmax, softmax_block_floats, softmax_scratch_bytes, source_pitch
+from ..runtime.training_abi cimport (
+    BLOCK_QUERIES, FIRST_GROUP_BITS, Softmax, softmax_block_floats, softmax_scratch_bytes, source_pitch,
+)
 from ..runtime.traits cimport FLOAT32
 
 cnp.import_array()
@@ -23,7 +25,6 @@ cnp.import_array()
 cdef enum:
     CACHED_BYTES = 1 << 19  # of weights that one thread makes in a round, if one block is no larger
     MOST_ROUND_BYTES = 1 << 28  # of weights in a round, if one block is no larger
-    FIRST_GROUP_BITS = 0x00800000  # the smallest normal float32, since denormals may all compare equal
 
 MOST_ITEMS = 1 << 30  # so that every group's bits are those of a finite float32
 
@@ -114,7 +115,8 @@ cdef ndarray new_matrix(int64_t rows, int64_t columns):
 
 
 def loss_and_gradients(
-    ndarray queries not None, ndarray items not None, ndarray ids, ndarray log_q, double temperature, threads
+    ndarray queries not None, ndarray items not None, ndarray ids, ndarray log_q, ndarray same_query,
+    ndarray weights, double temperature, threads,
 ):
     """(loss, grad_queries, grad_items), or None if a logit or a gradient is not finite.
 
@@ -142,6 +144,7 @@ def loss_and_gradients(
     work.call = Softmax(
         queries=rows_of(queries, FLOAT32, dim), items=padded_items, item_count=item_count,
         log_q=zeros, groups=groups, inverse_temperature=1 / temperature, item_sums=padded_items + item_floats,
+        same_query=<const int32_t*>data_of(same_query), query_weights=<const float*>data_of(weights),
         losses=losses, grad_queries=<float*>data_of(grad_queries), grad_items=<float*>data_of(grad_items),
     )
     if log_q is not None:

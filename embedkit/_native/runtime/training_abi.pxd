@@ -1,5 +1,5 @@
 # What the training kernels and their drivers agree on.
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from .abi cimport MAX, Bags, Pooling, Rows
 
@@ -8,6 +8,7 @@ cdef enum:
     TERMS_AHEAD = 16  # the terms between a source's prefetch and its use
     UPDATED_ROWS = 16  # in a block, whose gradients are all summed before any is applied
     BLOCK_QUERIES = 64  # whose softmax is worked out together
+    FIRST_GROUP_BITS = 0x00800000  # the smallest normal float32, since denormals may all compare equal
 
 
 cdef struct Use:  # one feature's part in a table's gradient
@@ -56,6 +57,7 @@ cdef struct Update:  # what to do with a table's gradient
     int rule
     float rate
     float keep  # the share of a row that weight decay leaves
+    float l2  # times the row, this is added to its gradient
     float eps
     float betas[2]
     float one_minus_betas[2]
@@ -70,6 +72,8 @@ cdef struct Softmax:  # one call of softmax_loss. kernels/softmax/softmax.pxi ex
     int64_t item_count
     const float* log_q  # one for each item
     const float* groups  # one for each item: above 0, and equal for items with the same id
+    const int32_t* same_query  # for each query, the next with its id, round in a ring; or NULL
+    const float* query_weights  # or NULL
     double inverse_temperature
     float* item_sums  # the items' gradients so far, `source_pitch` floats apart
     # The results, without padding.
@@ -104,8 +108,8 @@ cdef inline int64_t backward_scratch_bytes(int64_t dim) noexcept nogil:
 
 
 cdef inline int64_t softmax_block_floats(int64_t item_count, int64_t dim) noexcept nogil:
-    """A weight for each query and item, and then the queries."""
-    return BLOCK_QUERIES * (item_count + source_pitch(dim))
+    """A weight for each query and item, then the queries, and then 64 bits for each item."""
+    return BLOCK_QUERIES * (item_count + source_pitch(dim)) + 2 * source_pitch(item_count)
 
 
 cdef inline int64_t softmax_scratch_bytes(int64_t dim) noexcept nogil:

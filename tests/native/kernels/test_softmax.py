@@ -9,16 +9,21 @@ from test_memory_safety import fenced
 from embedkit.training.losses import softmax_loss
 
 
-def reference(queries, items, ids=None, log_q=0.0, temperature=1.0):
+def reference(queries, items, ids=None, log_q=0.0, temperature=1.0, query_ids=None, weights=None):
     queries, items = np.asarray(queries, np.float64), np.asarray(items, np.float64)
     logits = queries @ items.T / temperature - log_q
     positive = np.eye(*logits.shape, dtype=bool)
     if ids is not None:
         logits[(ids[: len(queries), None] == ids) & ~positive] = -np.inf
+    if query_ids is not None:
+        items_ids = np.arange(len(items)) if ids is None else ids
+        for query, own in enumerate(query_ids):
+            logits[query, np.isin(items_ids, items_ids[: len(queries)][query_ids == own]) & ~positive[query]] = -np.inf
+    weights = np.ones((len(queries), 1)) if weights is None else weights[:, None]
     logits -= logits.max(axis=1, keepdims=True)
     totals = np.exp(logits).sum(axis=1, keepdims=True)
-    slopes = (np.exp(logits) / totals - positive) / temperature
-    return np.log(totals).sum() - logits[positive].sum(), slopes @ items, slopes.T @ queries
+    slopes = weights * (np.exp(logits) / totals - positive) / temperature
+    return weights[:, 0] @ (np.log(totals[:, 0]) - logits[positive]), slopes @ items, slopes.T @ queries
 
 
 def assert_matches(queries, items, tolerance=2e-5, **options):
@@ -149,7 +154,7 @@ def test_values_that_are_not_finite_are_named(bad, threads):
         ({"items": np.broadcast_to(np.float32([1, 2]), (2**30 + 1, 2))}, ValueError, "at most 1,073,741,824"),
         ({"items": [["a", "b"]]}, TypeError, "items must be numbers"),
         ({"ids": [1]}, ValueError, "ids must have one value for each of the 2 items"),
-        ({"ids": ["1", 1]}, TypeError, r"ids\[1\] is 1, but ids\[0\] is text"),
+        ({"ids": ["1", 1]}, TypeError, r"ids\[1\] is 1, which is not valid text"),
         ({"ids": [1, 0.5]}, ValueError, r"ids\[1\] is 0.5"),
         ({"log_q": [[0, 0]]}, ValueError, "log_q must have one value"),
         *[({"temperature": value}, ValueError, "must be positive and finite") for value in (0, -1, np.nan, np.inf)],
@@ -168,3 +173,35 @@ def test_memory_is_not_queries_times_items():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1500 * 1500 * 4 / 5
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize(
+    ("query_count", "item_count", "users"), [(2, 3, 1), (70, 70, 9), (200, 260, 150), (130, 140, 1)]
+)
+def test_a_querys_other_positives_are_no_negatives(query_count, item_count, users, with_ids, rng):
+    queries, items = vectors(1, query_count, item_count, 20)
+    options = {
+        "query_ids": rng.integers(users, size=query_count),
+        "weights": rng.random(query_count) * (rng.random(query_count) < 0.9),
+    }
+    options |= {"ids": rng.integers(3 * item_count, size=item_count)} if with_ids else {}
+    assert_matches(queries, items, **options)
+    as_text = options | {"query_ids": [f"user {id}" for id in options["query_ids"]]}
+    assert bits(softmax_loss(queries, items, **options, threads=1)) == bits(
+        softmax_loss(queries, items, **as_text, threads=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"query_ids": [1]}, "query_ids must have one value for each of the 2 queries"),
+        ({"weights": [1, 1, 1]}, "weights must have one value for each of the 2 queries"),
+        ({"weights": [1, -1]}, r"weights\[1\] is -1"),
+        ({"weights": [np.nan, 1]}, r"weights\[0\] is nan"),
+    ],
+)
+def test_bad_query_ids_and_weights(options, message):
+    with pytest.raises(ValueError, match=message):
+        softmax_loss(np.ones((2, 4)), np.ones((3, 4)), **options)

@@ -40,6 +40,7 @@ cdef struct QueryBlock:
     int64_t count
     float* weights  # a row of BLOCK_QUERIES for each item. It holds the logits first
     float* queries  # divided by the temperature, and in the end by their totals; `source_pitch` floats apart
+    uint64_t* spared  # for each group of items, a bit for each query that has it as another positive
 
 
 cdef struct QueryTotals:  # one value for each query of a block
@@ -54,6 +55,7 @@ cdef inline QueryBlock query_block(const Softmax* call, int64_t index, float* me
     return QueryBlock(
         first=first, count=min(<int64_t>BLOCK_QUERIES, call.queries.count - first), weights=memory,
         queries=memory + call.item_count * BLOCK_QUERIES,
+        spared=<uint64_t*>(memory + (call.item_count + source_pitch(call.queries.dim)) * BLOCK_QUERIES),
     )
 
 
@@ -88,6 +90,32 @@ cdef void load_queries(const Softmax* call, QueryBlock block, float* transposed)
             target += BLOCK_QUERIES
 
 
+cdef inline int64_t group_of(const Softmax* call, int64_t item) noexcept nogil:
+    return u32_at(call.groups + item) - FIRST_GROUP_BITS
+
+
+cdef void find_other_positives(const Softmax* call, QueryBlock block) noexcept nogil:
+    cdef int64_t query, other
+    memset(block.spared, 0, 8 * call.item_count)
+    for query in range(block.count):
+        other = call.same_query[block.first + query]
+        while other != block.first + query:
+            block.spared[group_of(call, other)] |= <uint64_t>1 << query
+            other = call.same_query[other]
+
+
+cdef void spare_other_positives(const Softmax* call, QueryBlock block, int64_t first, int64_t last) noexcept nogil:
+    """They get a logit that is finite, since the others are checked for that, but that has no probability."""
+    cdef int64_t item, query
+    cdef uint64_t queries
+    for item in range(first, last):
+        queries, query = block.spared[group_of(call, item)], 0
+        while queries:
+            if queries & 1:
+                block.weights[item * BLOCK_QUERIES + query] = -1e38
+            queries, query = queries >> 1, query + 1
+
+
 cdef bint finish_logits(
     const Softmax* call, QueryBlock block, QueryTotals* totals, int64_t first, int64_t last
 ) noexcept nogil:
@@ -101,6 +129,8 @@ cdef bint finish_logits(
         query = item - block.first
         totals.positives[query] = block.weights[item * BLOCK_QUERIES + query] - log_q[item]
         totals.largest[query] = max(totals.largest[query], totals.positives[query])
+    if call.same_query != NULL:
+        spare_other_positives(call, block, first, last)
     for k in range(vectors_in(block.count)):
         largest, groups = vload_f32(totals.largest + k * LANES), vload_f32(totals.groups + k * LANES)
         place = block.weights + first * BLOCK_QUERIES + k * LANES
@@ -144,6 +174,8 @@ cdef bint find_logits(const Softmax* call, QueryBlock block, QueryTotals* totals
         totals.groups[query] = call.groups[block.first + query] if query < block.count else 0
         totals.largest[query], totals.negatives[query] = -INFINITY, 0
     load_queries(call, block, transposed)
+    if call.same_query != NULL:
+        find_other_positives(call, block)
     while first < call.item_count:
         last = min(first + CHUNK_ITEMS, call.item_count)
         product.out, product.left = block.weights + first * BLOCK_QUERIES, call.items + first * pitch
@@ -176,15 +208,16 @@ cdef bint finish_query(
     cdef int64_t k, dim = call.queries.dim, pitch = source_pitch(dim), number = block.first + query
     cdef double negatives = totals.negatives[query], margin = <double>totals.largest[query] - totals.positives[query]
     cdef double total = negatives + exp(-margin)
-    cdef vec weight = vsplat(<float>-negatives), share = vsplat(<float>(1 / total))
+    cdef double importance = 1 if call.query_weights == NULL else call.query_weights[number]
+    cdef vec weight = vsplat(<float>-negatives), share = vsplat(<float>(importance / total))
     cdef const float* positive = call.items + number * pitch
     cdef float* row = block.queries + query * pitch
-    call.losses[number] = margin + log(total) if margin else log1p(negatives)
+    call.losses[number] = importance * (margin + log(total) if margin else log1p(negatives))
     block.weights[number * BLOCK_QUERIES + query] = <float>-negatives
     for k in range(vectors_in(dim)):
         vstore_f32(sums + k * LANES, vfma(weight, vload_f32(positive + k * LANES), vload_f32(sums + k * LANES)))
         vstore_f32(row + k * LANES, vmul(share, vload_f32(row + k * LANES)))
-    return scale_values(call.grad_queries + number * dim, sums, dim, call.inverse_temperature / total)
+    return scale_values(call.grad_queries + number * dim, sums, dim, importance * call.inverse_temperature / total)
 
 
 cdef int64_t softmax_queries(const Softmax* call, int64_t index, float* memory, void* scratch) noexcept nogil:
