@@ -138,18 +138,19 @@ class Engine:
     ) -> tuple[Any, Array]:
         """The `k` ids that score highest against each query, by an exact search of a feature's table.
 
-        It never returns a padding row, a row that stands in for unknown ids, or a row that has no id.
+        It never returns a padding row, a row that stands in for unknown ids, or a row that has no id. A query of
+        zeros, as an unknown id gives, gets nothing under dot and cosine.
 
         Args:
             feature: The name of a feature. One without processors gives rows.
             queries: As for `ek.top_k`. So are `k` and `metric`.
             exclude: A bag of raw ids for each query: lists, sets, a column, a one-key `Batch`, or the ids of an earlier
                 result. One 1-D query may have a flat list. Unknown ids are ignored.
-            allow: One list of raw ids for all queries. Only these may be returned.
+            allow: One list of raw ids for all queries, or a bag for each. Only these may be returned.
 
         Returns:
             The raw ids as a masked array, in which the places left over are masked, and their float32 scores. Both
-            have the shape (queries, k), or (k,) for a 1-D query.
+            have the shape (queries, k), or (k,) for a 1-D query. Under the mask lies None, or an integer that is no id.
 
         Raises:
             TypeError: A filter holds another kind of id than the feature takes.

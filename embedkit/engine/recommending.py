@@ -1,6 +1,8 @@
 """`Engine.top_k`: search in a feature's table, with raw ids going in and coming out."""
 
 from collections.abc import Collection, Set
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..batch import Batch
+from ..batch.flags import refuse_flags
 from ..batch.jagged import kind_codes, renamed
 from ..batch.kinds import reject_kind
 from ..plugins import members
@@ -21,6 +24,8 @@ from .chains import place_of, run_checked
 from .feature import Feature
 from .preparation import PreparedBatch
 
+MOST_FLAGS = 1 << 26  # in the mask for queries that each have their own `allow`
+
 
 def _as_bag(bag: Any) -> Any:
     """A set, or a row of an earlier result, as a list."""
@@ -28,6 +33,7 @@ def _as_bag(bag: Any) -> Any:
 
 
 def _is_one_id(value: object) -> bool:
+    value = value.as_py() if hasattr(value, "as_py") else value
     return isinstance(value, str | bytes) or not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0
 
 
@@ -48,7 +54,11 @@ def _bags(value: Any, what: str, one_bag: bool) -> Batch:
     if isinstance(value, list | tuple) or hasattr(value, "compressed"):
         value = [None if bag is np.ma.masked else _as_bag(bag) for bag in value]
     batch = Batch.from_lists({what: value})
-    if one_bag and (batch.size != 1 or _is_one_id(next(iter(value)))) and (batch.lengths <= 1).all():
+    if (
+        one_bag
+        and (batch.lengths <= 1).all()
+        and all(map(_is_one_id, islice(value, int(batch.lengths.argmax()) + 1 if batch.size else 0)))
+    ):
         return batch.replace(offsets=[0, len(batch.ids)])
     return batch
 
@@ -110,25 +120,17 @@ class Recommender:
             mask = own
         return mask
 
-    def _candidates(self, allow: Any) -> Array | None:
+    def _candidates(self) -> Array | None:
         """Which rows may be returned, or None for all."""
         feature, mask = self._feature, self._rows_with_ids()
         imported_padding = list(hints_of(feature.table).fixed_rows)
         has_padding = imported_padding or feature.padding_id is not None
-        if allow is None and not has_padding and (mask is None or (len(mask) == feature.table.rows)):
+        if not has_padding and (mask is None or (len(mask) == feature.table.rows)):
             return None if mask is None or mask.all() else mask
         candidates = np.full(feature.table.rows, mask is None)
         if mask is not None:
             candidates[: len(mask)] = mask[: len(candidates)]
         candidates[imported_padding] = False
-        if allow is not None:
-            if getattr(allow, "dtype", None) == np.dtype(bool):
-                raise TypeError("allow must be a list of raw ids, not booleans; ek.top_k takes one for each row")
-            bags, allowed = _bags(allow, "allow", one_bag=True), np.zeros(len(candidates), bool)
-            if bags.size != 1:
-                raise ValueError(f"allow must be one list of ids for all queries, not {bags.size} lists")
-            allowed[self._rows_of(bags).ids] = True
-            candidates &= allowed
         if feature.padding_id is not None:
             padding = Batch.from_lists({"padding_id": [feature.padding_id]})
             if not self._vocabularies or padding.kinds["padding_id"] in (
@@ -137,14 +139,67 @@ class Recommender:
                 candidates[self._rows_of(padding).ids] = False
         return candidates
 
+    def _filter(self, value: Any, what: str, one_bag: bool) -> Batch:
+        """The rows of a filter's raw ids."""
+        if getattr(value, "dtype", None) == np.dtype(bool):
+            raise TypeError(f"{what} must hold raw ids, not booleans; ek.top_k takes one for each row")
+        bags = _bags(value, what, one_bag)
+        if not isinstance(value, Batch):
+            advice = "pass raw ids, or pass booleans to ek.top_k"
+            refuse_flags(bags.ids, bags.lengths, what, advice, self._feature.table.rows)
+        return self._rows_of(bags)
+
+    def _allowed(self, allow: Batch, candidates: Array | None) -> Array:
+        """A row of booleans for each bag."""
+        mask = np.zeros((allow.size, self._feature.table.rows), bool)
+        mask[np.repeat(np.arange(allow.size), allow.lengths), allow.ids] = True
+        return mask if candidates is None else mask & candidates
+
+    def _search(self, queries: Array, k: int, metric: str, exclude: Any, allow: Batch | None) -> tuple[Array, Array]:
+        table, candidates = self._feature.table, self._candidates()
+        search = partial(top_k, table, k=k, metric=metric, threads=self._threads)
+        if allow is None or allow.size == 1:
+            return search(
+                queries, exclude=exclude, allow=candidates if allow is None else self._allowed(allow, candidates)[0]
+            )
+        for what, bags in {"allow": allow, "exclude": exclude}.items():
+            if bags is not None and (queries.ndim != 2 or bags.size != len(queries)):
+                raise ValueError(f"{what} has {bags.size} bags, but there are {len(np.atleast_2d(queries))} queries")
+        step = max(1, MOST_FLAGS // max(1, table.rows))
+        results = [
+            search(
+                queries[part],
+                exclude=None if exclude is None else exclude.take(part),
+                allow=self._allowed(allow.take(part), candidates),
+            )
+            for part in (slice(start, start + step) for start in range(0, max(1, len(queries)), step))
+        ]
+        return np.concatenate([rows for rows, _ in results]), np.concatenate([scores for _, scores in results])
+
+    def _no_id(self, dtype: np.dtype[Any]) -> Any:
+        """A value that is no id of the model, to lie under the mask, where `np.asarray` and `np.vstack` expose it."""
+        if dtype.kind not in "iu":
+            return None
+        value = -1 if dtype.kind == "i" else int(np.iinfo(dtype).max)
+        if self._vocabularies and members.is_vocabulary(first := self._vocabularies[0]):
+            while members.known_ids(first, Batch(["id"], np.array([[value]], dtype), None)).all():
+                value -= 1
+        return value
+
     def top_k(self, queries: Any, k: int, metric: str, exclude: Any, allow: Any) -> tuple[Any, Array]:
         queries = coerce.array(queries, "queries")
-        if exclude is not None:
-            exclude = self._rows_of(_bags(exclude, "exclude", one_bag=queries.ndim == 1))
-        options: dict[str, Any] = {"metric": metric, "exclude": exclude, "allow": self._candidates(allow)}
-        rows, scores = top_k(self._feature.table, queries, k, **options, threads=self._threads)
+        exclude = None if exclude is None else self._filter(exclude, "exclude", one_bag=queries.ndim == 1)
+        allow = None if allow is None else self._filter(allow, "allow", one_bag=True)
+        rows, scores = self._search(queries, k, metric, exclude, allow)
+        if metric != "l2":  # every row ties for a query of zeros, which is what an unknown id is looked up as
+            is_zero = ~(queries if metric == "cosine" else coerce.floats(queries, "queries")).any(axis=-1)
+            rows[is_zero], scores[is_zero] = -1, -np.inf
         found = rows >= 0
         some = self._ids_of(rows[found])
-        ids = np.zeros(rows.shape, some.dtype) if some.dtype != object else np.full(rows.shape, None)
+        some = some if some.dtype.kind in "iu" else some.astype(object)
+        no_id = None if found.all() else self._no_id(some.dtype)
+        ids = np.empty(rows.shape, some.dtype)
         ids[found] = some
-        return np.ma.MaskedArray(ids, ~found), scores
+        if no_id is not None:
+            ids[~found] = no_id
+        return np.ma.MaskedArray(ids, ~found, fill_value=no_id), scores

@@ -12,6 +12,7 @@ from .._checks.brevity import shown_type
 from .._checks.coerce import Array
 from .._native.runtime.arrays import check_offsets
 from ..batch import Batch
+from ..batch.flags import refuse_flags
 from ..ops.arguments import TableArgument
 
 Exclusions = Batch | Collection[ArrayLike | Set[int]] | ArrayLike
@@ -109,4 +110,5 @@ def read_filters(exclude: Any, allow: ArrayLike | None, count: int, single: bool
         return Filters(None, kept if allowed is None else kept & allowed)
     else:
         bags = _listed_bags(exclude, single)
+        refuse_flags(bags.ids, bags.lengths, "exclude", "pass booleans, with astype(bool)", len(source.data))
     return Filters(_sorted_rows(bags, count, source), allowed)

@@ -10,6 +10,7 @@ from .._checks import coerce
 from .._checks.coerce import Array
 from ..batch import Batch, reading, sources
 from ..batch.columns import Column, ids_or_numbers
+from ..batch.flags import refuse_flags
 from ..batch.kinds import AsNumbers, Kind
 
 _NO_ROW = -1  # what `top_k` puts in the places left over
@@ -25,7 +26,8 @@ def ranking_metrics(found: Any, relevant: Any) -> dict[str, float]:
         found: What `top_k` or `Engine.top_k` returned, or only its first array: rows, with -1 in places left over,
             or a masked array of raw ids.
         relevant: A bag of rows or raw ids for each query: lists, sets, a 2-D array, a one-key `Batch`, a data
-            frame's list column, or a SciPy sparse matrix whose nonzero entries count. Among rows, -1 is ignored.
+            frame's list column, or a SciPy sparse matrix whose positive entries count, or booleans of shape
+            (queries, rows). Among rows, -1 is ignored.
             One 1-D query may have a flat list or a set.
 
     Returns:
@@ -92,7 +94,13 @@ def _read_relevant(relevant: Any, single: bool) -> Column:
     sparse = sys.modules.get("scipy.sparse")  # without it, there are no sparse matrices
     if sparse is not None and sparse.issparse(relevant):
         matrix = relevant.reshape(-1, relevant.shape[-1]).tocsr()
-        return Column(matrix.indices, np.diff(matrix.indptr)).without(matrix.data == 0)
+        if (place := coerce.first_true(np.isnan(matrix.data))) is not None:
+            raise ValueError(
+                f"relevant[{np.searchsorted(matrix.indptr, place, 'right') - 1}, {matrix.indices[place]}] is nan"
+            )
+        return Column(matrix.indices, np.diff(matrix.indptr)).without(matrix.data <= 0)
+    if getattr(relevant, "ndim", 0) == 2 - single and (flags := np.asarray(relevant)).dtype == bool:
+        return Column(np.nonzero(flags)[-1], np.atleast_2d(flags).sum(axis=1))
     if isinstance(relevant, Batch):
         if len(relevant.keys) != 1:
             raise ValueError(f"relevant must be a batch with one key, not {len(relevant.keys)}; pass batch[key]")
@@ -106,6 +114,7 @@ def _read_relevant(relevant: Any, single: bool) -> Column:
         relevant = [list(bag) if isinstance(bag, Set) else bag for bag in relevant]
     bags = _read_column(relevant, "relevant")
     bags.refuse_nulls("relevant")
+    refuse_flags(bags.values, bags.lengths, "relevant", "pass an array of booleans, with astype(bool)")
     return bags
 
 

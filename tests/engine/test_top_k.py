@@ -129,7 +129,7 @@ def test_it_has_the_scores_of_the_search_in_rows(rng, metric):
         (engine_with(), {"allow": ["a"]}, "'allow' holds text"),
         (engine_with(TITLES), {"exclude": [["a"]]}, "1 bags, but there are 2 queries"),
         (engine_with(TITLES), {"exclude": "ab"}, "not one str"),
-        (engine_with(TITLES), {"allow": [["a", "b"], ["c"]]}, "one list of ids for all"),
+        (engine_with(TITLES), {"allow": [["a", "b"], ["c"], []]}, "allow has 3 bags"),
         (engine_with(TITLES), {"allow": np.ones(5, bool)}, "not booleans"),
         (engine_with(), {"allow": [True] * 5}, "bool"),
         (engine_with(), {"exclude": engine_with().prepare({"f": [1, 2]})}, "prepared batch"),
@@ -154,3 +154,52 @@ def test_bad_searches(engine, arguments, message):
 def test_an_error_in_a_plugins_member_names_both(name, method, error):
     with pytest.raises(error, match=f"processor Broken on feature 'f': {name}"):
         best(engine_with(type("Broken", (OnlyIdsOf,), {name: method})()))
+
+
+def test_an_unknown_user_gets_nothing():
+    engine = engine_with(TITLES)
+    queries = engine.lookup({"f": ["?", "a"]})
+    for metric in ("dot", "cosine"):
+        ids, scores = engine.top_k("f", queries, 2, metric=metric)
+        assert ids.mask.tolist() == [[True] * 2, [False] * 2] and (scores[0] == -np.inf).all()
+    assert ek.training.ranking_metrics(engine.top_k("f", queries, 2), [["a"], ["e"]])["hit_rate"] == 0.5
+    assert best(engine, [0.0]) == [None] * 3 and engine.top_k("f", [0.0], 1, metric="l2")[0].tolist() == ["a"]
+
+
+@pytest.mark.parametrize("ids", [None, [7, 0], [7, 0, -1, -2], [7, 0, 2**64 - 1], ["g", ""]])
+def test_what_lies_under_the_mask_is_no_id(ids):
+    engine, ids = engine_with(*([Remap(ids)] if ids else [])), ids or list(range(5))
+    found = engine.top_k("f", [ONE], 2, allow=ids[:1])[0]
+    for plain in np.asarray(found), np.vstack([found]), found.filled():
+        first, left_over = np.asarray(plain)[0].tolist()
+        assert first == ids[0] and left_over not in ids
+
+
+@pytest.mark.parametrize(
+    "form", [list, pa.array, pl.Series, pd.Series, np.array, lambda bags: [set(bag) for bag in bags]]
+)
+def test_each_query_may_have_its_own_allow(form, monkeypatch):
+    monkeypatch.setattr("embedkit.engine.recommending.MOST_FLAGS", 10)
+    engine, allow = engine_with(TITLES), form([["a"], ["c"], ["d"]])
+    assert best(engine, [ONE] * 3, allow=allow, exclude=[[], [], ["d"]]) == [
+        ["a", None, None],
+        ["c", None, None],
+        [None] * 3,
+    ]
+    assert best(engine, TWO, allow=form([["a", "c"]])) == [["c", "a", None], ["a", "c", None]]
+    with pytest.raises(ValueError, match="allow has 3 bags, but there are 2 queries"):
+        best(engine, TWO, allow=allow)
+
+
+@pytest.mark.parametrize("form", [np.array, lambda flags: np.array(flags, float), list])
+def test_a_matrix_of_zeros_and_ones_is_not_read_as_ids(form):
+    flags = form([[0, 0, 0, 1, 1], [1, 0, 0, 0, 0]])
+    for use in (
+        lambda: ek.top_k(TABLE, TWO, 2, exclude=flags),
+        lambda: best(engine_with(), TWO, exclude=flags),
+        lambda: best(engine_with(), TWO, allow=flags),
+        lambda: ek.training.ranking_metrics([[4], [1]], flags),
+    ):
+        with pytest.raises(TypeError, match=r"only zeros and ones.*booleans"):
+            use()
+    assert ek.training.ranking_metrics([[4], [1]], np.array(flags, bool))["recall"] == 0.25
