@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._checks.brevity import shown
-from .._checks.errors import blaming, warn
+from .._checks.errors import blaming
 from .._checks.names import a_few, listing
 from ..batch import Batch
 from ..batch.kinds import Kind
@@ -15,7 +15,7 @@ from ..plugins import members
 from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..processors.kernels import ProcessorKernel, SequenceKernel, UnpadKernel
-from .feature import Feature, changed, padding_of
+from .feature import Feature, changed, is_accepted, padding_of
 from .request import Chain, Stage, hides_unsigned_ids
 
 
@@ -62,7 +62,7 @@ def after_chains(features: Sequence[Feature]) -> tuple[Feature, ...]:
 
 
 def check_chains(features: Sequence[Feature]) -> None:
-    """Check what the processors say of themselves, and warn of chains that can give an id outside their table."""
+    """Check what the processors say of themselves, and refuse a new chain that can give a row outside its table."""
     checked = set()
     for feature in features:
         for processor in feature.processors:
@@ -74,13 +74,18 @@ def check_chains(features: Sequence[Feature]) -> None:
             "text" in (members.kinds_taken(feature.processors, key) or members.KINDS) for key in feature.keys
         ):
             raise ValueError(f"feature {shown(feature.name)}: padding_id is text, but its processors take none")
-    faulty = [(f, needed) for f in features if (needed := members.rows_needed(f.processors) or 0) > f.table.rows]
+    faulty = [
+        (f, needed)
+        for f in features
+        if not is_accepted(f) and (needed := members.rows_needed(f.processors) or 0) > f.table.rows
+    ]
     if faulty:
         (feature, needed), others = faulty[0], [feature.name for feature, _ in faulty[1:]]
         steps, rest = a_few([f"{processor!r:.200}" for processor in feature.processors])
-        warn(
+        raise ValueError(
             f"feature {shown(feature.name)}: {' and '.join(steps)}{rest} can give row {needed - 1}, "
-            f"but table {shown(feature.table.name)} has {feature.table.rows} rows, numbered from 0"
+            f"but table {shown(feature.table.name)} has {feature.table.rows} rows, numbered from 0; "
+            "size the table with the processor's table_rows"
             + (f"; the features {listing(others)} also reach past their tables" if others else "")
         )
 

@@ -128,6 +128,9 @@ class Feature:
         """The keys that it reads: `key`, always as a tuple."""
         return (self.key,) if isinstance(self.key, str) else self.key
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _accepted=True)
+
     def __repr__(self) -> str:
         extras = [
             f", length={self.length}" if self.length else "",
@@ -137,6 +140,11 @@ class Feature:
             f", padding_id={self.padding_id!r}" if self.padding_id is not None else "",
         ]
         return f"Feature({self.name!r}, {self.table!r}, pooling={self.pooling!r}{''.join(extras)})"
+
+
+def is_accepted(feature: Feature) -> bool:
+    """Whether it is a copy, or from a file or a pickle. Releases up to 0.2.0 stored some that a new engine refuses."""
+    return "_accepted" in vars(feature)
 
 
 def padding_of(feature: Feature) -> Padding | None:

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from .._checks import require
 from .._checks.brevity import shown
-from .._checks.errors import warn
 from ..batch.arrow import is_a
 from ..plugins.protocols import ProcessorState
 from .entries import Entries
@@ -27,9 +26,9 @@ def _store_for(ids: Any, rows: Any) -> Store:
             raise TypeError("ids is a dict, which already gives each id its row, so rows must be None")
         ids, rows = list(ids), list(ids.values())
     elif rows is None and is_a(ids, "pandas", "Series") and not ids.index.equals(ids.reset_index(drop=True).index):
-        warn(
-            "Remap ignores this Series' index: it takes the values as the ids, and gives them the rows 0, 1, 2 and so "
-            "on. If the index holds the ids, pass Remap(series.index, series); if it holds the rows, pass "
+        raise ValueError(
+            "this Series has an index of its own, so it is not clear which are the ids. "
+            "If the index holds the ids, pass Remap(series.index, series); if it holds the rows, pass "
             "Remap(series, series.index); and if it means nothing, pass Remap(series.array)"
         )
     raw = raw_ids(ids, "ids")

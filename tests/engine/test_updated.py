@@ -139,8 +139,7 @@ def test_an_unknown_feature():
 
 
 def test_new_ids_never_take_a_row_that_the_remap_already_gives():
-    with pytest.warns(UserWarning, match="can give row 5"):
-        engine = engine_with(Remap([1], unknown=5))
+    engine = ek.Engine([pickle.loads(pickle.dumps(ek.Feature("f", TABLE, processors=[Remap([1], unknown=5)])))])
     with pytest.raises(ValueError, match="already gives row 5"):
         engine.updated("f", [2], [[0]])
 

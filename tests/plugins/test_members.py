@@ -24,10 +24,9 @@ def engine_with(*processors, table=None):
 
 @VOCABULARIES
 def test_the_early_size_check(vocabulary):
-    with pytest.warns(UserWarning, match="can give row 5, but table 't' has 5 rows"):
+    with pytest.raises(ValueError, match="can give row 5, but table 't' has 5 rows"):
         engine_with(vocabulary(range(6)), Truncate(2))
-    with warnings.catch_warnings(action="error"):
-        engine_with(vocabulary(range(5)), Modulo(1000))
+    assert engine_with(vocabulary(range(5)), Modulo(1000)).width == 1
 
 
 @VOCABULARIES

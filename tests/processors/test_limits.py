@@ -1,5 +1,6 @@
 """Weights and rows that a processor takes past what fits."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -41,13 +42,12 @@ def test_two_position_weights_can_overflow_together_and_replaced_weights_cannot(
         [Remap([1], [50]), Modulo(6)],
     ],
 )
-def test_a_chain_that_can_leave_its_table_warns_once_when_the_engine_is_built(chain, tmp_path):
-    message = r"feature 'a': .* can give row 5, but table 't' has 5 rows.*\['b'\]"
-    with pytest.warns(UserWarning, match=message) as caught:
-        engine = ek.Engine([ek.Feature(name, TABLE, processors=chain) for name in "ab"])
-        ek.save(engine, tmp_path / "m")
-        ek.load(tmp_path / "m")
-    assert [warning.filename for warning in caught] == [__file__] * 2
+def test_a_chain_that_can_leave_its_table_is_refused_unless_it_was_stored(chain, tmp_path):
+    features = [ek.Feature(name, TABLE, processors=chain) for name in "ab"]
+    with pytest.raises(ValueError, match=r"feature 'a': .* can give row 5, but table 't' has 5 rows.*\['b'\]"):
+        ek.Engine(features)
+    ek.save(ek.Engine(pickle.loads(pickle.dumps(features))), tmp_path / "m")
+    assert ek.load(tmp_path / "m").astype("float16").tables["t"].rows == 5
 
 
 @pytest.mark.parametrize(

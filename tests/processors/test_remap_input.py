@@ -2,7 +2,6 @@
 
 import array
 import tracemalloc
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -81,15 +80,13 @@ def test_a_dict_gives_each_id_its_row(mapping):
         Remap(mapping, list(mapping.values()))
 
 
-def test_a_series_with_its_own_index_warns_and_the_advice_works():
+def test_a_series_with_its_own_index_is_refused_and_the_advice_works():
     series = pd.Series([1, 0], index=[10, 20])
-    with pytest.warns(UserWarning, match=r"Remap\(series.index, series\)") as caught:
-        assert Remap(series).ids_of([0, 1]).tolist() == [1, 0]
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert Remap(series.index, series).ids_of([0, 1]).tolist() == [20, 10]
-        assert Remap(series, series.index).ids_of([10, 20]).tolist() == [1, 0]
-        assert Remap(series.array).table_rows == Remap(pd.Series([1, 0], index=[0, 1])).table_rows == 2
+    with pytest.raises(ValueError, match=r"Remap\(series.index, series\)"):
+        Remap(series)
+    assert Remap(series.index, series).ids_of([0, 1]).tolist() == [20, 10]
+    assert Remap(series, series.index).ids_of([10, 20]).tolist() == [1, 0]
+    assert Remap(series.array).table_rows == Remap(pd.Series([1, 0], index=[0, 1])).table_rows == 2
 
 
 def test_one_long_string_does_not_widen_the_others():

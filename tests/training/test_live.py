@@ -179,8 +179,8 @@ def one_table(*chains, rows=4):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: one_table([Vocabulary(5)]), "needs 5 rows, but table 't' has 4"),
-        (lambda: one_table([Vocabulary(4, unknown=4)]), "needs 5 rows"),
+        (lambda: one_table([Vocabulary(5)]), "can give row 4, but table 't' has 4 rows"),
+        (lambda: one_table([Vocabulary(4, unknown=4)]), "can give row 4"),
         (lambda: one_table([Vocabulary(4), Vocabulary(4)]), "more than one Vocabulary"),
         (lambda: Trainer(one_table([Vocabulary(4)], [Vocabulary(4)]), SGD(1)), "behind two Vocabularies"),
         (lambda: Trainer(one_table([Vocabulary(4), Modulo(2)]), SGD(1)), "a later processor changes its rows"),
@@ -194,7 +194,6 @@ def one_table(*chains, rows=4):
         (lambda: Trainer(one_table([Vocabulary()], [Hash(4)]), SGD(1)), "that a Vocabulary gives out"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*can give row")
 def test_models_that_cannot_live(build, message):
     with pytest.raises(ValueError, match=message):
         build()
