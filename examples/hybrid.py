@@ -6,7 +6,7 @@ A user is a vector. A film is its own vector plus the mean of its tags', which a
 title. Every rating counts as interest in the film, whatever its stars. It needs pandas and pyarrow.
 
 Settings are chosen on a validation fifth of the training ratings, never on the held-out ones. Each run chooses its
-number of epochs in that way, unless `--epochs` gives it. `--tune` also tries every rate and weight decay of `GRID`;
+number of epochs in that way, unless `--epochs` gives it. `--tune` also tries every rate and l2 penalty of `GRID`;
 the defaults in `Settings` are the best that it finds on ml-latest-small.
 """
 
@@ -27,10 +27,10 @@ EPOCHS = 1, 2, 4, 8  # the numbers of epochs to choose from
 
 class Settings(NamedTuple):
     rate: float = 0.1
-    weight_decay: float = 0.05
+    l2: float = 0.2
 
 
-GRID = [Settings(rate, decay) for rate in (0.05, 0.1, 0.2) for decay in (0.02, 0.05, 0.1)]
+GRID = [Settings(rate, l2) for rate in (0.05, 0.1, 0.2) for l2 in (0.1, 0.2, 0.4)]
 
 
 def tags_of(movies):
@@ -66,7 +66,7 @@ class Model:
         user = feature("user", Remap.fit(log["user"]) if users is None else users)
         tags = feature("tags", Remap.fit(catalogue["tags"]), "mean")
         engine = ek.Engine([user, feature("item", self.films), tags], threads=1)
-        self.trainer = Trainer(engine, RowwiseAdagrad(settings.rate, weight_decay=settings.weight_decay))
+        self.trainer = Trainer(engine, RowwiseAdagrad(settings.rate, l2=settings.l2))
         self.users, self.items = engine.select("user"), engine.select("item", "tags")
         self.clicks, self.catalogue = self.trainer.prepare(log, features="user"), self.items.prepare(catalogue)
         self.clicked = engine.select("item").prepare(log).ids
@@ -79,7 +79,9 @@ class Model:
                 films, log_q = self.clicked[chosen], self.log_q[chosen]
                 who, what = self.clicks.take(chosen), self.catalogue.take(films)
                 queries, items = self.users.lookup(who), self.item_vectors(what)
-                _, to_users, to_items = softmax_loss(queries, items, ids=films, log_q=log_q, threads=1)
+                _, to_users, to_items = softmax_loss(
+                    queries, items, ids=films, query_ids=who.ids, log_q=log_q, threads=1
+                )
                 self.trainer.accumulate(who, to_users)
                 self.trainer.step(what, np.hstack([to_items, to_items]))
         return self
@@ -120,7 +122,7 @@ def main():
     parser.add_argument("movies", type=Path, nargs="?", help="by default, the movies.csv beside the ratings")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--epochs", type=int, help="train for this many, and choose nothing")
-    choice.add_argument("--tune", action="store_true", help="also choose the rate and the weight decay")
+    choice.add_argument("--tune", action="store_true", help="also choose the rate and the l2 penalty")
     arguments = parser.parse_args()
     ratings = arguments.ratings / "ratings.csv" if arguments.ratings.is_dir() else arguments.ratings
     try:

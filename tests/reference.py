@@ -150,7 +150,7 @@ def backward(table, ids, offsets, grad, pooling="sum", weights=None, padding_id=
 
 def optimize(optimizer, values, state, grad, touched, step):
     """One step of the optimizer, in place, on float64 values. `state` is two arrays of their shape."""
-    name, g, lr = type(optimizer).__name__, grad[touched], optimizer.lr
+    name, g, lr = type(optimizer).__name__, grad[touched] + optimizer.l2 * values[touched], optimizer.lr
     if name == "Adam":
         first, second = optimizer.betas
         state[0][touched] = first * state[0][touched] + (1 - first) * g

@@ -112,6 +112,7 @@ def test_pickled_values():
     assert state == ek.ProcessorState("n", {"o": 1}) and block == ek.sharding.Block(range(2), range(4), "a")
     assert worker == plan.workers[1] == ek.sharding.Worker("b", "1MB", host="h", disk="1MB")
     assert type(backend) is ek.backends.CpuBackend
+    assert [optimizer.l2 for optimizer in optimizers] == [0] * 4
     assert list(map(repr, optimizers)) == [
         "SGD(lr=0.5, weight_decay=0.0)",
         "Adagrad(lr=0.5, eps=0.25, weight_decay=0.0)",

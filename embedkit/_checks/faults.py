@@ -95,3 +95,10 @@ def check_ids(ids: Array, offsets: Array, rows: int, padding_id: int | None, own
         sample = np.searchsorted(offsets, position, side="right") - 1
         message = f"{owner}sample {sample}: id {ids[position]} is outside {table}, which has {rows} rows"
         raise IndexError(shortened(message))
+
+
+def check_half_result(out: Array, exact: Array) -> None:
+    """Raise if a float16 result holds an infinity where the same result in float32 is finite."""
+    if (overflows := np.isinf(out) & np.isfinite(exact)).any():
+        place = first(overflows, "the result")[0]
+        raise ValueError(f"{place} is too large for float16, which ends at 65,504; use float32 or bfloat16")

@@ -18,8 +18,9 @@ from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
 from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
 from .._native.runtime.arrays import RowBlock
-from ..engine.cpu_training import LARGEST_VALUES, bitmap, require_small_sums, rounding_seed, sum_of_squares, written_out
+from ..engine.cpu_training import bitmap, require_small_sums, rounding_seed, sum_of_squares, written_out
 from ..engine.feature import Feature, tables_of
+from ..engine.overflow import LARGEST_VALUES, fused_update
 from ..plugins import optimizing
 from ..plugins.protocols import Example, Optimizer
 from ..tables.formats import FLOAT32
@@ -147,14 +148,16 @@ class DistributedTraining:
             require_small_sums(self._backward)
             of_step = rounding_seed(step, seed)
             updates, in_python = dict[int, TableUpdate](), dict[int, int]()
-            for number, count in self._touched.items():
+            for index, (number, count) in enumerate(self._touched.items()):
                 if count:
                     block = self.blocks[number]
                     name = block.layout.spec.name
                     # The kernel adds the row's number within the block. The sum is its number in the table.
                     noise = ((of_step ^ self._places[name] << 32) + block.rows.start) % 2**64
-                    fused = not block.layout.by_columns and getattr(self._optimizers[name], "__kernel_update__", None)
-                    if fused and (update := fused(block.state, step, noise)):
+                    where = self._backward, index, block.values.array, block.layout.spec.format
+                    if not block.layout.by_columns and (
+                        update := fused_update(self._optimizers[name], block.state, step, noise, *where)
+                    ):
                         updates[number] = update
                     else:
                         in_python[number] = noise

@@ -25,9 +25,9 @@ from ..tables.overlap import overlapping_pairs
 from ..tables.table import Table, storage_of
 from .feature import Feature, row_padding, tables_of
 from .layout import OutputLayout
+from .overflow import LARGEST_VALUES, fused_update
 
 LARGEST_SUM = 1e17  # for the largest gradient, times the largest weight, times the number of a table's ids
-LARGEST_VALUES = {"float32": np.inf, "float16": 65504.0, "bfloat16": 2.0**127 * (2 - 2**-7)}
 KEPT_LAYOUTS = 64
 _Key = TypeVar("_Key")
 
@@ -109,6 +109,7 @@ class CpuTraining:
             name: self._state_for(self._tables[name], state.get(name)) for name in optimizers
         }
         self._places = {name: place for place, name in enumerate(self._tables)}
+        self._rows = {name: (table.data, table.format) for name, table in self._tables.items()}
         self._loans = [loan for table in self._tables.values() if (loan := storage_of(table).loan)]
         self._layouts: dict[tuple[str, ...], tuple[list[tuple[str, PooledFeature]], int]] = {}
         # A child that is forked during a step needs scratch memory that is not half written.
@@ -175,11 +176,13 @@ class CpuTraining:
         require_small_sums(backward)
         of_step = rounding_seed(step, seed)
         updates, in_python = dict[str, TableUpdate](), dict[str, int]()
-        for name, count in self._touched.items():
+        for index, (name, count) in enumerate(self._touched.items()):
             if count:
                 noise = of_step ^ self._places[name] << 32  # the kernel adds a row number, which is below 2**32
-                fused = getattr(self._optimizers[name], "__kernel_update__", None)
-                if fused and (update := fused(self.state[name], step, noise)):
+                rows, format = self._rows[name]
+                if update := fused_update(
+                    self._optimizers[name], self.state[name], step, noise, backward, index, rows, format
+                ):
                     updates[name] = update
                 else:
                     in_python[name] = noise

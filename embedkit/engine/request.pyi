@@ -112,7 +112,12 @@ class Binding:
 
 class Runner:
     def __init__(
-        self, preparer: Preparer, gate: Gate, bind: Callable[[Binding | None], Binding], columns: tuple[slice, ...]
+        self,
+        preparer: Preparer,
+        gate: Gate,
+        bind: Callable[[Binding | None], Binding],
+        columns: tuple[slice, ...],
+        alone: bool,
     ) -> None: ...
     def run(self, batch: object, shared: object, out: object) -> Array: ...
 

@@ -10,7 +10,7 @@ from numpy cimport ndarray
 from posix.unistd cimport usleep
 
 from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
-from .._native.runtime.arrays cimport FixedInputs, check_out, data_of
+from .._native.runtime.arrays cimport FixedInputs, check_out, data_of, has_infinite_half
 from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
@@ -19,6 +19,7 @@ from threading import RLock
 
 import numpy as np
 
+from .._checks import faults
 from .._native.runtime.forks import PerProcess
 from .._native.runtime.threads import fork_depth
 from ..batch.kinds import reject_kind
@@ -249,8 +250,10 @@ cdef class Runner:
     cdef int64_t moves_before
     cdef tuple columns
     cdef object width, bind
+    cdef bint alone
 
-    def __init__(self, Preparer preparer not None, Gate gate not None, bind, columns):
+    def __init__(self, Preparer preparer not None, Gate gate not None, bind, columns, bint alone):
+        self.alone = alone
         self.preparer, self.gate, self.bind, self.moves_before = preparer, gate, bind, load_sequence(&moves.count)
         self.binding, self.columns, self.width = bind(None), columns, columns[len(columns) - 1].stop
 
@@ -308,6 +311,11 @@ cdef class Runner:
         self.preparer.count(request)
         return result
 
+    cdef int explain_infinity(self, Request request, out) except -1:
+        """A second lookup tells an overflow from a table that holds infinities. Other processes would not join one."""
+        faults.check_half_result(out, self.look_up(request, None) if self.alone else np.zeros(out.shape))
+        return 0
+
     cdef look_up(self, Request request, out):
         self.preparer.process(request)
         cdef Binding binding = self.bound()
@@ -326,6 +334,8 @@ cdef class Runner:
             request.skipped_by_backend = binding.lookup(batch, out) or 0
         else:
             request.skipped_by_backend = self.run_with_shared(binding, batch, shared, out)
+        if cnp.PyArray_Check(out) and has_infinite_half(out):
+            self.explain_infinity(request, out)
         return out
 
 

@@ -100,8 +100,9 @@ class View:
         self.features, self.tables, self._threads = tuple(features), tables_of(features), context.threads
         self.names, self.layout = tuple(feature.name for feature in features), OutputLayout.of(features)
         self.intake, columns = Intake(self.features, context), tuple(self.layout.columns.values())
-        runner = Runner(self.intake.preparer, context.gate, partial(_bind, self.features, context), columns)
-        self.lookup = peers_of(context.backend).as_operation("lookup", runner.run)
+        bind, peers = partial(_bind, self.features, context), peers_of(context.backend)
+        runner = Runner(self.intake.preparer, context.gate, bind, columns, peers.size == 1)
+        self.lookup = peers.as_operation("lookup", runner.run)
         self._recommenders: dict[str, Recommender] = {}
 
     def recommender(self, name: str) -> Recommender:

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, faults, require
 from .._checks.coerce import Array
 from .._native.drivers import lookup
-from .._native.runtime.arrays import as_integers
+from .._native.runtime.arrays import as_integers, has_infinite_half
 from ..tables import formats
 from ..tables.table import Table
 from .arguments import TableArgument, checked_output
@@ -40,7 +40,8 @@ def embedding_bag(
 
     Raises:
         IndexError: An id is outside the table.
-        ValueError: The offsets do not rise from 0 to the number of ids, or a weight is not finite.
+        ValueError: The offsets do not rise from 0 to the number of ids, a weight is not finite, or a float16
+            `out` cannot hold a result.
 
     Example:
         >>> ek.embedding_bag([[1.0], [2.0], [4.0]], [0, 2, 1], [0, 2, 3], pooling="mean").tolist()
@@ -56,6 +57,9 @@ def embedding_bag(
         starts = np.arange(bags + 1) * ids.shape[1] if offsets is None else offsets
         faults.check_ids(ids.reshape(-1), starts, len(source.data), padding_id, "", source.label)
         faults.reject_changed()
+    if has_infinite_half(out):
+        options = {"pooling": pooling, "weights": weights, "padding_id": padding_id, "threads": threads}
+        faults.check_half_result(out, embedding_bag(table, ids, offsets, **options))  # type: ignore[arg-type]
     return out
 
 
@@ -96,4 +100,6 @@ def embedding(
             faults.reject_changed()
         place, index = coerce.first(bad, "ids")
         raise IndexError(f"{place}: id {clean_ids[index]} is outside {source.label}, which has {len(source.data)} rows")
+    if has_infinite_half(out):
+        faults.check_half_result(out, embedding(table, clean_ids, threads=threads))
     return out

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._checks import coerce
 from .._checks.brevity import shown_type
 from .._checks.coerce import Array
-from .._checks.errors import RowError
+from .._checks.errors import RowError, blaming
 from .._native.drivers.rowwise import transform
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.threads import check_threads
@@ -64,7 +64,10 @@ def prepack(
         (1000, 36)
     """
     target = formats.quantized_layout(format)
-    return _convert_rows(*formats.float_values(weights, "weights"), target, out, optimize, threads)
+    values, source = formats.float_values(weights, "weights")
+    with blaming("weights"):
+        formats.require_large_enough(np.atleast_2d(values), source, target)
+    return _convert_rows(values, source, target, out, optimize, threads)
 
 
 def unpack(packed: ArrayLike, format: str, *, out: Array | None = None, threads: int | None = None) -> Array:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._checks import faults
 from .._checks.coerce import Array
 from .._native.drivers import lookup, unary
-from .._native.runtime.arrays import check_offsets
+from .._native.runtime.arrays import check_offsets, has_infinite_half
 from ..tables import formats
 from ..tables.formats import Layout
 from .arguments import checked_output
@@ -86,4 +86,6 @@ def unary_embedding_bag(
         values = formats.native_copy(values, layout)
     if not unary.pool(values, call.table_offsets, call.ids, call.offsets, out, threads):
         call.reject_ids()
+    if has_infinite_half(out):
+        faults.check_half_result(out, unary_embedding_bag(values.astype(np.float32), table_offsets, ids, offsets))
     return out

@@ -22,6 +22,7 @@ from .._native.runtime.forks import cached_property
 from .._native.runtime.traits import format_traits
 
 ALIGNMENT = 64
+SMALLEST_TABLE_VALUE = 1e-6  # about 16 of the finest steps of float16, and of the formats with such a scale
 CHUNK_BYTES = 1 << 22  # of rows that have to be copied on their way to a kernel
 HELD_BY_EVERY_FORMAT = 30_000  # no row whose magnitudes stay within this is refused
 TBE_ROW_ALIGNMENT = 16  # TorchRec pads rows to this many bytes; FBGEMM alone does not pad
@@ -146,6 +147,22 @@ def _unfit(values: Array, target: Layout) -> str:
     finite = values[np.isfinite(values)]
     holder = f"the {target.scale_dtype} scale and bias of {target.name}" if target.trailer_bytes else target.name
     return f"ranges from {finite.min():g} to {finite.max():g}, which {holder} cannot hold"
+
+
+def require_large_enough(rows: Array, source: Layout, target: Layout) -> None:
+    """Refuse a whole table that the target would round to little but zeros. A few such rows among others do no harm."""
+    if source.quantized or target.name in (source.name, "float32", "bfloat16"):
+        return
+    largest, step = 0.0, 1
+    while step < 2 * len(rows) and largest < SMALLEST_TABLE_VALUE:  # the first row nearly always decides
+        part = rows[step // 2 : step]
+        for piece in row_ranges(len(part), max(1, part[:1].nbytes)):
+            largest = np.abs(part[piece].astype(np.float64)).max(initial=largest)
+        step *= 2
+    if 0 < largest < SMALLEST_TABLE_VALUE:
+        raise ValueError(
+            f"its largest value is {largest:g}, which is too small for {target.name}; scale it, or use bfloat16"
+        )
 
 
 def cast_rows(rows: Array, out: Array, first_row: int = 0) -> None:

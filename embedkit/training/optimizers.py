@@ -21,7 +21,8 @@ from ..plugins.protocols import Optimizer
 from ..plugins.registry import registry
 from ..tables.formats import FLOAT32
 
-_LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "eps": (1e-30, 1e30), "initial": (0, 1e30)}  # within float32
+# Each is within float32.
+_LIMITS = {"lr": (0, 1e30), "weight_decay": (0, 1e30), "l2": (0, 1e30), "eps": (1e-30, 1e30), "initial": (0, 1e30)}
 
 
 def _number(value: Any, what: str, low: float, high: float) -> float:
@@ -37,6 +38,7 @@ class FusedOptimizer:
     _rule: ClassVar[str]
     lr: float
     weight_decay: float
+    l2 = 0.0  # for pickles from before this setting
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "betas":
@@ -57,7 +59,7 @@ class FusedOptimizer:
         rate, betas = self.lr, getattr(self, "betas", (0.0, 0.0))
         rate *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
         arrays, keep = tuple(state[name] for name in self._state_shapes(0, 0)), 1 - self.lr * self.weight_decay
-        return TableUpdate(self._rule, arrays, rate, keep, getattr(self, "eps", 0.0), betas, noise)
+        return TableUpdate(self._rule, arrays, rate, keep, getattr(self, "eps", 0.0), betas, noise, l2=self.l2)
 
     def __kernel_update__(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate | None:
         """The update for the CPU backend to fuse with its backward pass; None if a subclass has its own arithmetic."""
@@ -104,12 +106,14 @@ class SGD(FusedOptimizer):
     Args:
         lr: The learning rate. In every optimizer it can be assigned between steps.
         weight_decay: In every optimizer, a touched row is first multiplied by `1 - lr * weight_decay`.
+        l2: In every optimizer, this times a touched row is added to its gradient. Prefer it with Adagrad, whose steps
+            shrink while `weight_decay` does not, so that the decay wins in the end.
     """
 
     _rule = "sgd"
 
-    def __init__(self, lr: float, *, weight_decay: float = 0) -> None:
-        self.lr, self.weight_decay = lr, weight_decay
+    def __init__(self, lr: float, *, weight_decay: float = 0, l2: float = 0) -> None:
+        self.lr, self.weight_decay, self.l2 = lr, weight_decay, l2
 
 
 class Adagrad(FusedOptimizer):
@@ -118,8 +122,10 @@ class Adagrad(FusedOptimizer):
     _rule = "adagrad"
     initial = 0.0  # for pickles from before this setting
 
-    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0) -> None:
-        self.lr, self.eps, self.weight_decay, self.initial = lr, eps, weight_decay, initial
+    def __init__(
+        self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0, l2: float = 0
+    ) -> None:
+        self.lr, self.eps, self.weight_decay, self.initial, self.l2 = lr, eps, weight_decay, initial, l2
 
     def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
         return {"squares": (count, dim)}
@@ -131,8 +137,10 @@ class RowwiseAdagrad(FusedOptimizer):
     _rule = "rowwise_adagrad"
     initial = 0.0  # for pickles from before this setting
 
-    def __init__(self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0) -> None:
-        self.lr, self.eps, self.weight_decay, self.initial = lr, eps, weight_decay, initial
+    def __init__(
+        self, lr: float, *, eps: float = 1e-8, weight_decay: float = 0, initial: float = 0, l2: float = 0
+    ) -> None:
+        self.lr, self.eps, self.weight_decay, self.initial, self.l2 = lr, eps, weight_decay, initial, l2
 
     def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
         return {"squares": (count,)}
@@ -144,9 +152,15 @@ class Adam(FusedOptimizer):
     _rule = "adam"
 
     def __init__(
-        self, lr: float, *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
+        self,
+        lr: float,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        l2: float = 0,
     ) -> None:
-        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self.lr, self.betas, self.eps, self.weight_decay, self.l2 = lr, betas, eps, weight_decay, l2
 
     def _state_shapes(self, count: int, dim: int) -> dict[str, tuple[int, ...]]:
         return {"mean": (count, dim), "squares": (count, dim)}
@@ -169,7 +183,7 @@ def make_optimizer(name: str, /, **options: Any) -> Optimizer:
 
     Example:
         >>> ek.training.make_optimizer("sgd", lr=0.5)
-        SGD(lr=0.5, weight_decay=0.0)
+        SGD(lr=0.5, weight_decay=0.0, l2=0.0)
     """
     factory = registry.factory("optimizer", name)
     with blaming(f"optimizer {name!r}"):

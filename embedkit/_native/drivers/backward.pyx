@@ -135,7 +135,7 @@ cdef Update describe_update(update) except *:
     cdef int which
     described.rule = descriptors.RULES.index(update.rule)
     described.rate, described.keep, described.eps, described.noise = update.rate, update.keep, update.eps, update.noise
-    described.rows = <int64_t*>data_of(update.rows)
+    described.l2, described.rows = update.l2, <int64_t*>data_of(update.rows)
     for which in range(2):
         described.betas[which], described.one_minus_betas[which] = update.betas[which], 1 - update.betas[which]
         described.state[which] = <float*>data_of(update.state[which]) if which < len(update.state) else NULL
@@ -147,6 +147,10 @@ cdef void* zeroed(size_t count, size_t size) except NULL:
     if memory == NULL:
         raise MemoryError
     return memory
+
+
+cdef inline double largest_term(const Gradient* gradient) noexcept:
+    return sqrt(gradient.largest_square) * gradient.largest_weight
 
 
 cdef inline int64_t whole_lines(int64_t size) noexcept:
@@ -169,6 +173,7 @@ cdef class Backward:
     cdef int threads
     cdef int64_t widest
     cdef int64_t batch_count  # that it has been given
+    cdef double largest
     cdef bint collected
 
     def __init__(self, threads):
@@ -298,21 +303,42 @@ cdef class Backward:
         self.make_room()
         if not self.run_collection(team):
             return None
-        self.collected, counts = True, [0] * len(tables)
+        cdef const Gradient* gradient
+        self.collected, self.largest, counts = True, 0, [0] * len(tables)
         for index in range(self.call.count):
-            counts[self.call.tables[index].index] = self.call.tables[index].gradient.row_count
+            gradient = &self.call.tables[index].gradient
+            counts[self.call.tables[index].index] = gradient.row_count
+            if gradient.row_count and gradient.largest_weight:
+                self.largest = max(self.largest, largest_term(gradient) * gradient.term_count)
         return counts
 
     def largest_sum(self):
         """A bound on every value of the collected gradients that were wanted."""
-        cdef const Gradient* gradient
-        cdef double largest = 0
-        cdef int64_t index
+        return self.largest
+
+    def steep_rows(self, Py_ssize_t wanted, double least):
+        """The distinct rows of one table whose gradients may hold a value above `least`, and a bound for each."""
+        cdef const Table* table
+        cdef const Gradient* share
+        cdef int64_t index, which, j, count = 0
+        cdef double term, bound
+        if not (self.collected and 0 <= wanted < self.call.count):
+            raise ValueError("there is no such collected gradient")
         for index in range(self.call.count):
-            gradient = &self.call.tables[index].gradient
-            if gradient.row_count and gradient.largest_weight:
-                largest = max(largest, sqrt(gradient.largest_square) * gradient.largest_weight * gradient.term_count)
-        return largest
+            table = self.call.tables + index
+            if table.index == wanted:
+                break
+        term = largest_term(&table.gradient)
+        cdef ndarray rows = new_vector(table.gradient.row_count, cnp.NPY_INT64)
+        cdef ndarray bounds = new_vector(table.gradient.row_count, cnp.NPY_FLOAT64)
+        for which in range(table.range_count):
+            share = table.ranges + which
+            for j in range(share.row_count):
+                bound = term * (share.starts[j + 1] - share.starts[j])
+                if bound > least:
+                    (<int64_t*>data_of(rows))[count], (<double*>data_of(bounds))[count] = share.rows[j], bound
+                    count += 1
+        return rows[:count], bounds[:count]
 
     def apply(self, list updates not None):
         """Run a `TableUpdate`, or for None nothing, on each table's gradient. Ctrl-C does not interrupt it."""

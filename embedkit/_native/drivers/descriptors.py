@@ -46,3 +46,4 @@ class TableUpdate(NamedTuple):
     betas: tuple[float, float] = (0.0, 0.0)
     noise: int = 0
     rows: Array | None = None
+    l2: float = 0.0

@@ -42,5 +42,6 @@ cdef int float_format(ndarray array) noexcept
 cdef ndarray new_vector(int64_t length, int type_number)
 cdef ndarray shortened(ndarray vector, int64_t length)
 cpdef ndarray aligned_empty(tuple shape, dtype)
+cpdef bint has_infinite_half(ndarray array) except -1
 cpdef ndarray check_out(out, tuple shape, dtype)
 cpdef int check_apart(ndarray out, tuple inputs) except -1

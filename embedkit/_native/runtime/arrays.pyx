@@ -8,7 +8,7 @@ import numpy as np
 cimport numpy as cnp
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_IsValid
-from libc.stdint cimport int32_t, uint32_t, uintptr_t
+from libc.stdint cimport int32_t, uint32_t, uint16_t, uintptr_t
 
 from .abi cimport CACHE_LINE, SIGNED_IDS, UNSIGNED_IDS, index_type, steps_within
 from .traits cimport BFLOAT16, FLOAT16, FLOAT32
@@ -220,6 +220,25 @@ cpdef ndarray check_out(out, tuple shape, dtype):
         if not rows_are_apart(array):
             raise ValueError(f"the rows of out must not overlap each other, but it has strides {out.strides}")
     return array
+
+
+cpdef bint has_infinite_half(ndarray array) except -1:
+    """Whether a result that `check_out` has passed is float16, and holds an infinity."""
+    if cnp.PyArray_TYPE(array) != cnp.NPY_FLOAT16:
+        return False
+    if array.ndim != 2:
+        if not (cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_SIZE(array)):
+            return np.isinf(array).any()
+        array = np.asarray(array).reshape(1, -1)
+    cdef const uint16_t* bits
+    cdef uint16_t found = 0
+    cdef int64_t row, column, columns = array.shape[1]
+    with nogil:
+        for row in range(array.shape[0]):
+            bits = <const uint16_t*>(<char*>cnp.PyArray_DATA(array) + row * array.strides[0])
+            for column in range(columns):
+                found |= bits[column] & 0x7FFF == 0x7C00
+    return found != 0
 
 
 cdef inline (uintptr_t, uintptr_t) extent(ndarray array) noexcept:

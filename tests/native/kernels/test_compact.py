@@ -27,7 +27,7 @@ def test_precision_is_full_over_the_stated_range(rng, largest):
 
 
 def test_a_zero_row_is_exact_and_tiny_rows_fade():
-    values = np.float32([0, -0.0, 1e-6, 1e-9, 1e-42])[:, None].repeat(16, axis=1)
+    values = np.float32([0, -0.0, 1e-6, 1e-9, 1e-42, 1])[:, None].repeat(16, axis=1)
     restored = ek.unpack(ek.prepack(values, "int8_compact"), "int8_compact")
     assert not restored[[0, 1, 3, 4]].any()
     np.testing.assert_allclose(restored[2], 1e-6, rtol=0.1)

@@ -27,6 +27,8 @@ def test_to_bfloat16_rounds_ties_to_even(patterns):
 
 
 def test_float16_out_rounds_ties_to_even(patterns):
+    with np.errstate(invalid="ignore"):
+        patterns = np.where(np.isfinite(patterns) & (np.abs(patterns) >= 65520), 0, patterns)  # those are refused
     out = ek.embedding(patterns, np.arange(65536), out=np.empty(patterns.shape, np.float16))
     with np.errstate(over="ignore", invalid="ignore"):
         assert_same_values(out, patterns.astype(np.float16))

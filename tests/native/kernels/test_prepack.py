@@ -94,7 +94,7 @@ def test_a_range_that_the_scale_or_bias_cannot_hold(format):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("value", [0, 0.3, 1e-42, -5])
 def test_a_constant_row_comes_back(format, optimize, value):
-    packed = ek.prepack(np.full((1, 16), value, np.float32), format, optimize=optimize)
+    packed = ek.prepack(np.float32([[value] * 16, [1] * 16]), format, optimize=optimize)[:1]
     np.testing.assert_allclose(ek.unpack(packed, format), value, atol=1e-6, rtol=0.01 * (format == "int8_compact"))
 
 

@@ -17,8 +17,9 @@ cdef inline uint32_t column_noise(uint32_t of_row, uint32_t column) noexcept nog
 
 
 cdef inline void round_stochastically(float* values, int64_t dim, uint32_t noise, int format) noexcept nogil:
-    """Leave float32 values that the format holds exactly."""
+    """Leave float32 values that the format holds exactly. A finite value stays finite."""
     cdef uint32_t column, bits, lift_bits, dropped = 0xFFFF if format == BFLOAT16 else 0x1FFF
+    cdef uint32_t size, largest = 0x7F7F0000 if format == BFLOAT16 else 0x477FE000
     cdef float value
     for column in range(<uint32_t>dim):
         bits = u32_at(values + column)
@@ -28,6 +29,7 @@ cdef inline void round_stochastically(float* values, int64_t dim, uint32_t noise
             lift_bits = (bits & 0x80000000u | 0x38800000u) & -<uint32_t>(bits & 0x7FFFFFFFu < 0x38800000u)
             value = f32_at(&bits) + f32_at(&lift_bits)
             bits = u32_at(&value)
-        bits += column_noise(noise, column) & dropped & -<uint32_t>(bits & 0x7FFFFFFFu < 0x7F800000u)
-        bits &= ~dropped
+        size = bits & 0x7FFFFFFFu
+        size = min(size + (column_noise(noise, column) & dropped), largest) if size < 0x7F800000u else size
+        bits = (bits & 0x80000000u | size) & ~dropped
         values[column] = f32_at(&bits) - f32_at(&lift_bits)

@@ -190,6 +190,13 @@ cdef inline void sum_row(float* total, const Gradient* gradient, int64_t j, doub
         sum_terms(total, terms, count, gradient.sources, gradient.table.dim)
 
 
+cdef void add_penalty(float* grad, const Rows* table, int64_t row, float l2, float* widened) noexcept nogil:
+    cdef int64_t column
+    read_row(widened, table, row)
+    for column in range(table.dim):
+        grad[column] += l2 * widened[column]
+
+
 cdef inline int64_t update_rows(
     const Gradient* shared_gradient, const Update* shared_update, int64_t first, int64_t last, float* scratch, int rule
 ) noexcept nogil:
@@ -213,6 +220,8 @@ cdef inline int64_t update_rows(
             if rule != WRITE_OUT:
                 bring_near(&gradient.table, rows[i])
             sum_row(scratch + i * pitch, &gradient, first + i, <double*>(widened + pitch))
+            if rule != WRITE_OUT and update.l2:
+                add_penalty(scratch + i * pitch, &gradient.table, rows[i], update.l2, widened)
         if rule == ROWWISE_ADAGRAD:
             find_rowwise_rates(rates, &update, rows, count, scratch, dim)
         for i in range(count):
