@@ -106,7 +106,6 @@ class Cross(_Folding):
         if bucketizers:
             options["edges"] = {key: _saved_edges(one) for key, one in bucketizers.items()}
             self.takes_kinds = {None: ("id", "text"), **dict.fromkeys(bucketizers, Bucketize.takes_kinds)}
-            self.__model_format__ = 3
         kernels = {key: Bucketize.merged([one]) for key, one in bucketizers.items()}
         super().__init__(ProcessorState("cross", options), (buckets, kernels))
 
