@@ -152,7 +152,6 @@ class _Importer:
             for name in table_entries:
                 if name not in self.tables:
                     raise ValueError(f"no feature uses tables.{name}{suggestion(name, self.tables)}")
-        self.state.require_stored_names()
         return features
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ import numpy as np
 
 from .._checks import require
 from .._checks.coerce import Array
-from .._checks.errors import blaming, warn
+from .._checks.errors import blaming
 from .._checks.names import listing
 from .._system.files import StrPath
 from ..containers.container import Container, parse_json
@@ -29,6 +30,7 @@ from .state_dict import Entry, StateDict, entries_of, short_dtype
 
 _TORCH_PROTOCOL = 2  # of the pickles that torch.save writes by default
 _SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only (CVE-2025-32434)
+_SHARD_NUMBER = re.compile(r"-[0-9]+-of-([0-9]+)")
 _DCP_KEY = "DCP_SHARDING_INFO"
 _PART_OF_A_TABLE = (
     "it was written by one rank of torch.distributed.checkpoint, so its tensors may be parts of tables; consolidate "
@@ -210,6 +212,11 @@ def _indexed(path: Path) -> StateDict:
     return state
 
 
+def _shard_count(name: str) -> int:
+    """How many shards there are, if the file has a name like model-00001-of-00002.safetensors."""
+    return int(found[1]) if (found := _SHARD_NUMBER.search(name)) else 1
+
+
 def _folder(folder: Path) -> StateDict:
     def named(*patterns: str) -> list[str]:
         return sorted(path.name for pattern in patterns for path in folder.glob(pattern) if path.name[0] != ".")
@@ -221,11 +228,10 @@ def _folder(folder: Path) -> StateDict:
         )
     indexes = named("*.safetensors.index.json") or named("*.index.json")
     if not indexes and (shards := named("*-[0-9]*-of-[0-9]*.safetensors")):
-        state = _shards(folder, shards, {})
-        if (count := shards[0].rpartition("-of-")[2].partition(".")[0]).isdecimal() and len(shards) < int(count):
-            # A name's ending could then match another tensor than the one that was meant.
-            warn(f"{folder} has only {len(shards)} of {int(count)} shards, so some tensors are missing")
-        return state
+        for name, count in Counter(_SHARD_NUMBER.sub(r"-0-of-\1", name) for name in shards).items():
+            if count < _shard_count(name):
+                raise ValueError(f"the folder has only {count} of {_shard_count(name)} shards; add the others")
+        return _shards(folder, shards, {})
     found = indexes or named("*.safetensors", "*.npz", "*.pt", "*.pth", "pytorch_model.bin") or named("*.ckpt", "*.tar")
     if len(found) != 1:
         raise ValueError(f"it is a folder with {listing(found)}; name one" if found else "the folder has no checkpoint")
@@ -242,7 +248,7 @@ def _file(path: Path) -> StateDict:
         index = path.with_name("model.safetensors.index.json")
         if not index.exists() or str(path) not in _indexed(index).files:
             raise ValueError(_PART_OF_A_TABLE)
-    return StateDict(_with_ties(entries, metadata), [str(path)])
+    return StateDict(_with_ties(entries, metadata), [str(path)], partial=_shard_count(path.name) > 1)
 
 
 def open_checkpoint(path: StrPath) -> StateDict:

@@ -11,7 +11,6 @@ import numpy as np
 from .._checks import coerce
 from .._checks.brevity import shortened, shown
 from .._checks.coerce import Array
-from .._checks.errors import warn
 from .._checks.names import a_few, listing, suggestion
 from ..containers.container import DTYPES
 
@@ -20,10 +19,6 @@ _WRAPPER_PARTS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wr
 # Where training loops keep the model, beside the optimizer and the epoch.
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model")
 _DEEPEST_NESTING = 32
-_IF_TIED = (
-    "If the two were tied, give the config the stored tensor's name; if it was a view of a part, save a clone of "
-    "each tensor with save_file"
-)
 _CODES = {name: code for code, (name, _) in DTYPES.items()}
 
 
@@ -118,22 +113,17 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
-def _lost_offset(name: str, stored: str) -> str:
-    return (
-        f"the file does not store {shown(name)}, and has lost its offset and shape: safetensors' save_model noted only "
-        f"that it shared memory with {shown(stored)}"
-    )
-
-
 class StateDict:
-    """Finds tensors by the ends of their dotted names. `files` are those that they come from."""
+    """Finds tensors by the ends of their dotted names. `files` are those that they come from.
 
-    def __init__(self, entries: dict[str, Entry], files: list[str]) -> None:
-        self.entries, self.files = entries, files
+    In one shard of several, an ending could match another tensor than was meant, so a `partial` one needs full names.
+    """
+
+    def __init__(self, entries: dict[str, Entry], files: list[str], *, partial: bool = False) -> None:
+        self.entries, self.files, self._partial = entries, files, partial
         # Backwards and sorted, names with the same ending lie together.
         self._backward = sorted({(f".{form}"[::-1], name) for name in entries for form in (name, _unwrapped(name))})
         self._last_sought: str | None = None
-        self._found: dict[str, Entry] = {}
 
     def ending_with(self, ending: str) -> list[str]:
         """The tensors whose dotted names, with or without the wrappers' parts, are `ending` or end with it."""
@@ -144,17 +134,18 @@ class StateDict:
     def find(self, name: str) -> str:
         """The full name of the tensor called `name`, or of the only one whose dotted name ends with it."""
         full_name = self._full_name(name)
-        entry = self.entries[full_name]
-        if entry.stored_as is not None and full_name not in self._found:
-            warn(f"{_lost_offset(full_name, entry.stored_as)}. It is read as all of that. {_IF_TIED}")
-        self._found[full_name] = entry
+        if self._partial and name not in (full_name, _unwrapped(full_name)):
+            raise ValueError(
+                f"this is one of several shards, and {shown(name)} may lie in another; open their folder, or if "
+                f"{shown(full_name)} is meant, give that full name"
+            )
+        if (stored := self.entries[full_name].stored_as) is not None:
+            raise ValueError(
+                f"safetensors' save_model dropped {shown(full_name)}, and noted only that it shared memory with "
+                f"{shown(stored)}. If the two were tied, give their features one table, with that tensor; if it was "
+                "a view of some rows, save a clone of each tensor with save_file"
+            )
         return full_name
-
-    def require_stored_names(self) -> None:
-        """Raise if a dropped name was found without its stored tensor. Using both is how a config states a tie."""
-        for name, entry in self._found.items():
-            if entry.stored_as is not None and entry.stored_as not in self._found:
-                raise ValueError(f"{_lost_offset(name, entry.stored_as)}. {_IF_TIED}")
 
     def _full_name(self, name: str) -> str:
         self._last_sought = name
@@ -162,7 +153,7 @@ class StateDict:
         if not matches:
             raise ValueError(f"there is no tensor {shown(name)}{suggestion(name, self.entries)}")
         if len({self.entries[match].identity for match in matches}) == 1:
-            return min(matches, key=lambda match: self.entries[match].stored_as is not None)
+            return max(matches, key=lambda match: self.entries[match].stored_as is not None)
         # A full name in the bare model still counts as a full name when the whole model is inside a wrapper.
         whole = [match for match in matches if _unwrapped(match) == name]
         if len(whole) == 1 and all(match.startswith(whole[0].removesuffix(name)) for match in matches):

@@ -3,6 +3,7 @@ import os
 import pickle
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,11 +86,24 @@ def test_a_bad_index_is_refused(folder, changes, message):
         ek.interop.from_checkpoint("shards", CONFIG)
 
 
-def test_a_missing_shard_is_pointed_out_without_an_index():
+def test_a_missing_shard_is_refused_without_an_index():
     os.remove(f"shards/{INDEX}")
-    os.remove("shards/model-00002-of-00002.safetensors")
-    with pytest.warns(UserWarning, match="only 1 of 2 shards"):
-        ek.interop.from_checkpoint("shards", {"features": {"a": CONFIG["features"]["a"]}})
+    os.rename("shards/model-00002-of-00002.safetensors", "shards/other-00002-of-00002.safetensors")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="only 1 of 2 shards"):
+            ek.interop.from_checkpoint("shards", {"features": {"a": CONFIG["features"]["a"]}})
+        Path("shards/other-00002-of-00002.safetensors").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("source", ["part", "part/model-00001-of-00002.safetensors"])
+def test_a_tensor_of_a_missing_shard_is_not_taken_for_another(source):
+    os.mkdir("part")
+    save_file({"teacher.items.weight": np.ones((2, 1), np.float32)}, shard := "part/model-00001-of-00002.safetensors")
+    config = {"features": {"a": {"table": "items", "pooling": "sum"}}}
+    with pytest.raises(ValueError, match="shards"):
+        ek.interop.from_checkpoint(source, config)
+    named = config | {"tables": {"items": {"tensor": "teacher.items.weight"}}}
+    assert ek.interop.from_checkpoint(shard, named).lookup({"a": [0]}).tolist() == [[1]]
 
 
 @pytest.mark.parametrize("dtype", [">f2", ">f4", ">f8"])

@@ -13,7 +13,6 @@ from safetensors.torch import save_model
 import embedkit as ek
 from embedkit.cli.main import main
 from embedkit.interop import from_checkpoint
-from embedkit.interop.checkpoint_files import open_checkpoint
 
 CONFIG = {"features": {"a": {"table": "t", "pooling": "sum"}}}
 STATE = {"other": torch.ones(3), "t.weight": torch.tensor(T)}
@@ -93,9 +92,8 @@ def test_a_pickle_protocol_opens_or_is_named(protocol, zipped):
 def test_save_model_loses_the_offset_of_a_view():
     whole = torch.nn.Embedding.from_pretrained(torch.tensor(T))
     save_model(torch.nn.ModuleDict({"all": whole, "t": torch.nn.Embedding.from_pretrained(whole.weight[2:])}), "c")
-    state, cause = open_checkpoint("c"), r"does not store 't\.weight', and has lost its offset.*'all\.weight'"
-    with pytest.warns(UserWarning, match=cause):
-        state.find("t.weight")
-    with pytest.raises(ValueError, match=cause):
-        state.require_stored_names()
+    both = {"features": {name: {"table": name, "pooling": "sum"} for name in ("all", "t")}}
+    for config in (CONFIG, both):
+        with pytest.raises(ValueError, match=r"dropped 't\.weight'.*'all\.weight'"):
+            rows("c", config)
     np.testing.assert_array_equal(rows("c", CONFIG | {"tables": {"t": {"tensor": "all.weight"}}}), T)

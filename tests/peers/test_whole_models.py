@@ -245,16 +245,19 @@ def test_a_state_dict_whose_rows_are_not_its_ids_is_refused(one_rank):
         from_checkpoint({"t.weight": distributed().weight}, config)
 
 
-def test_a_name_that_save_model_dropped_is_refused_without_its_stored_tensor():
+def test_the_end_of_a_name_that_save_model_dropped_is_refused():
     whole = nn.Embedding(5, 4)
-    save_model(nn.ModuleDict({"all": whole, "t": nn.Embedding.from_pretrained(whole.weight[2:])}), "c.safetensors")
-    with pytest.warns(UserWarning, match="lost its offset"), pytest.raises(ValueError, match="lost its offset"):
-        ek.interop.from_checkpoint("c.safetensors", {"features": {"f": {"table": "t", "pooling": "sum"}}})
+    towers = {"a": whole, "b": nn.Embedding.from_pretrained(whole.weight[2:])}
+    save_model(nn.ModuleDict({name: nn.ModuleDict({"t": its}) for name, its in towers.items()}), "c.safetensors")
+    with pytest.raises(ValueError, match=r"dropped 'b\.t\.weight'"):
+        from_checkpoint("c.safetensors", {"features": {"f": {"table": "t", "pooling": "sum"}}})
 
 
-def test_save_models_ties_are_followed(model):
+def test_a_config_states_a_tie_that_save_model_dropped(model):
     save_model(model, "c.safetensors")
-    assert_imported(from_checkpoint("c.safetensors", CONFIG), model)
+    features = CONFIG["features"] | {"item": {"table": "user.seen", "pooling": "sum"}}
+    config = {"features": features, "tables": {"user.seen": {"tensor": "item.weight"}}}
+    assert_imported(from_checkpoint("c.safetensors", config), model)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
