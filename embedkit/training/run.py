@@ -11,8 +11,6 @@ import numpy as np
 from .._checks import faults, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._checks.errors import warn
-from .._checks.names import listing
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
 from ..engine.change import Change
@@ -62,13 +60,11 @@ def _optimizers_by_table(optimizer: Any, tables: Mapping[str, Table]) -> dict[st
         return {}
     if isinstance(optimizer, Mapping):
         require.table_names(optimizer, tables)
-        chosen = {name: require_optimizer(its, "optimizer") for name, its in optimizer.items()}
-    else:
-        require_optimizer(optimizer, "optimizer")
-        chosen = {name: optimizer for name, table in tables.items() if not hints_of(table).frozen}
-    if scaled := [name for name in chosen if hints_of(tables[name]).scales_by_frequency]:
-        warn(f"the tables {listing(scaled)} were imported with scale_grad_by_freq, which a Trainer does not apply")
-    return chosen
+        return {name: require_optimizer(its, "optimizer") for name, its in optimizer.items()}
+    require_optimizer(optimizer, "optimizer")
+    # No optimizer here scales by frequency, so such a table would not train as it did in PyTorch.
+    hints = {name: hints_of(table) for name, table in tables.items()}
+    return {name: optimizer for name, its in hints.items() if not (its.frozen or its.scales_by_frequency)}
 
 
 def _kept(cache: dict[tuple[str, ...], T], names: tuple[str, ...], make: Callable[[], T]) -> T:
@@ -173,9 +169,9 @@ class Run:
                     "prepared batch; pass trainer.prepare(batch) to both lookup and step"
                 )
             if self._impure:
-                warn(
-                    f"{self._impure} does not say that it is pure, and a step on a raw batch runs it again. If it can "
-                    "give another result, other rows are trained: pass engine.prepare(batch) to both lookup and step"
+                raise ValueError(
+                    f"{self._impure} does not say that it is pure, so running it again could train other rows than "
+                    "were looked up; pass trainer.prepare(batch) to both lookup and step"
                 )
         prepared = view.intake.prepare(batch, shared, counted=False, owning=owning)  # the lookup has counted it
         if self.learners is not None and prepared.preparation.learner_inputs is None:

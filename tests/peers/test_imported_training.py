@@ -76,19 +76,16 @@ def test_an_option_trains_as_in_pytorch(kind, options, imported):
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-def test_the_options_that_cannot_be_followed_say_so(kind, imported):
+def test_max_norm_is_refused(kind, imported):
     with pytest.raises(ValueError, match="max_norm"):
         imported(kind(5, 4, max_norm=1))
-    engine = imported(kind(5, 4, scale_grad_by_freq=True))
-    with pytest.warns(UserWarning, match="scale_grad_by_freq"):
-        Trainer(engine, SGD(1))
 
 
+@pytest.mark.parametrize("option", ["_freeze", "scale_grad_by_freq"])
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-def test_a_frozen_table_is_trained_only_when_it_is_named(kind, imported):
-    model = nn.ModuleDict(
-        {"fixed": kind.from_pretrained(torch.zeros(5, 4)), "free": kind(5, 4, _weight=torch.zeros(5, 4))}
-    )
+def test_a_frozen_table_or_one_scaled_by_frequency_is_trained_only_when_it_is_named(kind, option, imported):
+    fixed = kind.from_pretrained(torch.zeros(5, 4), freeze=option == "_freeze", scale_grad_by_freq=option != "_freeze")
+    model = nn.ModuleDict({"fixed": fixed, "free": kind(5, 4, _weight=torch.zeros(5, 4))})
     with torch.no_grad():
         engine = imported(model)
     step(engine)

@@ -82,18 +82,19 @@ def test_a_merged_built_in_refuses_other_numbers_of_keys():
         both(ek.Batch.from_lists({key: [5] for key in "abc"}))
 
 
-def test_a_step_on_a_raw_batch_warns_unless_the_processors_are_pure():
+def test_a_step_on_a_raw_batch_is_refused_unless_the_processors_are_pure():
     class Dropping(Truncate):
         def __call__(self, batch):
             return batch.keep(np.random.default_rng().random(len(batch.ids)) < 0.5)
 
     for impure in (Dropping(1), lambda batch: batch):
         trainer = Trainer(engine_with(impure), SGD(1))
-        with pytest.warns(UserWarning, match=r"on feature 'k' does not say that it is pure.*engine\.prepare"):
-            trainer.step({"k": [0]}, [[1]])
-        with warnings.catch_warnings(action="error"):
-            trainer.step(trainer.engine.prepare({"k": [0]}), [[1]])
-            Trainer(engine_with(Shifted(1), Truncate(1)), SGD(1)).step({"k": [0]}, [[1]])
+        for method in (trainer.step, trainer.accumulate):
+            with pytest.raises(ValueError, match=r"on feature 'k' does not say that it is pure.*\.prepare"):
+                method({"k": [0]}, [[1]])
+        trainer.step(trainer.prepare({"k": [0]}), [[1]])
+        assert trainer.steps == 1
+    Trainer(engine_with(Shifted(1), Truncate(1)), SGD(1)).step({"k": [0]}, [[1]])
 
 
 @pytest.mark.parametrize(
