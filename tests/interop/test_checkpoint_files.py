@@ -172,10 +172,10 @@ def test_a_wrapper_around_one_part_does_not_settle_an_ambiguity():
 
 def test_tied_weights_are_one_table(capsys):
     save_file({"m.t.weight": T}, "tied", {"m.u.weight": "m.t.weight", "format": "pt"})
-    with pytest.warns(UserWarning, match="does not store 'm.u.weight'"):
-        from_file = ek.interop.from_checkpoint("tied", CONFIG)
-    for engine in [from_file, ek.interop.from_checkpoint({"t.weight": T, "u.weight": T[:]}, CONFIG)]:
-        assert list(engine.tables) == ["t"] and values(engine) == [1, 3]
+    with pytest.raises(ValueError, match=r"dropped 'm\.u\.weight'"):
+        ek.interop.from_checkpoint("tied", CONFIG)
+    engine = ek.interop.from_checkpoint({"t.weight": T, "u.weight": T[:]}, CONFIG)
+    assert list(engine.tables) == ["t"] and values(engine) == [1, 3]
     assert main(["inspect", "tied"]) == 0 and "tied to m.t.weight" in capsys.readouterr().out
     assert values(ek.interop.from_checkpoint({"t.weight": T[:3], "u.weight": T[::2]}, CONFIG)) == [1, 5]
     twice = CONFIG | {"tables": {"u": {"tensor": "t.weight"}}}
