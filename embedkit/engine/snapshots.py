@@ -1,6 +1,7 @@
 """A model as named arrays, for PyTorch's `state_dict` and `load_state_dict`."""
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,16 @@ from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
+from ..plugins.members import member
 from ..plugins.protocols import ProcessorState
+from ..processors.id_mapping import entries_of
 from ..processors.listings import KINDS, Listing, checked_vector
+from ..processors.remap import Remap
 from .change import Change
 from .feature import Feature, tables_of
 from .live import Live
 from .model import Model
-from .states import by_place, observes, parameters, rebuilt
+from .states import by_place, fingerprints, observes, parameters, rebuilt
 
 _FORMS = list(KINDS)  # a snapshot holds a form as its place here
 _ENTRY_ARRAYS = dict.fromkeys(["occupied", "ids", "text", "text_offsets", "form"], np.ndarray)
@@ -41,6 +45,22 @@ def arrays_of(model: Model, features: Sequence[Feature]) -> dict[str, Array]:
         arrays[prefix] = np.frombuffer(json.dumps([name, dict(options)]).encode(), np.uint8)
         arrays |= {f"{prefix}.{key}": np.asarray(array) for key, array in its_arrays.items()}
     return arrays
+
+
+def checksums_of(features: Sequence[Feature]) -> dict[str, Array]:
+    """A checksum of each processor that gives ids their rows and is not in a snapshot, such as a `Remap` or a `Hash`.
+
+    It is in whole bytes, which no conversion of a state dict's floats or integers can round.
+    """
+    found, crcs = {}, fingerprints(features)
+    for place, processor in by_place(features).items():
+        if isinstance(processor, Remap):  # its state also has a hash table, and entries in any order
+            whole = (entries := entries_of(processor)).read(np.flatnonzero(entries.occupied()))
+            order = np.argsort(whole.ids)
+            crcs[place] = zlib.crc32(whole.rows[order].data, zlib.crc32(whole.ids[order].data))
+        if place in crcs and member(processor, "table_rows") is not None and not observes(processor):
+            found[f"{place}.checksum"] = np.frombuffer(crcs[place].to_bytes(4), np.uint8)
+    return found
 
 
 def growing_tables(model: Model) -> list[str]:

@@ -4,8 +4,9 @@ PyTorch has no public way to act at the end of a backward pass. The private func
 its own `DistributedDataParallel` and `torch.utils.checkpoint` are built.
 """
 
+import zlib
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,13 +14,8 @@ import torch
 from ..batch import Batch
 from ..engine import Engine
 from ..training.run import Observation, Run
-
-
-class Recipient(NamedTuple):
-    """Who gets a lookup's gradient."""
-
-    run: Run
-    fused: bool  # whether the gradient makes a step at once, or waits for the optimizer
+from .torch_gradient import StandIn
+from .torch_refusals import refuse
 
 
 def in_backward_pass() -> bool:
@@ -33,25 +29,30 @@ class _Pass:
     """
 
     def __init__(self) -> None:
-        self.observations: dict[Recipient, list[Observation]] = {}
+        self.observations: list[tuple[Run, Any, Observation]] = []  # with the parameter of the module that looked up
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def finish(self) -> None:
         if (enclosing := torch._C._current_autograd_node()) is not None:  # noqa: SLF001
             # A node of another pass began this one, as reentrant checkpointing does. That pass is not over yet.
             self._hook = enclosing.register_hook(self._join_enclosing_pass)
             return
-        for (run, fused), observations in self.observations.items():
-            if fused:
-                with run.model.peers.operation("step"):
-                    run.step(observations)
+        fused, waiting = dict[Run, list[Observation]](), dict[StandIn, None]()
+        for run, anchor, observation in self.observations:
+            if isinstance(anchor, StandIn):
+                run.accumulate(observation)
+                waiting[anchor] = None
             else:
-                for observation in observations:
-                    run.accumulate(observation)
+                fused.setdefault(run, []).append(observation)
+        for stand_in in waiting:
+            stand_in.end_backward()
+        for run, observations in fused.items():
+            with run.model.peers.operation("step"):
+                run.step(observations)
 
     def _join_enclosing_pass(self, *_gradients: object) -> None:
         self._hook.remove()
-        for recipient, observations in self.observations.items():
-            _current_pass().observations.setdefault(recipient, []).extend(observations)
+        _current_pass().observations += self.observations
 
 
 _passes = WeakValueDictionary[int, _Pass]()
@@ -67,29 +68,38 @@ def _current_pass() -> _Pass:
     return current
 
 
-def _refuse_autograd_grad(anchor_node: Any) -> None:
-    try:
-        torch._C._will_engine_execute_node(anchor_node)  # noqa: SLF001
-    except RuntimeError:  # it raises only for a leaf whose gradient is to be returned
-        raise RuntimeError("torch.autograd.grad cannot return the tables' gradient; use backward()") from None
+def _checksum(batch: Batch) -> int:
+    crc = 0
+    for array in (batch.ids, batch.offsets, batch.weights):
+        crc = crc if array is None else zlib.crc32(array.tobytes(), crc)
+    return crc
 
 
 class Lookup(torch.autograd.Function):  # type: ignore[misc]
-    """`anchor` is a leaf that stands for the tables, so that autograd has a reason to call `backward`."""
+    """`anchor` is the module's parameter, and `run` gets the gradient. `may_vary`: a repeat could give other rows."""
 
     @staticmethod
-    def forward(context: Any, anchor: Any, recipient: Recipient, engine: Engine, prepared: Batch) -> Any:
-        context.anchor, context.recipient, context.prepared = anchor, recipient, prepared
+    def forward(context: Any, anchor: Any, run: Run | None, engine: Engine, prepared: Batch, may_vary: bool) -> Any:
+        context.anchor, context.run, context.prepared, context.checksums = anchor, run, prepared, []
+        if may_vary:
+            # Activation checkpointing repeats the lookup. One kind replaces saved tensors with the repeat's. The other
+            # keeps nothing of the first lookup to compare, and runs the repeat's `backward`, which None then refuses.
+            context.save_for_backward(torch.tensor(checksum := _checksum(prepared), device="cpu"))
+            context.checksums = [None if in_backward_pass() else checksum]
         return torch.from_numpy(engine.lookup(prepared))
 
     @staticmethod
-    def backward(context: Any, grad: Any) -> tuple[Any, None, None, None]:
-        if context.anchor.requires_grad:  # it may have been frozen since the forward pass
-            _refuse_autograd_grad(context.next_functions[0][0])
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(context: Any, grad: Any) -> tuple[Any, None, None, None, None]:
+        if context.checksums != [saved.item() for saved in context.saved_tensors]:
+            refuse("checkpointing")
+        if (run := context.run) is not None and context.anchor.requires_grad:  # it may have been frozen since
+            try:
+                torch._C._will_engine_execute_node(context.next_functions[0][0])  # noqa: SLF001
+            except RuntimeError:  # it raises only for a leaf whose gradient is to be returned
+                refuse("autograd.grad")
             # DistributedDataParallel averages the dense half's gradients over the processes too. Dividing also makes a
             # copy, which is needed because the node that made `grad` may fill the same buffer again.
-            run = context.recipient.run
             values = grad.numpy(force=True) / run.model.peers.size
-            observation = run.observation(context.prepared, values, None)
-            _current_pass().observations.setdefault(context.recipient, []).append(observation)
-        return torch.zeros_like(context.anchor), None, None, None
+            _current_pass().observations.append((run, context.anchor, run.observation(context.prepared, values, None)))
+        return torch.zeros_like(context.anchor), None, None, None, None

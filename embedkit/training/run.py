@@ -11,10 +11,12 @@ import numpy as np
 from .._checks import faults, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
+from .._native.runtime.threads import fork_depth
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
 from ..engine.change import Change
 from ..engine.cpu import check_batch
+from ..engine.cpu_training import LARGEST_SUM
 from ..engine.feature import changed
 from ..engine.live import each_once, require_fresh
 from ..engine.model import Model
@@ -100,6 +102,8 @@ class Run:
         )
         self.counters = np.array([0, require.whole_number(seed, "seed")], np.int64)  # steps so far, and the seed
         self.pending: list[Observation] = []
+        self.known_norm: float | None = None  # of `pending`, if PyTorch's module has measured it since that changed
+        self._collected_at: object = None  # the `_moment` at which `norm` left the sums of `pending` with the backend
         self._fixed_rows = {
             name: np.union1d(self.settings.fixed_rows.get(name, ()), hints_of(table).fixed_rows).astype(np.int64)
             for name, table in tables.items()
@@ -112,6 +116,8 @@ class Run:
         self._impure = next(
             (place_of(p, [f.name]) for f in features for p in f.processors if not member(p, "pure")), None
         )
+        # Whether a raw batch always gives the same rows.
+        self.repeatable = not (self._impure or any(changes_in_prepare(p) for f in features for p in f.processors))
         for live in self.vocabularies:
             require_admissible(model, live, self._fixed_rows)
         self._makers: dict[tuple[str, ...], ExampleMaker] = {}
@@ -194,8 +200,9 @@ class Run:
 
     def _stage_step(self, given: Sequence[Observation], change: Change) -> None:
         observations = [*self.pending, *given]
+        self._require_fresh(observations)
         # The backend checks the ids and sums each row's gradient, and the learning processors get theirs.
-        if not self._collect(observations):
+        if not (self._still_collected(given) or self._collect(observations)):
             return
         step, seed = self.counters.tolist()
         # On a clock that counts steps, the ids that are trained count as seen.
@@ -211,11 +218,24 @@ class Run:
             self.learners.stage(step + 1, change)
         change.train(self.optimizers, self.training, step + 1, seed)
         change.actions += [partial(setitem, self.counters, 0, step + 1), self.pending.clear]
+        if self.known_norm is not None:
+            change.actions.append(partial(setattr, self, "known_norm", None))
+
+    def _moment(self, later_writes: int = 0) -> object:
+        return self.model.gate.writes + later_writes, len(self.pending), table_moves.value, fork_depth()
+
+    def _still_collected(self, given: Sequence[Observation]) -> bool:
+        """Whether every process can use the sums that `norm` made."""
+        if self._collected_at is None:
+            return False
+        own = np.array([not given and self._collected_at == self._moment()], np.int64)
+        answers = self.model.peers.gather("reusing the sums", [own])
+        self._collected_at = None
+        return all(answer[0] for (answer,) in answers)
 
     def _collect(self, observations: Sequence[Observation]) -> bool:
         """Leave the summed gradients with the backend and with the learners. Returns whether any process had some."""
         self._follow_model()
-        self._require_fresh(observations)
         learners, examples, described = self.learners, list[Example](), []
         for batch, grad in observations:
             maker = self._maker(batch.keys)
@@ -245,19 +265,47 @@ class Run:
                 raise ValueError(f"an accumulated batch is out of date: {cause}; drop it with discard()") from None
 
     def accumulate(self, observation: Observation) -> None:
-        self.model.change(lambda change: change.actions.append(partial(self.pending.append, observation)))
+        actions = partial(self.pending.append, observation), partial(setattr, self, "known_norm", None)
+        self.model.change(lambda change: change.actions.extend(actions))
+
+    def scale(self, factor: float, new_norm: float) -> None:
+        with self.model.lock, np.errstate(all="ignore"):  # the step refuses a gradient that has overflowed
+            scaled = [Observation(batch, grad * np.float32(factor)) for batch, grad in self.pending]
+            actions = (
+                partial(setitem, self.pending, slice(None), scaled),
+                partial(setattr, self, "known_norm", new_norm),
+            )
+            self.model.change(lambda change: change.actions.extend(actions))
 
     def discard(self) -> None:
         with self.model.lock:
+            self.known_norm = None
             self.pending.clear()
 
     def norm(self) -> float:
         return self.model.change(lambda _: self._norm())  # it changes nothing, but uses the backend's scratch memory
 
     def _norm(self) -> float:
+        self._collected_at = None
         if not self._collect(list(self.pending)):
             return 0.0
-        return math.hypot(self.training.norm(), self.learners.norm() if self.learners else 0)
+        norm = math.hypot(self.training.norm(), self.learners.norm() if self.learners else 0)
+        self._collected_at = self._moment(later_writes=1)  # this call counts as a write once it has ended
+        return norm
+
+    def norm_or_inf(self) -> float:
+        """`norm`, or inf in every process if one's gradient is not finite, or overflows on the way."""
+        peers = self.model.peers
+        try:
+            with peers.operation("gradient_norm"):
+                return norm if math.isfinite(norm := self.norm()) else math.inf
+        except ValueError:
+            sizes = np.array([np.abs(grad).max(initial=0) for _, grad in self.pending], np.float64)
+            with peers.operation("gradient_norm"):
+                gathered = peers.gather("finding the largest gradient", [sizes])
+            if all((its <= LARGEST_SUM).all() for (its,) in gathered):
+                raise
+            return math.inf
 
     def change(self, stage: Callable[[Change], T]) -> T:
         """A change other than a step, which every process of the model makes or none does."""

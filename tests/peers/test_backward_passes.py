@@ -1,17 +1,12 @@
 """One backward pass makes one step, on the rows that were looked up, or none."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from twins import ROWS, assert_alike, batches, ours, rows_of, theirs, with_gradients, with_top  # noqa: F401
 
 import embedkit as ek
-from embedkit.engine.engine import model_of
 from embedkit.training import SGD, Adagrad, Trainer
 
 pytestmark = pytest.mark.usefixtures("with_gradients")
@@ -100,7 +95,7 @@ def test_activation_checkpointing_makes_one_step(fused, reentrant):
 
 def test_two_modules_of_one_trainer_make_one_step():
     module = ours(SGD(1))
-    (module({"k": [0]}) + ek.interop.to_torch(module.trainer)({"k": [1]})).sum().backward()
+    (module({"k": [0]}) + ek.interop.to_torch(module.trainer, fused=True)({"k": [1]})).sum().backward()
     assert finish(module) == [1, 1, 0, 0, 0, 0] and module.trainer.steps == 1
 
 
@@ -131,20 +126,7 @@ def test_a_batch_that_a_selection_prepared(fused):
     assert finish(module) == [0, 0, 1, 2, 0, 0]
 
 
-@pytest.mark.parametrize(("ranks", "across_ranks", "count"), [(2, False, 1), (2, True, 0), (1, False, 0)])
-def test_several_ranks_get_one_warning_unless_the_backend_trains_across_them(fused, ranks, across_ranks, count):
-    module = ours(fused=fused)
-    model_of(module.engine).backend.trains_across_ranks = across_ranks
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    try:
-        model = torch.nn.parallel.DistributedDataParallel(with_top(module), init_sync=False)
-        model.register_comm_hook(None, noop_hook)  # the fake group cannot reduce
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(3):
-                model({"k": [0]}).sum().backward()
-                finish(module)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert sum("DistributedBackend" in str(warning.message) for warning in caught) == count
-    assert module.trainer.steps == 3
+def test_a_fused_module_in_eval_mode_passes_the_gradient_by():
+    model = with_top(ours()).eval()
+    model({"k": [0]}).sum().backward()
+    assert model[1].weight.grad.any() and not any(finish(model[0]))

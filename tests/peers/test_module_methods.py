@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
 from twins import ROWS, batches, ours, rows_of, theirs, with_gradients, with_top  # noqa: F401
 
 import embedkit as ek
@@ -114,7 +113,7 @@ SAME_AS_IN_PYTORCH = {
     **dict.fromkeys(["register_module", "set_submodule"], replaced),
     "apply": visited,
     "compile": compiled,
-    "eval": lambda module: (module.eval().training, trains(module)),
+    "eval": lambda module: (module.eval().training, module(BATCH).requires_grad),
     "train": lambda module: (module.eval().train().training, trains(module)),
     "extra_repr": lambda module: module.extra_repr() in repr(module),
     "forward": lambda module: module.forward(BATCH).tolist(),
@@ -123,12 +122,12 @@ SAME_AS_IN_PYTORCH = {
     ],
     "zero_grad": lambda module: (trains(module), [p.grad for p in module.parameters() if p.grad is not None]),
 }
-TESTED_BELOW = {"share_memory", "state_dict", "load_state_dict", "to_empty"}
+TESTED_APART = {"share_memory", "state_dict", "load_state_dict", "to_empty"}
 
 
 def test_no_public_method_is_left_out():
     public = {name for name in dir(nn.Module) if name[0] != "_" and callable(getattr(nn.Module, name))}
-    assert public == SAME_AS_IN_PYTORCH.keys() | TESTED_BELOW
+    assert public == SAME_AS_IN_PYTORCH.keys() | TESTED_APART
 
 
 @pytest.mark.filterwarnings("ignore:.*backward hook")
@@ -144,14 +143,6 @@ def test_conversions_change_the_result_and_leave_the_tables(fused):
     assert module.half().to("meta")(BATCH).is_meta
     assert module.to_empty(device="cpu")(BATCH).dtype == torch.float16
     np.testing.assert_array_equal(rows_of(module), ROWS, strict=True)
-
-
-def test_sharing_memory_and_tracing_say_that_they_cannot(fused):
-    model = with_top(ours(fused=fused))
-    with pytest.warns(UserWarning, match="share_memory does not share"):
-        assert model.share_memory()[1].weight.is_shared()
-    with pytest.raises(RuntimeError, match="cannot be traced"):
-        torch.jit.trace(lambda ids: model({"k": ids}), torch.tensor([1]))
 
 
 def test_a_parent_freezes_and_thaws_the_module(fused):
@@ -170,11 +161,11 @@ def test_freezing_between_forward_and_backward(fused):
     assert module.trainer.steps == module.trainer.gradient_norm() == 0
 
 
-def test_freezing_each_parameter_reaches_only_a_module_that_has_one(fused):
+def test_freezing_each_parameter(fused):
     model = with_top(module := ours(fused=fused))
     for parameter in model.parameters():
         parameter.requires_grad = False
-    assert len(list(module.parameters())) == (not fused) and trains(module) == fused
+    assert not trains(module)
 
 
 def doubled(module, inputs, result):
@@ -195,16 +186,7 @@ def test_a_copy_keeps_all_that_a_module_has(copied, fused):
     assert (twin.training, twin.note) == (False, "tea") and twin.engine is twin.trainer.engine
     torch.testing.assert_close(twin.state_dict(), module.state_dict())
     torch.testing.assert_close(twin({"k": [0]}), 2 * torch.tensor(ROWS[:1]).double())
-    assert trains(twin) and np.array_equal(rows_of(module), ROWS)
-
-
-def test_an_averaged_model_says_that_it_leaves_the_tables_out(fused):
-    averaged = AveragedModel(model := with_top(ours(fused=fused)))
-    assert trains(model[0])
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="AveragedModel does not average"):
-            averaged.update_parameters(model)
-    np.testing.assert_array_equal(rows_of(averaged.module[0]), ROWS)
+    assert trains(twin.train()) and np.array_equal(rows_of(module), ROWS)
 
 
 def test_the_state_dict_has_the_same_keys_either_way(fused):
@@ -213,8 +195,8 @@ def test_the_state_dict_has_the_same_keys_either_way(fused):
     assert list(state) == ["tables.t", "training.counters", "training.tables.t.0", "training.tables.t.1"]
     result = module.load_state_dict({"tables.t": state["tables.t"], "tables.u": state["tables.t"]}, strict=False)
     assert result == (list(state)[1:], ["tables.u"])
-    with pytest.warns(UserWarning, match="assign=True does not apply"):
-        module.load_state_dict(state, assign=True)
+    module.load_state_dict(state | {"tables.t": state["tables.t"] * 2}, assign=True)
+    np.testing.assert_array_equal(rows_of(module), ROWS * 2)
 
 
 @pytest.mark.parametrize("format", ["float32", "float16", "bfloat16"])

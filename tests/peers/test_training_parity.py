@@ -92,7 +92,10 @@ def test_learned_position_weights_follow_torchrecs(rng, source):
     optimizer = torch.optim.SGD(theirs.parameters(), 0.5)
     learner = PositionWeighted(np.ones(20), replace=True)
     ours = to_torch(
-        Trainer(ek.Engine([ek.Feature("h", ek.Table("t", start), processors=[learner])]), SGD(0.5), processors=SGD(0.5))
+        Trainer(
+            ek.Engine([ek.Feature("h", ek.Table("t", start), processors=[learner])]), SGD(0.5), processors=SGD(0.5)
+        ),
+        fused=True,
     )
 
     for _ in range(30):
@@ -114,7 +117,9 @@ def test_learned_position_weights_follow_torchrecs(rng, source):
 def module_of(optimizer, format="float32"):
     table = ek.Table("t", np.random.default_rng(0).normal(size=(4, 3))).astype(format)
     chain = [Remap(list("abcd")), Truncate(3), PositionWeighted([1, 2, 3])]
-    return to_torch(Trainer(ek.Engine([ek.Feature("k", table, processors=chain)]), optimizer, processors=optimizer))
+    return to_torch(
+        Trainer(ek.Engine([ek.Feature("k", table, processors=chain)]), optimizer, processors=optimizer), fused=True
+    )
 
 
 def state_of(module):
@@ -130,7 +135,7 @@ def test_two_forwards_make_one_step_with_the_summed_gradients():
     (liked * disliked).sum().backward()
     twin.step({"k": LIKED["k"] + DISLIKED["k"]}, torch.cat([disliked, liked]))
     assert unused.requires_grad and module.trainer.steps == 1
-    for name, values in to_torch(twin).state_dict().items():
+    for name, values in to_torch(twin, fused=True).state_dict().items():
         np.testing.assert_allclose(module.state_dict()[name], values, rtol=1e-6)
 
 
@@ -139,7 +144,7 @@ def test_no_grad_a_frozen_module_and_a_failed_backward_change_nothing():
     before = state_of(module)
     with torch.no_grad():
         assert not module(LIKED).requires_grad
-    assert not to_torch(module.engine)(LIKED).requires_grad and not list(module.parameters())
+    assert not (frozen := to_torch(module.engine))(LIKED).requires_grad and not list(frozen.parameters())
     with pytest.raises(ValueError, match="must be finite"):
         (module(LIKED) / 0).sum().backward()
     never_reached = module(DISLIKED).sum()
@@ -173,7 +178,10 @@ def test_state_dict_and_deepcopy_resume_to_the_same_bits(format):
 
 def test_a_state_dict_that_does_not_fit_changes_nothing():
     module = module_of(Adam(0.1))
-    before, state = state_of(module), {name: tensor + 1 for name, tensor in module.state_dict().items()}
+    before, state = (
+        state_of(module),
+        {name: tensor + tensor.is_floating_point() for name, tensor in module.state_dict().items()},
+    )
     with pytest.raises(RuntimeError, match=r"tables.t is float32\[2, 3\], not float32\[4, 3\]"):
         module.load_state_dict(state | {"tables.t": state["tables.t"][:2]})
     assert state_of(module) == before
@@ -183,7 +191,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
 
 def test_threads_and_refilled_arrays_lose_no_update():
     table, ids = ek.Table("t", np.zeros((4, 1))), np.array([0])
-    module = to_torch(Trainer(ek.Engine([ek.Feature("k", table)]), SGD(1)))
+    module = to_torch(Trainer(ek.Engine([ek.Feature("k", table)]), SGD(1)), fused=True)
     first = module(batch := ek.Batch(["k"], ids, [0, 1]))
     ids[0] = 1
     (first + module(batch)).sum().backward()

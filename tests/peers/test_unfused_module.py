@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from twins import ROWS, assert_alike, batches, ours, rows_of, theirs, with_gradients, with_top  # noqa: F401
 
 import embedkit as ek
+from embedkit.engine.cpu_training import CpuTraining
 from embedkit.processors import PositionWeighted
 from embedkit.training import SGD, Adagrad, Adam, Trainer
 
@@ -85,25 +86,34 @@ class Descent:
         values -= getattr(self, "lr", 1) * grads
 
 
+def test_an_optimizer_without_a_rate_steps_but_takes_no_schedule():
+    module = ours(Descent(), fused=False)
+    scheduler = lr_scheduler.StepLR(module.optimizer, 1, 0.5)
+    module({"k": [0]}).sum().backward()
+    module.optimizer.step()
+    np.testing.assert_allclose(rows_of(module)[0], ROWS[0] - 1)
+    with pytest.raises(RuntimeError, match="Descent has no attribute lr"):
+        scheduler.step()
+
+
 def test_every_optimizer_of_the_trainer_has_a_group():
     tables = {name: ek.Table(name, np.zeros((1, 1))) for name in "abcd"}
     features = [ek.Feature(name, table) for name, table in tables.items()]
     features.append(ek.Feature("e", ek.Table("e", np.ones((1, 1))), processors=[learner := PositionWeighted([1.0])]))
     twice, plugin = SGD(1), Descent()
     plugin.lr = 2
-    trainer = Trainer(ek.Engine(features), {"a": twice, "b": twice, "c": plugin, "d": Descent()}, processors=SGD(4))
+    trainer = Trainer(ek.Engine(features), {"a": twice, "b": twice, "c": plugin, "d": SGD(1)}, processors=SGD(4))
     module = ek.interop.to_torch(trainer, fused=False)
     scheduler = lr_scheduler.StepLR(module.optimizer, 1, 0.5)
     for _ in range(2):
         module(dict.fromkeys("abcde", (0,))).sum().backward()
         assert clip_grad_norm_(module.parameters(), 9) == pytest.approx(math.sqrt(5))
         module.optimizer.step()
-        with pytest.warns(UserWarning, match="Descent has no attribute lr"):
-            scheduler.step()
-    assert [table.data.item() for table in tables.values()] == [-1.5, -1.5, -3, -2]
+        scheduler.step()
+    assert [table.data.item() for table in tables.values()] == [-1.5, -1.5, -3, -1.5]
     assert learner.parameters()["weights"].item() == 1 - 4 - 2
     twice.lr = 7
-    assert [group["lr"] for group in module.optimizer.state_dict()["param_groups"]] == [7, 0.5, 1, 1]
+    assert [group["lr"] for group in module.optimizer.state_dict()["param_groups"]] == [7, 0.5, 0.25, 1]
     with pytest.raises(ValueError, match="only the tables"):
         module.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
 
@@ -227,21 +237,6 @@ def test_what_a_norm_cannot_express_is_refused(name):
     assert module.trainer.gradient_norm() == pytest.approx(math.sqrt(3))
 
 
-def test_other_ways_to_the_gradient_say_that_they_do_not_work():
-    module = ours(fused=False)
-    with pytest.raises(RuntimeError, match="cannot return the tables' gradient"):
-        torch.autograd.grad(module(BATCH).sum(), list(module.parameters()))
-    assert module.trainer.gradient_norm() == 0
-    with pytest.warns(UserWarning, match="sees zeros"):
-        next(module.parameters()).register_hook(lambda grad: grad)
-    module(BATCH).sum().backward(inputs=list(module.parameters()))
-    torch.optim.SGD(module.parameters(), 1).step()
-    with pytest.warns(UserWarning, match=r"call module.optimizer.step\(\)"):
-        module.zero_grad()
-    with pytest.raises(TypeError, match="needs a Trainer"):
-        ek.interop.to_torch(module.engine, fused=False)
-
-
 def test_a_copy_of_the_gradient_is_a_plain_tensor():
     module = ours(fused=False)
     (2 * module({"k": [0]})[0, 0]).backward()
@@ -259,6 +254,29 @@ def test_the_norm_is_measured_only_when_it_is_read_and_only_once(monkeypatch):
             clip_grad_norm_(module.parameters(), 0.1), clip_grad_norm_(module.parameters(), 0.01)
         module.optimizer.step()
         assert len(calls) == clip
+
+
+@pytest.mark.parametrize("between", [None, "accumulate", "assign", "scale", "discard"])
+def test_a_step_reuses_the_sums_of_the_norm_unless_something_has_changed(between, monkeypatch):
+    def trained(measure):
+        trainer = (module := ours(Adam(0.1), fused=False)).trainer
+        module(BATCH).sum().backward()
+        calls.clear()
+        if measure:
+            assert module.stand_in.grad > 0
+        {
+            "accumulate": lambda: trainer.accumulate({"k": [5]}, [[1, 2, 3]]),
+            "assign": lambda: trainer.assign("k", [0], [[1, 2, 3]]),
+            "scale": lambda: module.stand_in.grad.mul_(-1),
+            "discard": trainer.discard,
+        }.get(between, int)()
+        module.optimizer.step()
+        return rows_of(module).tolist(), trainer.steps
+
+    calls, collect = [], CpuTraining.collect
+    monkeypatch.setattr(CpuTraining, "collect", lambda *args: calls.append(1) or collect(*args))
+    assert trained(False) == trained(True)
+    assert len(calls) == (2 if between else 1)
 
 
 @pytest.mark.parametrize("how", ["state_dict", "deepcopy", "pickle"])
