@@ -170,11 +170,6 @@ def _with_ties(entries: dict[str, Entry], metadata: Mapping[str, Any]) -> dict[s
     }
 
 
-def _has_offsets(metadata: Mapping[str, Any]) -> bool:
-    parts = parse_json(require.typed(metadata.get(_DCP_KEY, "{}"), str, _DCP_KEY), _DCP_KEY).values()
-    return any(any(require.typed(part, dict, _DCP_KEY).get("saved_offsets", ())) for part in parts)
-
-
 def _shards(folder: Path, names: list[str], metadata: Mapping[str, Any]) -> StateDict:
     """The shards as one state dict. `metadata` is that of their index."""
     entries: dict[str, Entry] = {}
@@ -187,13 +182,12 @@ def _shards(folder: Path, names: list[str], metadata: Mapping[str, Any]) -> Stat
             if not (folder / name).exists():
                 raise ValueError("this shard is missing")
             shard = _one_file(folder / name)
-            if _has_offsets(shard.metadata):
-                raise ValueError(_PART_OF_A_TABLE)
             if repeated := [tensor for tensor in shard.entries if tensor in entries]:
-                raise ValueError(f"an earlier shard also has {listing(repeated)}")
+                of_ranks = _DCP_KEY in shard.metadata
+                raise ValueError(_PART_OF_A_TABLE if of_ranks else f"an earlier shard also has {listing(repeated)}")
         entries |= shard.entries
         merged |= shard.metadata
-    # The first rank's parts start at 0, as whole tables do. Only the index's total tells them apart.
+    # A rank's parts look like whole tables. Only the index's total tells them apart.
     if _DCP_KEY in merged and metadata.get("total_size") != sum(entry.nbytes for entry in entries.values()):
         raise ValueError(_PART_OF_A_TABLE)
     return StateDict(_with_ties(entries, merged), [str(folder / name) for name in names])
