@@ -14,7 +14,7 @@ import torch
 from ..batch import Batch
 from ..engine import Engine
 from ..training.run import Observation, Run
-from .torch_gradient import StandIn
+from .torch_gradient import Anchor, StandIn
 from .torch_refusals import refuse
 
 
@@ -29,7 +29,7 @@ class _Pass:
     """
 
     def __init__(self) -> None:
-        self.observations: list[tuple[Run, Any, Observation]] = []  # with the parameter of the module that looked up
+        self.observations: list[tuple[Anchor, Observation]] = []  # with the parameter of the module that looked up
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def finish(self) -> None:
@@ -38,12 +38,12 @@ class _Pass:
             self._hook = enclosing.register_hook(self._join_enclosing_pass)
             return
         fused, waiting = dict[Run, list[Observation]](), dict[StandIn, None]()
-        for run, anchor, observation in self.observations:
+        for anchor, observation in self.observations:
             if isinstance(anchor, StandIn):
-                run.accumulate(observation)
+                anchor.run.accumulate(observation)
                 waiting[anchor] = None
             else:
-                fused.setdefault(run, []).append(observation)
+                fused.setdefault(anchor.run, []).append(observation)
         for stand_in in waiting:
             stand_in.end_backward()
         for run, observations in fused.items():
@@ -76,11 +76,11 @@ def _checksum(batch: Batch) -> int:
 
 
 class Lookup(torch.autograd.Function):  # type: ignore[misc]
-    """`anchor` is the module's parameter, and `run` gets the gradient. `may_vary`: a repeat could give other rows."""
+    """`anchor` is the module's parameter. With `may_vary`, preparing the batch again could give other rows."""
 
     @staticmethod
-    def forward(context: Any, anchor: Any, run: Run | None, engine: Engine, prepared: Batch, may_vary: bool) -> Any:
-        context.anchor, context.run, context.prepared, context.checksums = anchor, run, prepared, []
+    def forward(context: Any, anchor: Any, trains: bool, engine: Engine, prepared: Batch, may_vary: bool) -> Any:
+        context.anchor, context.trains, context.prepared, context.checksums = anchor, trains, prepared, []
         if may_vary:
             # Activation checkpointing repeats the lookup. One kind replaces saved tensors with the repeat's. The other
             # keeps nothing of the first lookup to compare, and runs the repeat's `backward`, which None then refuses.
@@ -93,13 +93,14 @@ class Lookup(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, grad: Any) -> tuple[Any, None, None, None, None]:
         if context.checksums != [saved.item() for saved in context.saved_tensors]:
             refuse("checkpointing")
-        if (run := context.run) is not None and context.anchor.requires_grad:  # it may have been frozen since
+        if context.trains and context.anchor.requires_grad:  # it may have been frozen since
             try:
                 torch._C._will_engine_execute_node(context.next_functions[0][0])  # noqa: SLF001
             except RuntimeError:  # it raises only for a leaf whose gradient is to be returned
                 refuse("autograd.grad")
             # DistributedDataParallel averages the dense half's gradients over the processes too. Dividing also makes a
             # copy, which is needed because the node that made `grad` may fill the same buffer again.
+            run = context.anchor.run
             values = grad.numpy(force=True) / run.model.peers.size
-            _current_pass().observations.append((run, context.anchor, run.observation(context.prepared, values, None)))
+            _current_pass().observations.append((context.anchor, run.observation(context.prepared, values, None)))
         return torch.zeros_like(context.anchor), None, None, None, None

@@ -12,6 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 
 from ..training.trainer import Trainer, run_of
+from .torch_ranks import require_spanning
 from .torch_refusals import refuse, refusing
 
 _SCALING = {"mul_", "multiply_", "div_", "divide_", "true_divide_", "detach_", "requires_grad_"}
@@ -41,12 +42,22 @@ class Anchor(torch.nn.Parameter, _Valueless):  # type: ignore[misc]
 
     __deepcopy__ = None  # so that `copy` uses `__reduce_ex__`
 
-    def __new__(cls, _trainer: object = None, requires_grad: bool = True, data: Any = None) -> Any:
+    def __new__(cls, _trainer: Trainer, requires_grad: bool = True, data: Any = None) -> Any:
         data = torch.zeros(1, dtype=torch.float32, device="cpu") if data is None else data
         return super().__new__(cls, data, requires_grad)
 
+    def __init__(self, trainer: Trainer, *_: object) -> None:
+        self.trainer, self.run = trainer, run_of(trainer)
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (getattr(self, "trainer", None), self.requires_grad, torch.zeros_like(self))
+        return type(self), (self.trainer, self.requires_grad, torch.zeros_like(self))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _get_grad(self) -> Any:
+        """Zeros, since the step has been made. They still notice being reduced over ranks."""
+        return None if (zeros := torch.Tensor.grad.__get__(self)) is None else _Gradient.of(self, zeros)
+
+    grad = property(_get_grad, torch.Tensor.grad.__set__)
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
@@ -56,10 +67,11 @@ def _flat(values: Sequence[Any]) -> list[Any]:
 class _Gradient(torch.Tensor):  # type: ignore[misc]
     """The parameter's `grad`, or a view of it. `__torch_function__` sees every operation that involves one."""
 
-    owner: "StandIn"
+    owner: Anchor
+    __deepcopy__ = None  # so that `copy` uses `__reduce_ex__`
 
     @classmethod
-    def of(cls, owner: "StandIn", values: Any) -> Any:
+    def of(cls, owner: Anchor, values: Any) -> Any:
         gradient = values.as_subclass(cls)
         gradient.owner = owner
         return gradient
@@ -71,18 +83,22 @@ class _Gradient(torch.Tensor):  # type: ignore[misc]
     ) -> Any:
         name, kwargs = function.__name__.removeprefix("_foreach_"), kwargs or {}
         owners = {each.owner for each in _flat(args[:1]) if isinstance(each, cls)}
+        if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+            for owner in owners:
+                require_spanning(kwargs.get("group"), owner.run.model.peers.size)
+        stand_ins = [owner for owner in owners if isinstance(owner, StandIn)]
         if any(isinstance(each, cls) for each in _flat([kwargs.get("out")])):
             refuse("gradient", f"{name} with out=")
-        if owners and name in _NORMS:
+        if stand_ins and name in _NORMS:
             if (order := args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p"))) not in (None, 2, "fro"):
                 refuse("gradient", f"a norm of order {order}")
-        elif owners and name not in {*_SCALING, _UNSCALING, "zero_"}:
+        elif stand_ins and name not in {*_SCALING, _UNSCALING, "zero_"}:
             in_place = name.endswith("_") and not name.endswith("__")
             if in_place or name.startswith(("clamp", "clip", "__set", "__ipow")):
                 refuse("gradient", name)
         with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             result = function(*args, **kwargs)
-            for owner in owners:
+            for owner in stand_ins:
                 if name == "zero_":
                     owner.run.discard()
                 owner.apply_scaling(unscaling=name == _UNSCALING)
@@ -90,12 +106,8 @@ class _Gradient(torch.Tensor):  # type: ignore[misc]
                     return cls.of(owner, result)  # a view, such as `grad.data`, must act as the gradient does
             return result
 
-    # A copy is a plain tensor with the norm.
-    def __deepcopy__(self, memo: object) -> Any:
-        return self.clone()
-
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        return self.clone().__reduce_ex__(protocol)  # a plain tensor with the norm
 
 
 class StandIn(Anchor):
@@ -104,7 +116,8 @@ class StandIn(Anchor):
     register_hook = register_post_accumulate_grad_hook = refusing("hook")
 
     def __init__(self, trainer: Trainer, *_: object) -> None:
-        self.trainer, self.run, self.optimizers = trainer, run_of(trainer), WeakSet[Any]()
+        super().__init__(trainer)
+        self.optimizers = WeakSet[Any]()
         self.shown_norm = torch.zeros(1, dtype=torch.float32, device="cpu")
         self._has_grad = self._unscaled = False
         _stand_ins[id(trainer)] = self

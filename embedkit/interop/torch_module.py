@@ -38,14 +38,14 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
         self.engine = source.engine if isinstance(source, Trainer) else source
         self._output_device, self._output_dtype = torch.device("cpu"), torch.float32
         if self.trainer is not None:
-            self.stand_in = Anchor() if fused else stand_in_for(self.trainer)
+            self.stand_in = Anchor(self.trainer) if fused else stand_in_for(self.trainer)
             if not fused:
                 self.optimizer = TableOptimizer(self.stand_in)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self.trainer is not None and "stand_in" in state:  # in release 0.2.0, a fused module's was no parameter
-            self.stand_in = Anchor(requires_grad=state["stand_in"].requires_grad)
+            self.stand_in = Anchor(self.trainer, state["stand_in"].requires_grad)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, batch: Any, *, shared: Any = None) -> Any:
@@ -60,7 +60,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
             admits = self.training and engine is self.engine and not repeated
             prepared = (self.trainer if admits else engine).prepare(batch, shared=shared)
             may_vary = not (run.repeatable or isinstance(batch, PreparedBatch))
-            result = Lookup.apply(self.stand_in, run if trains else None, engine, prepared, may_vary)
+            result = Lookup.apply(self.stand_in, trains, engine, prepared, may_vary)
             if unwrapped:
                 watch_later_wrappers(result, run.model.peers.size)
         else:
@@ -92,7 +92,7 @@ class EmbeddingModule(torch.nn.Module):  # type: ignore[misc]
             refuse("share_memory")
         # DistributedDataParallel needs all parameters on one kind of device. Optimizers hold this one, so it is kept.
         if self.trainer is not None and self.stand_in.device != sample.device:
-            moved = Anchor(None, self.stand_in.requires_grad, torch.zeros_like(sample, dtype=torch.float32))
+            moved = Anchor(self.trainer, self.stand_in.requires_grad, torch.zeros_like(sample, dtype=torch.float32))
             torch._C._swap_tensor_impl(self.stand_in, moved)  # noqa: SLF001
         self._output_device, self._output_dtype = sample.device, sample.dtype
         with self._hiding_stand_in():

@@ -10,9 +10,13 @@ from torch.utils._pytree import tree_leaves
 from .torch_refusals import refuse
 
 
-def _check(wrapper: Any, spanned: int) -> None:
-    if (ranks := wrapper.process_group.size()) > spanned:
+def require_spanning(group: Any, spanned: int) -> None:
+    if (ranks := torch.distributed.get_world_size(group)) > spanned:
         refuse("ranks", ranks, spanned)
+
+
+def _check(wrapper: Any, spanned: int) -> None:
+    require_spanning(wrapper.process_group, spanned)
     join = wrapper._join_config  # noqa: SLF001
     if spanned > 1 and join.enable and not join.throw_on_early_termination:
         refuse("join")

@@ -123,6 +123,8 @@ def tables_that_would_drift_apart_are_refused(job):
             unwrapped = module({"f": [1]})
             dense_alone[1](torch.ones(8)), unwrapped.sum().backward()
             assert module.trainer.steps == 2 * fused
+            with pytest.raises(RuntimeError, match="drift apart"):
+                torch.distributed.all_reduce(next(module.parameters()).grad)
 
 
 def a_state_dict_is_refused(job):
