@@ -1,4 +1,4 @@
-"""Opens one file as the kind of table that it is."""
+"""Opens each file of an input as the kind of table that it is."""
 
 import os
 import sys
@@ -8,9 +8,10 @@ from contextlib import contextmanager, nullcontext
 from .._checks.errors import blaming
 from ..containers.file_kinds import kind_of, start_of
 from .csv_file import SUFFIXES, CsvFile
+from .folders import Found, find_parts
 from .options import Options
 from .parquet_file import ParquetFile
-from .text_file import suffixes
+from .text_file import TextFile, suffixes
 
 
 @contextmanager
@@ -24,6 +25,24 @@ def reading(place: str | None) -> Iterator[None]:
             if is_arrows or (isinstance(error, OSError) and not error.filename):
                 raise ValueError(str(error)) from error
             raise
+
+
+def _is_empty(path: str, options: Options) -> bool:
+    with reading(path):
+        if (start := start_of(path)).startswith(b"PAR1"):
+            return not ParquetFile(path, [], [], options).rows
+        suffix, compression = suffixes(path)
+        if suffix in SUFFIXES or compression:
+            return not any(block.strip() for block in TextFile(path, options))
+        return not start
+
+
+def parts_with_rows(path: str, options: Options) -> Found:
+    """The parts of a file or a folder, without the empty ones, whose writers often leave out or mistype the columns."""
+    found = find_parts(path)
+    if len(found.parts) == 1:
+        return found
+    return found._replace(parts=[part for part in found.parts if not _is_empty(part[0], options)] or found.parts)
 
 
 def open_table(

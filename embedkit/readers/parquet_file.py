@@ -62,6 +62,16 @@ def _int96_unit(open_in: Callable[[str], Any], columns: list[str]) -> str:
     return "ns" if has_nanoseconds else "us"
 
 
+def _range_index(schema: Any, rows: int) -> dict[str, range]:
+    """A named RangeIndex, which pandas stores as three numbers. One of another length belongs to another table."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict) and index["kind"] == "range" and isinstance(index["name"], str):
+            ids = range(index["start"], index["stop"], index["step"])
+            if len(ids) == rows and index["name"] not in schema.names:
+                return {index["name"]: ids}
+    return {}
+
+
 def _most_values(metadata: Any, leaves: Sequence[int]) -> int:
     """The most values that one row group has in these leaf columns."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
@@ -82,7 +92,8 @@ class ParquetFile:
             self._has_foreign_types = True
             schema, metadata = self._describe("us")
         self.rows = _count_rows(metadata)
-        self.names: list[str] = schema.names
+        self._index = _range_index(schema, self.rows)
+        self.names: list[str] = [*schema.names, *self._index]
         names = Names(self.names, options)
         present = [*wanted, *(name for name in optional if name in self.names)]
         self.sources = {name: self.names[names.place_of(name)] for name in present}
@@ -94,6 +105,7 @@ class ParquetFile:
         self._unit = _int96_unit(self._open, times) if times else "us"
         if self._unit != "us":
             schema = self._describe(self._unit)[0]
+        schema = pyarrow().schema([*schema, *((name, "int64") for name in self._index)])
         self.schema = pyarrow().schema([schema.field(source).with_name(name) for name, source in self.sources.items()])
         if self._has_foreign_types:
             for field in self.schema:
@@ -119,29 +131,36 @@ class ParquetFile:
         with self._open(int96_unit) as file:
             return file.schema_arrow, file.metadata
 
+    def _table(self, reads: list[Any], end: int) -> Any:
+        """The reads as one table, whose last row comes before row `end` of the file."""
+        table = pyarrow().Table.from_batches(reads)
+        for name, ids in self._index.items():
+            table = table.append_column(name, pyarrow().array(ids[end - len(table) : end], "int64"))
+        return table
+
     def batches(self, size: int) -> Iterator[Any]:
         """Tables of at most `size` rows, and of little more than `BATCH_BYTES`.
 
         A few kB of Parquet can unpack to gigabytes, and pyarrow counts only rows. So reads start small, each is sized
         by the bytes per row of the one before, and they are gathered into batches.
         """
-        if not self.rows:
-            return
-        pa, columns = pyarrow(), list(dict.fromkeys(self.sources.values()))
+        columns = [name for name in dict.fromkeys(self.sources.values()) if name not in self._index]
         most = LARGE_GROUP_READ_ROWS if self._has_large_groups else size
-        gathered, rows, held, done, step = [], 0, 0, 0, min(size, FIRST_READ_ROWS)
+        gathered, rows, held, done, step = [], 0, 0, 0, FIRST_READ_ROWS
         with self._open(self._unit) as file:
-            for read in file.iter_batches(step, columns=columns, use_threads=False):
-                gathered.append(read)
-                # A dictionary comes whole with every read, and does not grow with the rows.
-                weight = sum(getattr(column, "indices", column).get_total_buffer_size() for column in read.columns)
-                rows, held, done = rows + len(read), held + weight, done + len(read)
-                if rows >= size or held >= BATCH_BYTES:
-                    yield pa.Table.from_batches(gathered)
-                    gathered, rows, held = [], 0, 0
-                step = max(1, min(most, 4 * step, READ_BYTES * len(read) // max(weight, 1)))
-                file.reader.set_batch_size(min(step, size - rows))
-        if gathered:
-            yield pa.Table.from_batches(gathered)
+            # Before version 24, pyarrow fails on a read of nested categories that spans two row groups.
+            for group in range(file.num_row_groups):
+                for read in file.iter_batches(min(step, size - rows), [group], columns, use_threads=False):
+                    gathered.append(read)
+                    # A dictionary comes whole with every read, and does not grow with the rows.
+                    weight = sum(getattr(column, "indices", column).get_total_buffer_size() for column in read.columns)
+                    rows, held, done = rows + len(read), held + weight, done + len(read)
+                    if rows >= size or held >= BATCH_BYTES:
+                        yield self._table(gathered, done)
+                        gathered, rows, held = [], 0, 0
+                    step = max(1, min(most, 4 * step, READ_BYTES * len(read) // max(weight, 1)))
+                    file.reader.set_batch_size(min(step, size - rows))
+        if rows:
+            yield self._table(gathered, done)
         if done != self.rows:
             raise ValueError(f"it is damaged, or changed while it was read: {done} rows came, not {self.rows}")

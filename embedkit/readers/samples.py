@@ -14,8 +14,7 @@ from .._checks.names import listing
 from ..batch.arrow import pyarrow
 from .cells import Cells
 from .csv_file import CsvFile
-from .files import open_table, reading
-from .folders import find_parts
+from .files import open_table, parts_with_rows, reading
 from .names import Names, without_case
 from .options import Options
 
@@ -34,6 +33,25 @@ class _Batch(NamedTuple):
     rows: int
     lines: Array | None
     bytes_done: int
+
+
+def _storable(field: Any, is_nested: bool = False) -> Any:
+    """A field that can hold the categories of all parts together, and that pyarrow can read back.
+
+    Each part's categories may just fit its narrow codes. Those inside a list or a struct become plain values.
+    """
+    pa, kind = pyarrow(), field.type
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type if is_nested else pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    elif pa.types.is_struct(kind):
+        kind = pa.struct([_storable(child, True) for child in kind])
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_storable(kind.value_field, True))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_storable(kind.value_field, True), getattr(kind, "list_size", -1))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_storable(kind.key_field, True), _storable(kind.item_field, True), kind.keys_sorted)
+    return field.with_type(kind)
 
 
 class _Part:
@@ -104,7 +122,7 @@ class Samples:
         if unused := renamed.keys() - self._source.keys():
             raise ValueError(f"--column is for {listing(self._source)}, not {shown(min(unused))}")
         self._read, self._cells, self._parts = list(dict.fromkeys(read)), cells, list[_Part]()
-        found, wanted = find_parts(path), list(dict.fromkeys(self._source.values()))
+        found, wanted = parts_with_rows(path, options), list(dict.fromkeys(self._source.values()))
         for file, partition in found.parts:
             with reading(file):
                 self._parts.append(part := _Part(file, partition, wanted, options))
@@ -141,12 +159,11 @@ class Samples:
     def _common_field(self, name: str) -> Any:
         """Parts may differ, as when one has only nulls in a column, or narrower integers."""
         pa, source = pyarrow(), self._source[name]
-        common = pa.schema([self._parts[0].schema.field(source)])
-        for part in self._parts[1:]:
+        common = pa.schema([])
+        for part in self._parts:
             with reading(f"{part.path}: --keep {name} differs from the parts before it"):
-                common = pa.unify_schemas(
-                    [common, pa.schema([part.schema.field(source)])], promote_options="permissive"
-                )
+                own = pa.schema([_storable(part.schema.field(source))])
+                common = pa.unify_schemas([common, own], promote_options="permissive")
         return common.field(0).with_name(name)
 
     def _values(self, part: _Part, name: str, batch: _Batch) -> Any:

@@ -14,8 +14,7 @@ from .._checks.extensions import check_field
 from .._checks.names import listing
 from . import lists, scalars
 from .csv_file import NO_ID, CsvFile
-from .files import open_table, reading
-from .folders import find_parts
+from .files import open_table, parts_with_rows, reading
 from .names import Names
 from .options import Options
 from .parquet_file import ParquetFile
@@ -117,7 +116,7 @@ def read_lines(path: str, kind: str | None, options: Options) -> Column:
 
 def read_column(path: str, column: str | None, kind: str | None, options: Options) -> Column:
     """A column of a table, in one file or in the parts of a folder."""
-    paths = [part for part, _ in find_parts(path).parts]
+    paths = [part for part, _ in parts_with_rows(path, options).parts]
     if sorted(paths, key=_in_number_order) != paths:
         raise ValueError("its parts' names and numbers are in different orders; give the numbers leading zeros")
     if column is None and options.names is not None and len(options.names) == 1:

@@ -1,14 +1,18 @@
 """Parquet files and folders as warehouses write them, and the files that an output may replace."""
 
+import gzip
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import embedkit as ek
+from embedkit.interop.value_files import read_values
 from embedkit.processors import Bucketize, Hash, Remap
 
 ROWS = ek.Table("t", np.arange(1, 41, dtype=np.float32)[:, None])  # row i holds i + 1, so 0 means no id
@@ -144,7 +148,7 @@ def test_a_folder_that_cannot_be_read_whole_is_refused(refused):
     assert "p/1.parquet, where sample 0 is row 0: feature 'a', sample 1" in refused("lookup m p o.npy")
     Path("p/1.parquet").write_bytes(Path("p/0.parquet").read_bytes()[:-9])
     assert "p/1.parquet: " in refused("lookup m p o.npy")
-    Path("p/1.parquet").write_bytes(b"")
+    Path("p/1.parquet").write_bytes(b"\0" * 100)
     assert "p/1.parquet: it is not a Parquet file" in refused("lookup m p o.npy")
     Path("p/_delta_log").mkdir()
     assert "Delta Lake" in refused("lookup m p o.npy")
@@ -180,3 +184,72 @@ def test_an_earlier_output_is_replaced(command):
     Path("empty.parquet").touch()
     for output in ("o.parquet --keep a --keep user", "o.parquet", "o.parquet", "empty.parquet", "o.npy", "o.npy"):
         assert "Wrote 1 rows" in command(f"lookup m in.parquet {output}")
+
+
+def categories(prefix):
+    """100 of them, which just fit codes of 8 bits."""
+    return pa.array([f"{prefix}{n}" for n in range(100)]).dictionary_encode().cast(pa.dictionary(pa.int8(), "string"))
+
+
+NESTINGS = {
+    "plain": lambda values: values,
+    "list": lambda values: pa.ListArray.from_arrays(range(101), values),
+    "large list": lambda values: pa.LargeListArray.from_arrays(range(101), values),
+    "array": lambda values: pa.FixedSizeListArray.from_arrays(values, 1),
+    "struct": lambda values: pa.StructArray.from_arrays([values], ["c"]),
+    "map": lambda values: pa.MapArray.from_arrays(range(101), pa.array(range(100)), values),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("path", ["p", "groups.parquet"])
+def test_kept_categories_of_several_parts_can_be_read_back(command, nesting, path):
+    parts = [pa.table({"a": [1] * 100, "c": NESTINGS[nesting](categories(prefix))}) for prefix in "xy"]
+    with pq.ParquetWriter("groups.parquet", parts[0].schema) as writer:
+        for number, part in enumerate(parts):
+            write(f"p/{number}.parquet", a=part["a"], c=part["c"])
+            writer.write_table(part)
+    assert "Wrote 200 rows" in command(f"lookup m {path} o.parquet --keep c")
+    kept = pq.read_table("o.parquet")["c"]
+    assert kept.to_pylist() == pa.concat_tables(parts)["c"].to_pylist()
+    assert pa.types.is_dictionary(kept.type) == (nesting == "plain")
+
+
+def test_a_key_whose_row_groups_have_other_categories(command):
+    ek.save(ek.Engine([ek.Feature("a", ROWS, processors=[Remap(["x0", "y99"])])]), "m")
+    with pq.ParquetWriter("in.parquet", pa.schema({"a": categories("x").type})) as writer:
+        for prefix in "xy":
+            writer.write_table(pa.table({"a": categories(prefix)}))
+    assert "Wrote 200 rows" in command("lookup m in.parquet o.npy")
+    assert np.load("o.npy")[:, 0].tolist() == [1, *[0] * 198, 2]
+
+
+def test_polars_lists_of_categories_over_several_row_groups(command):
+    ek.save(ek.Engine([ek.Feature("a", ROWS, processors=[Remap(["x", "y", "z"])])]), "m")
+    bags = [["x", "z"], ["y"], None, [], ["z"]] * 10
+    pl.DataFrame({"a": pl.Series(bags, dtype=pl.List(pl.Categorical))}).write_parquet("in.parquet", row_group_size=7)
+    assert "Wrote 50 rows" in command("lookup m in.parquet o.parquet --keep a --batch-size 20")
+    assert pq.read_table("o.parquet").to_pydict() == {"a": bags, "a_embedding": [[4], [2], [0], [0], [3]] * 10}
+
+
+def test_empty_parts_are_passed_over(command):
+    write("p/1.parquet", a=[1], n=["x"])
+    write("p/2.parquet", a=pa.array([], "double"), n=pa.array([], "double"))
+    pd.DataFrame().to_parquet("p/0.parquet")
+    for name, contents in {"3.parquet": b"", "000004_0": b"", "5.csv": b"\n", "6.csv.gz": gzip.compress(b"")}.items():
+        Path("p", name).write_bytes(contents)
+    assert "Wrote 1 rows" in command("lookup m p o.parquet --keep n")
+    assert pq.read_table("o.parquet").to_pydict() == {"n": ["x"], "a_embedding": [[2]]}
+    assert read_values({"file": Path("p"), "column": "n"}).items == ["x"]
+
+
+@pytest.mark.parametrize("flags", ["", "--keep n"])
+def test_an_id_in_a_pandas_range_index(command, refused, flags):
+    ids = range(39, 0, -2)
+    pd.DataFrame({"n": range(20)}, pd.RangeIndex(ids, name="A")).to_parquet("in.parquet", row_group_size=7)
+    assert "Wrote 20 rows" in command(f"lookup m in.parquet o.parquet --keep a --batch-size 9 {flags}")
+    result = pq.read_table("o.parquet").to_pydict()
+    assert (result["a"], result["a_embedding"]) == (list(ids), [[id + 1] for id in ids])
+    assert read_values({"file": Path("in.parquet"), "column": "a"}).items == list(ids)
+    pq.write_table(pq.read_table("in.parquet")[5:], "sliced.parquet")
+    assert "no column 'a'" in refused("lookup m sliced.parquet o.npy")
