@@ -5,6 +5,7 @@ import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,7 +53,8 @@ def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     files = parser.add_argument_group("CSV files")
     files.add_argument("--separator", metavar="TEXT", help="between columns, such as :: or tab; default: the header's")
     files.add_argument("--names", metavar="A,B,C", help="the names of all columns, for a file without a header")
-    files.add_argument("--empty-rows", choices=["skip", "keep"], help="for rows whose cells are all empty")
+    files.add_argument("--row-names", action="store_true", help="rows start with a cell that the header lacks, as in R")
+    files.add_argument("--empty-rows", choices=["skip", "keep"], help="for empty rows before the last row")
     files.add_argument("--encoding", help="default: UTF-8, or what a byte-order mark says")
     files.add_argument("--no-quotes", action="store_true", help="quotes are part of the text")
     files.add_argument("--backslash-quotes", action="store_true", help='within quotes, \\" is a quote, as in Spark')
@@ -70,18 +72,10 @@ def _advice(option: str, value: str | bool) -> str:
 
 
 def _options(arguments: Namespace) -> Options:
-    return Options(
-        _advice,
-        encoding=arguments.encoding,
-        separator=arguments.separator,
-        names=None if arguments.names is None else [name.strip() for name in arguments.names.split(",")],
-        no_quotes=arguments.no_quotes,
-        backslash_quotes=arguments.backslash_quotes,
-        backslash_escapes=arguments.backslash_escapes,
-        decimal_comma=arguments.decimal_comma,
-        null=arguments.null,
-        empty_rows=arguments.empty_rows,
-    )
+    given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name != "advice"}
+    if arguments.names is not None:
+        given["names"] = [name.strip() for name in arguments.names.split(",")]
+    return Options(_advice, **given)
 
 
 def weight_columns(arguments: Namespace) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +23,7 @@ _OPTIONS: dict[str, Any] = {
     "encoding": str,
     "separator": str,
     "names": list | tuple,
-    "no_quotes": bool,
-    "backslash_quotes": bool,
-    "backslash_escapes": bool,
-    "decimal_comma": bool,
+    **{field.name: bool for field in fields(Options) if field.type is bool},
     "null": str | list | tuple,
     "empty_rows": str,
 }

@@ -26,7 +26,8 @@ class Block(NamedTuple):
 class CsvFile:
     """A table with the `wanted` columns, or with `wanted=None`, a file whose lines are taken whole.
 
-    In a `positional` file a row's place is its meaning, so an empty row is refused unless only empty rows follow it.
+    An empty row is refused unless only empty rows follow it. In a `positional` file a row's place is its meaning, so
+    the same goes for a blank line.
     """
 
     def __init__(self, path: str, wanted: Collection[str] | None, options: Options, positional: bool = False) -> None:
@@ -101,8 +102,8 @@ class CsvFile:
             raise ValueError(f"line {lines[too_long[0]]} {TOO_LONG}")
         self._refuse_repeated_header(rows, lines)
         is_empty = np.diff(bounds) == 0
-        is_blank = is_empty & (counts == 1) & (width > 1)
-        suspects = (counts != width) & ~is_blank
+        is_blank = is_empty & (counts != width)
+        suspects = (counts != width) & ~is_empty
         if self._positional and len(rows.data):
             suspects |= ~is_empty & (rows.data.take(bounds[:-1], mode="clip") <= ord(" "))
         for row in np.flatnonzero(suspects).tolist():
@@ -110,28 +111,25 @@ class CsvFile:
             if (len(cells) == 1 or self._positional) and not "".join(cells).strip():
                 is_blank[row] = True
             elif len(cells) != width:
-                raise self._wrong_width(int(lines[row]), len(cells), text[rows.starts[row] : rows.starts[row + 1]])
-        counted = self._counted(is_blank, is_empty & ~is_blank, lines)
+                content = text[rows.starts[row] : rows.starts[row + 1]]
+                raise self._wrong_width(int(lines[row]), len(cells), content, (counts[:row] == width).any())
+        counted = ~is_blank if self._options.empty_rows == "keep" else ~(is_blank | is_empty)
+        if self._options.empty_rows is None:
+            # pandas writes "" for a missing value in a table of one column, so that row counts even at the end.
+            is_quoted = is_empty & ~is_blank & (width == 1 and not self._positional) & (np.diff(rows.starts) > 2)
+            self._refuse_gap(lines[~counted & (self._positional | ~is_blank)], lines[counted | is_quoted])
         return Block(rows, rows.firsts[:-1][counted], lines[counted])
 
-    def _counted(self, is_blank: Array, is_empty: Array, lines: Array) -> Array:
-        """Which rows count. A blank line is no row of a table, while a row of empty cells may be one."""
-        is_filled: Array = ~(is_blank | is_empty)
-        if self._options.empty_rows is not None:
-            return is_filled if self._options.empty_rows == "skip" else ~is_blank
+    def _refuse_gap(self, empty_lines: Array, row_lines: Array) -> None:
+        """Refuse an empty row that a row follows. Those after the last row are what spreadsheets leave behind."""
+        if self._first_empty_line is None and len(empty_lines):
+            self._first_empty_line = int(empty_lines[0])
+        if (line := self._first_empty_line) is None or not (row_lines >= line).any():
+            return
+        skip, keep = (self._options.advice("empty_rows", choice) for choice in ("skip", "keep"))
         if self._positional:
-            if self._first_empty_line is None and not is_filled.all():
-                self._first_empty_line = int(lines[~is_filled][0])
-            if self._first_empty_line is not None and (lines[is_filled] > self._first_empty_line).any():
-                advice = self._options.advice("empty_rows", "skip")
-                raise ValueError(f"line {self._first_empty_line} {NO_ID}, or if it takes no row, {advice}")
-        elif is_empty.any():
-            raise ValueError(
-                f"line {lines[is_empty][0]} has only empty cells; "
-                f"{self._options.advice('empty_rows', 'skip')}, or if it is a sample, "
-                f"{self._options.advice('empty_rows', 'keep')}"
-            )
-        return is_filled
+            raise ValueError(f"line {line} {NO_ID}, or if it takes no row, {skip}")
+        raise ValueError(f"line {line} has only empty cells; {skip}, or if it is a sample, {keep}")
 
     def _refuse_repeated_header(self, rows: Rows, lines: Array) -> None:
         if len(self.names) == 1 and (self._positional or not self._header.line):
@@ -145,7 +143,7 @@ class CsvFile:
                     raise ValueError(f"line {lines[row]} is a header, so the columns' names must not be given")
                 raise ValueError(f"line {lines[row]} repeats the header; put joined files in a folder, and name that")
 
-    def _wrong_width(self, line: int, count: int, text: bytes) -> ValueError:
+    def _wrong_width(self, line: int, count: int, text: bytes, follows_rows: bool) -> ValueError:
         header, options = self._header, self._options
         expected = f"the header on line {header.line} has" if header.line else "the names number"
         advice = self._backslash_advice(text)
@@ -155,6 +153,9 @@ class CsvFile:
             advice = f"if {shown(self.separator)} is part of the cell, {options.advice('separator', 'tab')}"
             if self.separator == "," and text.strip().translate(None, b"-.,").isdigit():
                 advice += f", or for decimal commas, {options.advice('decimal_comma', True)}"
+        names_advice = None
+        if count == len(self.names) + 1 and header.line and not (follows_rows or options.row_names):
+            names_advice = f"if the header lacks the cell for R's row names, {options.advice('row_names', True)}"
         content = text.decode().rstrip("\r\n")
         fault = f"line {line} has {count} cells, but {expected} {len(self.names)}: {shown(content)}"
-        return ValueError(f"{fault}; {advice}" if advice else fault)
+        return ValueError("; ".join(filter(None, [fault, advice, names_advice])))

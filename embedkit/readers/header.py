@@ -11,6 +11,7 @@ from .options import Options
 from .rows import LONGEST_ROW, TOO_LONG, Dialect, split
 
 SEPARATORS = (",", "\t", ";", "|", "::")
+ROW_NAMES = "row.names"  # what R calls the column that its header leaves out
 TITLE_LINES = 50  # the header starts within this many lines
 HEADER_LINES = 10  # and has at most this many, since a name in quotes may hold line breaks
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -112,14 +113,20 @@ def _is_title(above: Header, below: Header, wanted: Collection[str]) -> bool:
 
 
 def find_header(head: bytes, suffix: str, wanted: Collection[str], options: Options) -> Header:
-    """The first line that names all the wanted columns, or else the line that names the most."""
     lines = [match[0] for match in islice(_LINE.finditer(head), TITLE_LINES + HEADER_LINES)]
     quoting = not options.no_quotes, options.backslash_quotes, options.backslash_escapes
     dialects = [Dialect(separator, *quoting) for separator in _separators(head, suffix, options)]
     if options.names is not None:
         dialect, skipped = _without_header(lines, options.names, dialects, options)
         return Header(options.names, dialect, 0, skipped, sum(map(len, lines[:skipped])))
+    if not options.row_names:
+        return _best_line(lines, dialects, wanted, options)
+    header = _best_line(lines, dialects, [name for name in wanted if bare(name) != bare(ROW_NAMES)], options)
+    return header._replace(names=[ROW_NAMES, *header.names])
 
+
+def _best_line(lines: list[bytes], dialects: list[Dialect], wanted: Collection[str], options: Options) -> Header:
+    """The first line that names all the wanted columns, or else the line that names the most."""
     spellings, best, best_found = set(map(bare, wanted)), None, -1
     candidates = _candidates(lines, dialects, wanted)
     for header, found in candidates:

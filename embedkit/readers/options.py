@@ -21,6 +21,7 @@ class Options:
     encoding: str | None = None
     separator: str | None = None
     names: Sequence[str] | None = None  # of the columns, in a file without a header
+    row_names: bool = False  # whether each row starts with a cell that the header lacks
     no_quotes: bool = False
     backslash_quotes: bool = False
     backslash_escapes: bool = False

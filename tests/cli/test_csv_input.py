@@ -53,6 +53,7 @@ FORMS = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n"),
+    "empty rows at the end": CLEAN + ",,\r\n\r\n,,\r\n,,,,\r\n",
     "lines of spaces": CLEAN.replace("\n", "\n  \n"),
     "a title": 'Sales by item, 5" and up\r\n\r\n,,\r\n' + CLEAN,
     "letter case": CLEAN.replace("item,code", 'Item,"CODE"'),
@@ -82,6 +83,18 @@ def test_empty_rows_are_skipped_or_kept_as_asked(vectors):
     save(ek.Feature("item", ROWS))
     assert vectors('item\n1\n\n""\n2\n', "--empty-rows keep") == [[2], [0], [0], [3]]
     assert vectors('item\n1\n\n""\n2\n', "--empty-rows skip") == [[2], [3]]
+
+
+def test_only_empty_rows_after_the_last_row_are_passed_over(vectors, refused, monkeypatch):
+    monkeypatch.setattr(text_file, "FIRST_BLOCK", 50)
+    monkeypatch.setattr(text_file, "BLOCK", 50)
+    assert vectors(CLEAN + ",,\n" * 500) == EXPECTED
+    Path("in.csv").write_text(CLEAN + ",,\n" * 500 + "1,7,1\n")
+    assert "line 6 has only empty cells" in refused("lookup m in.csv o.npy")
+    save(ek.Feature("item", ROWS))
+    assert vectors("item\r\n1\r\n\r\n\r\n") == [[2]]
+    pd.DataFrame({"item": [1, None]}).to_csv("in.csv", index=False)
+    assert "line 3 has only empty cells" in refused("lookup m in.csv o.npy")
 
 
 def test_kept_columns_stay_text(command):
@@ -157,7 +170,7 @@ def test_many_blocks_equal_the_library(command, monkeypatch, rng):
         ("Item,code,price,ITEM\n", "", "could be any of ['Item', 'ITEM']"),
         (CLEAN.encode("cp1252"), "", "pass its --encoding"),
         (CLEAN, "--encoding klingon", "unknown encoding"),
-        (CLEAN + ",,\n", "", "line 6 has only empty cells; pass --empty-rows"),
+        (CLEAN + ",,\n1,7,1\n", "", "line 6 has only empty cells; pass --empty-rows"),
         (CLEAN + CLEAN, "", "line 6 repeats the header"),
         (CLEAN + "\nTotal\n", "", "line 7 has 1 cells, but the header on line 1 has 3"),
         ('item,price,code\n1,2,"7\n3,4,7\n', "", "line 2 has a stray quote"),

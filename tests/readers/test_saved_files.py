@@ -94,6 +94,19 @@ def test_a_file_that_is_refused(check, contents, ids, message):
     assert len(str(caught.value)) <= LONGEST_MESSAGE + 1
 
 
+@pytest.mark.parametrize("separator", " \t;")
+@pytest.mark.parametrize("text", ['"item_id" "x"\n"1" "tea" 5\n"2" "jam" 6\n', '"item_id"\n"1" "tea"\n"2" "jam"\n'])
+def test_rs_write_table(check, text, separator):
+    save(text.replace(" ", separator))
+    with pytest.raises(ValueError, match=f"line 2 has . cells.*{advice('row_names')}"):
+        check("in.csv", TEA_JAM, separator=separator)
+    check("in.csv", TEA_JAM, separator=separator, row_names=True)
+
+
+def test_row_names_are_a_column(check):
+    check(save('"x"\t"y"\n"tea"\t1\t2\n"jam"\t3\t4\n'), TEA_JAM, row_names=True, column="row.names")
+
+
 def test_movielens_1m(check):
     save("1::Toy Story (1995)::Animation|Comedy\n2::Misérables, Les (1995)::Drama\n".encode("latin-1"), "movies.dat")
     titles = ["Toy Story (1995)", "Misérables, Les (1995)"]
