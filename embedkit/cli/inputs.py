@@ -1,27 +1,13 @@
-"""What the commands that stream samples share: their input flags, their guards, and the loop over the batches."""
+"""The flags that the commands which stream samples share."""
 
-import os
-import re
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import fields
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from .._checks import require
-from .._checks.errors import Context, context_of
-from ..pipeline import Call, Pipeline, record
-from ..readers.cells import Cells
-from ..readers.folders import is_hidden
+from ..engine import Engine
 from ..readers.options import Options
-from ..readers.samples import Chunk, Samples
-from .common import assignments, progress, refuse_overwriting
-
-BATCH_ROWS = 8192
-BATCH_VALUES = 1 << 22  # bounds the default batch's output, however wide the model
-_SAMPLE = re.compile(r"\bsample ([0-9]+)\b")
-Result = TypeVar("Result")
+from ..storage.model import load
 
 
 def add_arguments(parser: ArgumentParser, output_help: str) -> None:
@@ -36,6 +22,7 @@ def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     repeated(parser, "--keep", "COLUMN", "copy this column to the output")
     repeated(parser, "--weights", "KEY=COLUMN", "weights for a key's ids")
     repeated(parser, "--column", "KEY=NAME", "the input's name for a key, or for a column that another flag names")
+    repeated(parser, "--allow-unknown", "COLUMN", "its ids may all be new, or resemble known ones", nargs="?")
     parser.add_argument("--force", action="store_true", help="replace a .parquet file that is not an earlier output")
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="default: 8192, or fewer for a wide model")
     parser.add_argument("--bad-ids", choices=["raise", "skip"], default="raise")
@@ -49,6 +36,7 @@ def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     repeated(cells, "--type", "COLUMN=KIND", "id, text or number; default: the model's")
     repeated(cells, "--null", "[COLUMN=]TEXT", "text that marks a missing value; default: \\N", nargs="?", const="\\N")
     cells.add_argument("--decimal-comma", action="store_true", help="4,5 is 4.5, and 1.299 is 1299")
+    cells.add_argument("--decimal-point", action="store_true", help="1.299 is below 2, even between semicolons")
 
     files = parser.add_argument_group("CSV files")
     files.add_argument("--separator", metavar="TEXT", help="between columns, such as :: or tab; default: the header's")
@@ -71,74 +59,12 @@ def _advice(option: str, value: str | bool) -> str:
     return f"pass {flag}" if value is True else f"pass {flag} {shlex.quote(str(value))}"
 
 
-def _options(arguments: Namespace) -> Options:
+def reading_options(arguments: Namespace) -> Options:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name != "advice"}
     if arguments.names is not None:
         given["names"] = [name.strip() for name in arguments.names.split(",")]
     return Options(_advice, **given)
 
 
-def weight_columns(arguments: Namespace) -> dict[str, str]:
-    """The `weights` for `Engine.read`."""
-    return assignments(arguments.weights, "--weights")
-
-
-def batch_size(arguments: Namespace, width: int) -> int:
-    """The most rows in a batch, where each row gives `width` values."""
-    if arguments.batch_size is None:
-        return min(BATCH_ROWS, BATCH_VALUES // width + 1)
-    return require.whole_number(arguments.batch_size, "--batch-size", 1)
-
-
-def open_samples(arguments: Namespace, keys: Sequence[str], kinds: Mapping[str, str]) -> Samples:
-    """The input's `keys`, weights and kept columns. `kinds` says what a key holds, where the model settles that.
-
-    An output that would replace an input or the model, or become a part of the input, is refused.
-    """
-    refuse_overwriting(arguments.output, arguments.input, arguments.model)
-    output, folder = Path(os.path.realpath(arguments.output)), os.path.realpath(arguments.input)
-    if output.is_relative_to(folder) and not any(map(is_hidden, output.relative_to(folder).parts)):
-        raise ValueError(f"{arguments.output} is inside the input folder, where it would pass for a part")
-    options, weights = _options(arguments), weight_columns(arguments).values()
-    types, forms = assignments(arguments.type, "--type"), assignments(arguments.list, "--list")
-    cells = Cells({**dict.fromkeys(weights, "number"), **kinds}, types, forms, options)
-    renamed = assignments(arguments.column, "--column")
-    samples = Samples(arguments.input, [*keys, *weights], arguments.keep, renamed, cells, options)
-    refuse_overwriting(arguments.output, *samples.paths)
-    return samples
-
-
-def _placed(error: Exception, chunk: Chunk) -> ValueError:
-    """Add the place in the file to a model's error, which counts samples only within one batch."""
-    places, cause = context_of(error)
-    sample = _SAMPLE.search(str(error))
-    if chunk.lines is not None and sample and int(sample[1]) < len(chunk.lines):
-        cause += f" (on line {chunk.lines[int(sample[1])]})"
-    return ValueError(str(Context((f"{chunk.path}, where sample 0 is row {chunk.start}", *places), cause)))
-
-
-def results(samples: Samples, size: int, work: Callable[[Any], Result]) -> Generator[tuple[Any, Result], None, None]:
-    """The kept columns of each batch, and `work(the columns that were read)`, under a progress bar.
-
-    Reading and working run a little ahead on another thread, while the caller writes.
-    """
-
-    def attempt(chunk: Chunk) -> Result | ValueError:
-        # The error is returned, because the pipeline would name its own step in one that is raised.
-        try:
-            return work(chunk.columns)
-        except (ValueError, TypeError, IndexError) as error:
-            return _placed(error, chunk)
-
-    done = 0
-    with progress(samples.nbytes, "B") as advance:
-        for chunk, result in Pipeline(samples.chunks(size), Call(attempt, record)):
-            if isinstance(result, ValueError):
-                raise result
-            yield chunk.kept, result
-            advance(max(0, chunk.bytes_done - done))
-            done = max(done, chunk.bytes_done)
-
-
-def show_notes(samples: Samples) -> str:
-    return "".join(f"\n\nNote: {note}" for note in samples.notes)
+def load_model(arguments: Namespace) -> Engine:
+    return load(arguments.model, bad_ids=arguments.bad_ids, backend=arguments.backend, threads=arguments.threads)

@@ -24,17 +24,14 @@ _PLAIN_ID = rf"{_DIGITS}|^[+-]?[0-9]{{1,{scalars.FLOAT_DIGITS}}}\.0$"
 _PLAIN_NUMBER = f"^{scalars.NUMBER}$"
 _PLAIN_WITH_COMMA = r"^[+-]?[0-9]+(,[0-9]+)?$"
 _TWO_NUMBERS = re.compile(r"[+-]?[0-9.]+[^\w.]+[0-9]")
-_LOOK_ALIKES = "[\u00a0\u200b\ufeff\u0300-\u036f]"  # spaces that do not show as such, and accents on their own
+# Text that is looked up as it is, but that the report points out. A vocabulary's ids get stricter checks instead.
+_LIST_SIGNS = {"brackets": lists.MAY_BE_A_LIST_OF_ONE, "a separator": r"\||\S[;,]\S"}
+_SLIPS = {"spaces around it": r"^\s|\s$", "an unusual space or a separate accent": "[\u00a0\u200b\ufeff\u0300-\u036f]"}
 
 
 def _first(mask: Any) -> int | None:
     place = pyarrow(".compute").index(mask, True).as_py()
     return None if place < 0 else int(place)
-
-
-def _example(texts: Any, mask: Any) -> str | None:
-    place = _first(mask)
-    return None if place is None else str(texts[place].as_py())
 
 
 def _matching(texts: Any, pattern: str) -> Any:
@@ -85,18 +82,36 @@ def _assignment(flag: str, name: str, value: str) -> str:
     return f"{flag} {shlex.quote(f'{name:.60}={value}')}"
 
 
+def _or_as_it_is(name: str) -> str:
+    return f", or to take it as it is, pass {_assignment('--type', name, 'text')}"
+
+
+def list_advice(name: str, cell: str) -> str:
+    separator = re.search(r"[|;,] ?|\s", cell)
+    return f"pass {_assignment('--list', name, lists.form_of(cell) or (separator[0] if separator else 'FORM'))}"
+
+
 class Cells:
     """Converts columns of text.
 
     `kinds` says what the model takes from each column. `types` and `forms` are the flags --type and --list, by column.
+    The columns in `checked` are compared with a vocabulary later, so their spelling needs no notes.
     """
 
     def __init__(
-        self, kinds: Mapping[str, str], types: Mapping[str, str], forms: Mapping[str, str], options: Options
+        self,
+        kinds: Mapping[str, str],
+        types: Mapping[str, str],
+        forms: Mapping[str, str],
+        options: Options,
+        checked: Collection[str] = (),
     ) -> None:
         for name, kind in types.items():
             require.choice(kind, KINDS, f"--type of {shown(name)}")
-        self._kinds, self._types, self._forms, self._options = {**kinds, **types}, types, forms, options
+        self._kinds, self._types, self.forms, self._options = {**kinds, **types}, types, forms, options
+        # --type waives checks only where it is not needed anyway, as it is for a key that only `Cross` reads.
+        self.as_written = {name for name in types if name in kinds}
+        self._checked = checked
         self._notes: dict[tuple[str, str], str] = {}  # by column and topic
 
     @property
@@ -109,11 +124,9 @@ class Cells:
 
     def check(self, text_columns: Collection[str]) -> None:
         """Refuse a column whose kind nothing gives, and a flag that would do nothing."""
-        for name in [*self._types, *self._forms]:
+        for name in [*self._types, *self.forms]:
             if name not in text_columns:
-                raise ValueError(
-                    f"--type and --list are for CSV and partition columns that are read, not {shown(name)}"
-                )
+                raise ValueError(f"--type and --list are for text columns that are read, not {shown(name)}")
         for name in text_columns:
             if name not in self._kinds:
                 raise ValueError(
@@ -132,40 +145,43 @@ class Cells:
                 nulls.append(text)
         return nulls
 
-    def convert(self, name: str, cells: Any, separator: str | None) -> Any:
-        """The values of a column, from a file with this separator. A `RowError` has the place of a bad cell."""
-        pa, compute = pyarrow(), pyarrow(".compute")
-        form, nulls = self._forms.get(name), self._nulls(name)
+    def convert(self, name: str, cells: Any, mark: scalars.DecimalMark, place_of: Callable[[int], str]) -> Any:
+        """The values of a column, from the file of `mark`. `place_of(row)` says where in that file a cell is."""
+        form, nulls, is_text = self.forms.get(name), self._nulls(name), self._kinds[name] == "text"
+        pa, compute, bags = pyarrow(), pyarrow(".compute"), None
         has_brackets = form is not None and not lists.is_separator(form)
-        is_literal = self._kinds[name] == "text" and not has_brackets
-        if is_literal:
-            cells = _with_nulls(cells, nulls)
-            self._check_text(name, cells)
-        else:
-            cells = _with_nulls(compute.utf8_trim_whitespace(cells), [*nulls, *scalars.NULL_WORDS])
-        if form is None:
-            return self._values(name, cells, separator, self._options.decimal_comma)
-        if has_brackets:
-            bags = pa.array(self._printed_lists(name, cells, form), pa.list_(pa.string()))
-        else:
-            bags = compute.split_pattern(cells, form)
-        items = bags.flatten() if self._kinds[name] == "text" else compute.utf8_trim_whitespace(bags.flatten())
-        try:
-            if not has_brackets:
-                values = self._values(name, _with_nulls(items, nulls), separator, self._options.decimal_comma)
-            elif self._kinds[name] == "text":  # a printed list has its own nulls, so "NULL" and "" in it are text
-                values = _with_nulls(items, [text for text in nulls if text])
-                self._note_spelling(name, values)
-            else:  # numbers in a printed list have decimal points, whatever the file around it has
-                values = self._values(name, _with_nulls(items, nulls), None, decimal_comma=False)
-        except RowError as error:
-            row = int(np.searchsorted(bags.offsets, error.row, side="right")) - 1
-            if not has_brackets and lists.form_of(cell := cells[row].as_py()):
-                raise RowError(row, f"{shown(cell)} has brackets; {self._list_advice(name, cell)}") from None
-            raise RowError(row, error.cause) from None
-        return pa.ListArray.from_arrays(bags.offsets, values)
 
-    def _printed_lists(self, name: str, cells: Any, form: str) -> list[lists.Items]:
+        def row_of(item: int) -> int:
+            return item if bags is None else int(np.searchsorted(bags.offsets, item, side="right")) - 1
+
+        try:
+            if is_text and not has_brackets:
+                items = cells = _with_nulls(cells, nulls)
+                self._refuse_printed_lists(name, cells)
+            else:
+                items = cells = _with_nulls(compute.utf8_trim_whitespace(cells), [*nulls, *scalars.NULL_WORDS])
+            if form is not None:
+                bags = self._printed_lists(name, cells, form) if has_brackets else compute.split_pattern(cells, form)
+                items = bags.flatten() if is_text else compute.utf8_trim_whitespace(bags.flatten())
+                # A printed list has its own nulls, so "" in it is text.
+                items = _with_nulls(items, [text for text in nulls if text] if is_text and has_brackets else nulls)
+            if is_text:
+                values = self._checked_text(name, items, has_brackets)
+            else:  # numbers in a printed list have decimal points, whatever the file around it has
+                values = self._values(name, items, self._options.decimal_comma and not has_brackets)
+        except RowError as error:
+            row, cause = row_of(error.row), error.cause
+            if bags is not None and not has_brackets and lists.form_of(cell := cells[row].as_py()):
+                cause = f"{shown(cell)} has brackets; {list_advice(name, cell)}"
+            raise ValueError(f"{place_of(row)}: {cause}") from None
+        if self._kinds[name] == "number" and not (has_brackets or mark.is_settled):
+            is_doubtful = _matching(items, f"^{scalars.THOUSANDS_OR_DECIMALS}$")
+            for item in _first(is_doubtful), _first(compute.and_not(_matching(items, r"\."), is_doubtful)):
+                if item is not None:
+                    mark.see(items[item].as_py(), place_of(row_of(item)))
+        return values if bags is None else pa.ListArray.from_arrays(bags.offsets, values)
+
+    def _printed_lists(self, name: str, cells: Any, form: str) -> Any:
         bags: list[lists.Items] = []
         for row, cell in enumerate(cells.to_pylist()):
             try:
@@ -174,60 +190,42 @@ class Cells:
                 other = lists.form_of(cell)
                 advice = f"; pass {_assignment('--list', name, other)}" if other not in (None, form) else ""
                 raise RowError(row, f"{error}{advice}") from None
-        return bags
+        return pyarrow().array(bags, pyarrow().list_(pyarrow().string()))
 
-    def _list_advice(self, name: str, cell: str) -> str:
-        return f"pass {_assignment('--list', name, lists.form_of(cell) or 'FORM')}"
-
-    def _check_text(self, name: str, cells: Any) -> None:
+    def _refuse_printed_lists(self, name: str, cells: Any) -> None:
         """A list that was written out as text would otherwise be hashed whole, and give a wrong row in silence."""
-        if name in self._types:
-            return
-        if (row := _first(_matching(cells, lists.LOOKS_LIKE_A_LIST))) is not None:
+        if name not in self._types and (row := _first(_matching(cells, lists.LOOKS_LIKE_A_LIST))) is not None:
             cell = cells[row].as_py()
-            advice = f"{self._list_advice(name, cell)}, or {_assignment('--type', name, 'text')} to take it as it is"
-            raise RowError(row, f"{shown(cell)} looks like a list; {advice}")
-        if cell := _example(cells, _matching(cells, lists.MAY_BE_A_LIST_OF_ONE)):
-            advice = f"if it is a list, {self._list_advice(name, cell)}"
-            finding = f"text in brackets, such as {shown(cell, _LONGEST_IN_NOTE)}, which was looked up with them"
-            self._note(name, "list", f"{finding}; {advice}")
+            raise RowError(row, f"{shown(cell)} looks like a list; {list_advice(name, cell)}{_or_as_it_is(name)}")
 
-    def _note(self, name: str, topic: str, finding: str) -> None:
-        self._notes.setdefault((name, topic), f"column {shown(name, _LONGEST_IN_NOTE)} has {finding}")
-
-    def _note_nulls(self, name: str, texts: Any) -> None:
-        """A real id may be "NA", as Namibia's is, so it stays text."""
-        for text in texts.filter(_among(texts, scalars.SUSPECT_NULLS)).unique().to_pylist():
-            advice = f"if it marks a missing value, pass --null {shlex.quote(text)}"
-            self._note(name, f"null {text}", f"{text}, which was looked up as text; {advice}")
-
-    def _note_spelling(self, name: str, texts: Any) -> None:
-        """Note likely slips, such as stray spaces. Ids are compared exactly, so a slip can make an id unknown."""
-        compute = pyarrow(".compute")
-        if name in self._types:
-            return
-        if text := _example(texts, _matching(texts, f"^{scalars.SHORTENED_ID}$")):
-            finding = f"{text:.{_LONGEST_IN_NOTE}}, which was looked up as text"
-            self._note(name, "exponent", f"{finding}, but may be a shortened number")
-        if text := _example(texts, _matching(texts, _LOOK_ALIKES)):
-            finding = f"text with an unusual space or a separate accent, such as {text!a:.{_LONGEST_IN_NOTE}}"
-            self._note(name, "look-alikes", f"{finding}, which differs from the usual spelling")
-        if text := _example(texts, compute.not_equal(texts, compute.utf8_trim_whitespace(texts))):
-            finding = f"text with spaces around it, such as {shown(text, _LONGEST_IN_NOTE)}"
-            self._note(name, "spaces", f"{finding}, which was looked up with them")
-
-    def _note_thousands(self, name: str, texts: Any) -> None:
-        """Spreadsheets put semicolons between cells in the countries where 1.299 is 1299."""
-        if text := _example(texts, _matching(texts, f"^{scalars.THOUSANDS_OR_DECIMALS}$")):
-            advice = f"if it means {text.replace('.', '')}, pass --decimal-comma"
-            self._note(name, "thousands", f"{text}, which was read with a decimal point; {advice}")
-
-    def _values(self, name: str, texts: Any, separator: str | None, decimal_comma: bool) -> Any:
-        pa, compute, kind = pyarrow(), pyarrow(".compute"), self._kinds[name]
-        if kind == "text":
-            self._note_nulls(name, texts)
-            self._note_spelling(name, texts)
+    def _checked_text(self, name: str, texts: Any, has_own_nulls: bool) -> Any:
+        """Refuse what programs write for a null or a number, and note what may or may not be meant as it is."""
+        if name in self.as_written:
             return texts
+        nulls = [] if has_own_nulls else texts.filter(_among(texts, ["\\N", "NA", "NULL"])).unique().to_pylist()
+        if "\\N" in nulls:
+            escape = "" if name in self._types else _or_as_it_is(name)
+            cause = f"\\N is how databases write a missing value; pass --null '\\N'{escape}"
+            raise RowError(texts.index("\\N").as_py(), cause)
+        if name not in self._types and (row := _first(_matching(texts, f"^{scalars.SHORTENED_ID}$"))) is not None:
+            fault = f"{shown(texts[row].as_py())} looks like a shortened number; export the column as integers"
+            raise RowError(row, fault + _or_as_it_is(name))
+        for text in nulls:  # these may be real, as Namibia's NA is
+            self._note(name, text, text, f"; if it marks a missing value, pass --null {text}")
+        for oddity, pattern in () if name in self._checked else (_LIST_SIGNS | _SLIPS).items():
+            if (row := _first(_matching(texts, pattern))) is not None:
+                text = texts[row].as_py()
+                advice = f"; if it is a list, {list_advice(name, text)}" if oddity in _LIST_SIGNS else ""
+                self._note(name, oddity, f"text with {oddity}, such as {text!a:.{_LONGEST_IN_NOTE}}", advice)
+        return texts
+
+    def _note(self, name: str, topic: str, finding: str, advice: str) -> None:
+        note = f"column {shown(name, _LONGEST_IN_NOTE)} has {finding}, which was looked up as it is{advice}"
+        self._notes.setdefault((name, topic), note)
+
+    def _values(self, name: str, texts: Any, decimal_comma: bool) -> Any:
+        """Texts as the column's ids or numbers."""
+        pa, compute, kind = pyarrow(), pyarrow(".compute"), self._kinds[name]
 
         def respell(text: str) -> str | None:
             try:
@@ -245,16 +243,14 @@ class Cells:
             return _as_ids(_respelled(texts, _DIGITS if decimal_comma else _PLAIN_ID, respell))
         if decimal_comma:
             return compute.replace_substring(_respelled(texts, _PLAIN_WITH_COMMA, respell), ",", ".").cast(pa.float64())
-        if separator == ";" and name not in self._types:
-            self._note_thousands(name, texts)
         return _respelled(texts, _PLAIN_NUMBER, respell).cast(pa.float64())
 
     def _unreadable_advice(self, name: str, text: str) -> str:
-        if name not in self._forms and text.startswith(("[", "{", "(", "c(")):
-            return f"; if the cell is a list, {self._list_advice(name, text)}"
+        if name not in self.forms and text.startswith(("[", "{", "(", "c(")):
+            return f"; if the cell is a list, {list_advice(name, text)}"
         if text.startswith("#") or not any(map(str.isdigit, text)):  # such as a spreadsheet's #DIV/0!
             return f"; if it marks a missing value, pass --null {shlex.quote(text[:60])}"
         is_one_number = self._kinds[name] == "number" and text.count(",") == 1 and text.count(".") < 2
-        if name in self._forms or is_one_number or not _TWO_NUMBERS.match(text):
+        if name in self.forms or is_one_number or not _TWO_NUMBERS.match(text):
             return ""
         return f"; for lists, pass {_assignment('--list', name, 'SEPARATOR')}"

@@ -26,6 +26,7 @@ class Options:
     backslash_quotes: bool = False
     backslash_escapes: bool = False
     decimal_comma: bool = False
+    decimal_point: bool = False
     null: Sequence[str] = ()
     empty_rows: str | None = None  # "skip" or "keep"; None refuses them
 
@@ -35,6 +36,8 @@ class Options:
                 "".encode(codecs.lookup(self.encoding).name)  # which also refuses codecs that are not for text
             except LookupError:
                 raise ValueError(f"unknown encoding {shown(self.encoding)}") from None
+        if self.decimal_comma and self.decimal_point:
+            raise ValueError("a file cannot have both decimal commas and decimal points")
         if self.separator in _TAB_SPELLINGS:
             self.separator = "\t"
         if self.separator is not None and (not self.separator or set(self.separator) & set('\r\n"')):

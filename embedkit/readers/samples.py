@@ -8,7 +8,6 @@ import numpy as np
 
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._checks.errors import RowError
 from .._checks.extensions import check_field
 from .._checks.names import listing
 from ..batch.arrow import pyarrow
@@ -17,6 +16,7 @@ from .csv_file import CsvFile
 from .files import open_table, parts_with_rows, reading
 from .names import Names, without_case
 from .options import Options
+from .scalars import DecimalMark
 
 
 class Chunk(NamedTuple):
@@ -33,6 +33,11 @@ class _Batch(NamedTuple):
     rows: int
     lines: Array | None
     bytes_done: int
+
+
+def place_in_file(start: int, lines: Array | None, row: int) -> str:
+    """Where a row of a chunk is."""
+    return f"row {start + row}" if lines is None else f"line {lines[row]}"
 
 
 def _storable(field: Any, is_nested: bool = False) -> Any:
@@ -69,10 +74,10 @@ class _Part:
             own += [name for name in named if name not in partition and name in header]
             self._places = {name: header.place_of(name) for name in own}
             self.sources = {name: self.file.names[place] for name, place in self._places.items()}
-            self.separator: str | None = self.file.separator
+            self.mark = DecimalMark(self.file.separator, options)
             fields, text_columns = [pa.field(name, pa.string()) for name in own], own
         else:
-            self.sources, self.separator = self.file.sources, None
+            self.sources, self.mark = self.file.sources, DecimalMark(None, options)
             fields, text_columns = list(self.file.schema), []
         self.partition = {name: values[folders.place_of(name)] for name in named if name not in self.sources}
         for name, value in self.partition.items():
@@ -128,12 +133,14 @@ class Samples:
                 self._parts.append(part := _Part(file, partition, wanted, options))
                 self._refuse_shared_column(part, [name for name in self._read if name not in renamed])
                 for name in self._read:
-                    check_field(part.schema.field(self._source[name]), f"column {shown(self._source[name])}")
+                    check_field(field := part.schema.field(self._source[name]), f"column {shown(field.name)}")
+                    if name in cells.forms and "string" in str(field.type) and not field.type.num_fields:
+                        part.text_columns.add(field.name)  # Parquet's text is split as CSV's is
             if len(found.parts) > 1 and isinstance(part.file, CsvFile):
                 part.file.close()
         text_columns = set[str]().union(*(part.text_columns for part in self._parts))
         cells.check([name for name in self._read if self._source[name] in text_columns])
-        self._repeats = found.repeats
+        self._repeats, self._options = found.repeats, options
         self.paths = [part.path for part in self._parts]
         self.names = list(self._parts[0].file.names)  # of all the first part's columns
         self.nbytes = sum(part.nbytes for part in self._parts)
@@ -166,16 +173,19 @@ class Samples:
                 common = pa.unify_schemas([common, own], promote_options="permissive")
         return common.field(0).with_name(name)
 
-    def _values(self, part: _Part, name: str, batch: _Batch) -> Any:
-        source = self._source[name]
+    def _values(self, part: _Part, name: str, batch: _Batch, start: int) -> Any:
+        pa, source = pyarrow(), self._source[name]
         if source not in part.text_columns:
             return batch.columns[source]
-        in_folder_name = source in part.partition
-        try:
-            return self._cells.convert(name, batch.columns[source], None if in_folder_name else part.separator)
-        except RowError as error:
-            place = "its folder's name" if in_folder_name or batch.lines is None else f"line {batch.lines[error.row]}"
-            raise ValueError(f"{place}, column {shown(name)}: {error.cause}") from None
+
+        def place_of(row: int) -> str:
+            place = "its folder's name" if source in part.partition else place_in_file(start, batch.lines, row)
+            return f"{place}, column {shown(name)}"
+
+        cells = batch.columns[source].cast(pa.string())
+        cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        mark = DecimalMark(None, self._options) if source in part.partition else part.mark
+        return self._cells.convert(name, cells, mark, place_of)
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Chunks of at most `size` rows, and fewer where rows are large. A text file can be read only once."""
@@ -184,10 +194,11 @@ class Samples:
             start = 0
             with reading(part.path):
                 for batch in part.batches(size):
-                    read = pa.table({name: self._values(part, name, batch) for name in self._read})
+                    read = pa.table({name: self._values(part, name, batch, start) for name in self._read})
                     kept = pa.table(
                         {f.name: batch.columns[self._source[f.name]].cast(f.type) for f in self.kept_schema}
                     )
                     yield Chunk(part.path, start, batch.lines, read, kept, bytes_before + batch.bytes_done)
                     start += batch.rows
+                part.mark.refuse_doubt()
             bytes_before += part.nbytes

@@ -8,7 +8,6 @@ from .options import Options
 
 # How PostgreSQL and Hive, R, SQL clients, spreadsheets, Python and pandas write a missing value.
 NULL_WORDS = ("\\N", "NA", "NULL", "null", "N/A", "n/a", "#N/A", "None", "<NA>")
-SUSPECT_NULLS = NULL_WORDS[:3]  # in a column of text these may be real, so they are only pointed out
 NUMBER = r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
 THOUSANDS_OR_DECIMALS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"  # such as 1.299
 SHORTENED_ID = r"[1-9](\.[0-9]+)?[eE]\+[0-9]{2}"  # such as 1e+05, which as text is not the id 100000
@@ -87,3 +86,23 @@ def read_number(text: str, options: Options, decimal_comma: bool) -> float | Non
     if not _NUMBER.fullmatch(plain):
         raise _refusal(text, f"a plain number, such as 1234{',' if decimal_comma else '.'}5", options, decimal_comma)
     return float(plain)
+
+
+class DecimalMark:
+    """Whether 1.299 is clear in one file. Spreadsheets write semicolons in the countries where it means 1299."""
+
+    def __init__(self, separator: str | None, options: Options) -> None:
+        self.is_settled = separator != ";" or options.decimal_comma or options.decimal_point
+        self._options, self._doubt = options, ""
+
+    def see(self, number: str, place: str) -> None:
+        if re.fullmatch(THOUSANDS_OR_DECIMALS, number):
+            self._doubt = self._doubt or f"{place}: {number} is ambiguous; if it means {number.replace('.', '')}"
+        elif "." in number:
+            self.is_settled = True
+
+    def refuse_doubt(self) -> None:
+        """Call this at the end of the file, since its last number may still settle the mark."""
+        if self._doubt and not self.is_settled:
+            comma, point = (self._options.advice(option, True) for option in ("decimal_comma", "decimal_point"))
+            raise ValueError(f"{self._doubt}, {comma}, or else {point}")

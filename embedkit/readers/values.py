@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._checks.brevity import shown
-from .._checks.errors import warn
 from .._checks.extensions import check_field
 from .._checks.names import listing
 from . import lists, scalars
@@ -22,7 +21,6 @@ from .parquet_file import ParquetFile
 _LIST = re.compile(lists.LOOKS_LIKE_A_LIST)
 _LONGEST_LIST_CHECKED = 1000  # characters; on longer text Python's `re` could take quadratic time
 _SHORTENED_ID = re.compile(scalars.SHORTENED_ID)
-_THOUSANDS_OR_DECIMALS = re.compile(scalars.THOUSANDS_OR_DECIMALS)
 
 
 class Column(NamedTuple):
@@ -53,30 +51,27 @@ def _item(text: str, line: int, kind: str | None, options: Options) -> str | int
             f"line {line}, {shown(text)}, has a tab, a byte-order mark, or space at an end; "
             "remove that, or if it is part of the id, use a .json file"
         )
-    return text
-
-
-def _doubt(text: str, kind: str | None, separator: str, options: Options) -> str | None:
-    """Words on a text that was read as written, but may have been meant otherwise."""
-    if kind is None and text == "\\N" and text not in options.null:
-        return f"was read as an id; if it marks a missing one, {options.advice('null', text)}, or else set text = true"
-    if kind is None and len(text) < _LONGEST_LIST_CHECKED and _LIST.match(text):
-        return "looks like a list, but was read as one id; give each id a line, or if it is one, set text = true"
-    if kind is None and _SHORTENED_ID.fullmatch(text):
-        return "was read as text; if it is a number, set integers = true, or else set text = true"
-    if kind == "number" and separator == ";" and not options.decimal_comma and _THOUSANDS_OR_DECIMALS.fullmatch(text):
-        return f"was read with a decimal point; if it means {text.replace('.', '')}, set decimal_comma = true"
-    return None
+    if kind == "text":
+        return text
+    if text == "\\N":
+        doubt = f"may mark a missing id; {options.advice('null', text)}"
+    elif len(text) < _LONGEST_LIST_CHECKED and _LIST.match(text):
+        doubt = "looks like a list; give each id a line"
+    elif _SHORTENED_ID.fullmatch(text):
+        doubt = "looks like a shortened number; set integers = true"
+    else:
+        return text
+    raise ValueError(f"line {line}: {shown(text)} {doubt}, or to take it as it is, set text = true")
 
 
 def _text_column(file: CsvFile, place: int, kind: str | None, options: Options) -> list[Any]:
-    items: list[Any] = []
-    doubt = None
+    items, mark = list[Any](), scalars.DecimalMark(file.separator, options)
     for rows, firsts, lines in file.blocks():
         for text, line in zip(rows.as_list(firsts + place), lines.tolist(), strict=True):
             items.append(_item(text, line, kind, options))
-            if doubt is None and (doubt := _doubt(text, kind, file.separator, options)):
-                warn(f"{file.path}, line {line}: {shown(text)} {doubt}")
+            if isinstance(items[-1], float):
+                mark.see(text.strip(), f"line {line}")
+    mark.refuse_doubt()
     return items
 
 

@@ -72,7 +72,10 @@ def test_a_file_as_people_save_it(vectors, form):
 def test_other_names_encodings_and_quoting(vectors):
     assert vectors(gzip.compress(CLEAN.encode()), name="in.CSV.gz") == EXPECTED
     assert vectors(CLEAN.encode("cp1252"), "--encoding cp1252") == EXPECTED
-    assert vectors('item\tcode\tprice\n1\t"7"\t\n2\t"\t\n', "--no-quotes", name="in.tsv") == [[2, 0, 0], [3, 0, 0]]
+    assert vectors('item\tcode\tprice\n1\t"7"\t\n2\t"\t\n', "--no-quotes --allow-unknown code", name="in.tsv") == [
+        [2, 0, 0],
+        [3, 0, 0],
+    ]
     assert vectors("item,code,price") == []
 
 
@@ -108,14 +111,13 @@ def test_kept_columns_stay_text(command):
 def test_text_is_split_only_when_asked(vectors):
     text = "item,code,price,w\n1 2,a|b,,0.5 2\n,7|007,,\n"
     flags = ["--list", "item= ", "--list", "w= "]
-    assert vectors(text, "--weights item=w", *flags) == [[7, 5, 0], [0, 0, 0]]
+    assert vectors(text, "--weights item=w --type code=text", *flags) == [[7, 5, 0], [0, 0, 0]]
     assert vectors(text, "--list code=|", *flags[:2]) == [[5, 0, 0], [0, 3, 0]]
 
 
-def test_spaces_around_text_stay_and_are_pointed_out(command):
+def test_spaces_around_the_items_of_a_list(command, refused):
     Path("in.csv").write_text('item,code,price\n1,"7, 007",\n')
-    note = "Note: column 'code' has text with spaces around it, such as ' 007'"
-    assert note in command("lookup m in.csv o.npy --list code=,") and np.load("o.npy").tolist() == [[2, 1, 0]]
+    assert "' 007' is known only without the spaces" in refused("lookup m in.csv o.npy --list code=,")
     assert "Note" not in command("lookup m in.csv o.npy --list", "code=, ") and np.load("o.npy").tolist() == [[2, 3, 0]]
 
 
@@ -131,7 +133,7 @@ def test_notes_and_errors_stay_short(command, refused):
 def test_json_lists(vectors):
     text = 'item;code;price\n[1, null, 2];"[""é, x"", 7]";[0.5, NaN, 1e2]\n[];;\n'
     assert vectors(text, "--list item=json --list code=json --list price=json --bad-ids skip") == [[5, 5, 4], [0, 0, 0]]
-    assert vectors("item,code,price\n1,[],\n", "--type code=text") == [[2, 0, 0]]
+    assert vectors("item,code,price\n1,[],\n", "--type code=text --allow-unknown") == [[2, 0, 0]]
 
 
 def test_ids_keep_all_64_bits(vectors):

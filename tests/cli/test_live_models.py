@@ -114,7 +114,7 @@ def test_lookup_and_recommend_follow_a_vocabulary(command, input, ids, kind):
     found = pq.read_table("o.parquet")
     assert found["items"].type.value_type == kind
     assert found["items"].to_pylist()[:3] == [[ids[2], ids[1]], [ids[2], ids[0]], [ids[1], ids[0]]]
-    assert found["scores"].to_pylist() == [[6, 4], [12, 4], [12, 6], [0, 0, 0]]
+    assert found["scores"].to_pylist() == [[6, 4], [12, 4], [12, 6], []]
 
 
 def test_a_vocabulary_that_is_still_empty_gives_empty_lists(command):

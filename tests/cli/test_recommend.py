@@ -73,11 +73,31 @@ def test_weights_a_huge_k_and_a_feature_without_processors(command):
     assert written() == [best(ITEMS @ (2 * ITEMS[1] - ITEMS[2]), range(5), 5, without=[0])]
 
 
-def test_queries_of_zeros_are_counted(command):
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+def test_an_unknown_user_gets_no_items(command, metric):
     save_model(range(5))
     pq.write_table(pa.table({"user": [10, 99, None, 11, 98]}), "in.parquet")
     assert "all zeros in 3 of the rows" in command(f"{LINE} --batch-size 2")
-    assert command(f"{LINE} --json")["zero_queries"] == 3
+    assert command(f"{LINE} --metric {metric} -k 2 --json")["zero_queries"] == 3
+    assert [(len(row["items"]), len(row["scores"])) for row in written()] == [(n, n) for n in (2, 0, 0, 2, 0)]
+
+
+@pytest.mark.parametrize("cell", ["a|b", "a|gone", "a;b", "a,gone", "a, gone", "gone a"])
+def test_exclusions_that_are_not_split_are_refused(refused, cell):
+    save_model(list("abcde"))
+    Path("in.csv").write_text(f'user,bought\n10,c\n11,"{cell}"\n')
+    pq.write_table(pa.table({"user": [10, 11], "bought": ["c", cell]}), "in.parquet")
+    for name, place in {"in.csv": "line 3", "in.parquet": "row 1"}.items():
+        error = refused(f"{LINE.replace('in.parquet', name)} --exclude bought")
+        assert f"{name}: {place}, column 'bought'" in error and "pass --list" in error
+
+
+def test_exclusions_of_which_none_is_known_are_refused(command, refused):
+    save_model(list("abcde"))
+    pq.write_table(pa.table({"user": [10], "bought": [["A"]]}), "in.parquet")
+    assert "the input has 'A', and the model has 'a'" in refused(f"{LINE} --exclude bought")
+    command(f"{LINE} --exclude bought --allow-unknown bought")
+    assert written() == [best(ITEMS @ USERS[0], "abcde", 5)]
 
 
 def test_bad_exclusions(command, refused):

@@ -1,7 +1,6 @@
 """What a cell's text means: printed lists, nulls, look-alike ids and decimal commas."""
 
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -68,10 +67,9 @@ def test_doubtful_lists(lookup):
         lookup(in_a_cell(str(np.arange(2000))), Remap([1]), "--list", "item_id=numpy")
     with pytest.raises(ValueError, match=r"holds a null.*\(on line 2\)"):
         lookup(in_a_cell("{tea,NULL}"), Hash(4), "--list", "item_id=postgres")
-    with pytest.warns(UserWarning, match="line 2: '{tea,jam}' looks like a list"):
+    with pytest.raises(ValueError, match=r"line 2: '{tea,jam}' looks like a list.*set text = true"):
         vocabulary(in_a_cell("{tea,jam}"), column="item_id")
-    with warnings.catch_warnings(action="error"):
-        assert vocabulary("in.csv", column="item_id", text=True)(["{tea,jam}"]) == [1]
+    assert vocabulary("in.csv", column="item_id", text=True)(["{tea,jam}"]) == [1]
 
 
 @pytest.mark.parametrize("null", ["\\N", "NA", "NULL"])
@@ -89,24 +87,37 @@ def test_nulls_among_ids_and_numbers(lookup, null):
 def test_nulls_among_text(lookup):
     save("item_id\n\\N\ntea\n")
     remap = Remap(["\\N", "tea"])
-    rows, notes = lookup("in.csv", remap)
-    assert rows == [1, 2] and "pass --null '\\N'" in notes[0]
+    for processor, flags in (remap, []), (Hash(4), []), (Hash(4), ["--list", "item_id=|"]):
+        with pytest.raises(ValueError, match=r"line 2, column 'item_id': \\N is how.*pass --null"):
+            lookup("in.csv", processor, *flags)
+    assert lookup("in.csv", remap, "--type", "item_id=text") == ([1, 2], [])
     for flags in ["--null"], ["--null", "\\N"], ["--null", "item_id=\\N"]:
         assert lookup("in.csv", remap, *flags) == ([0, 2], [])
-    with pytest.warns(UserWarning, match="line 2.*set null = "):
+    with pytest.raises(ValueError, match=r"line 2.*set null = "):
         vocabulary("in.csv", column="item_id")
     assert vocabulary("in.csv", column="item_id", null="\\N")(["\\N", "tea"]) == [0, 2]
 
 
-@pytest.mark.parametrize("text", ["Ame\u0301lie", "Toy\u00a0Story"])
-def test_text_that_only_looks_like_a_known_id_is_pointed_out(lookup, text):
-    rows, notes = lookup(in_a_cell(text), Remap(["Am\u00e9lie", "Toy Story"]))
-    assert rows == [0] and ascii(text) in notes[0]
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("Ame\u0301lie", "a separate accent"),
+        ("Toy\u00a0Story", "an unusual space"),
+        (" tea", "spaces around it"),
+        ("a|b", "pass --list 'item_id=|'"),
+        ("a,b", "pass --list item_id=,"),
+        ("NA", "pass --null NA"),
+    ],
+)
+def test_odd_text_behind_a_hash_is_pointed_out(lookup, text, note):
+    rows, notes = lookup(in_a_cell(text), Hash(4))
+    assert note in notes[0] and lookup("in.csv", Hash(4), "--type", "item_id=text") == (rows, [])
 
 
-def test_a_shortened_id_among_text_is_pointed_out(lookup):
-    assert "1e+05, which was looked up as text" in lookup(in_a_cell("1e+05"), Remap(["100000"]))[1][0]
-    with pytest.warns(UserWarning, match="line 2.*set integers = true"):
+def test_a_shortened_id_among_text_is_refused(lookup):
+    with pytest.raises(ValueError, match=r"line 2.*shortened number"):
+        lookup(in_a_cell("1e+05"), Hash(4))
+    with pytest.raises(ValueError, match=r"line 2.*set integers = true"):
         vocabulary("in.csv", column="item_id")
 
 
@@ -128,11 +139,33 @@ def test_decimal_commas(lookup):
     for read in lambda: lookup(*weighted), lambda: read_values(source):
         with pytest.raises(ValueError, match=f"line 2.*if it means 4.5, {advice('decimal_comma')}(true)?$"):
             read()
-    save("item_id;w\n1;1.299\n")
-    assert "if it means 1299, pass --decimal-comma" in lookup(*weighted)[1][0]
-    with pytest.warns(UserWarning, match="if it means 1299"):
-        read_values(source)
     save("item_id;w\n1;4.5\n")
     with pytest.raises(ValueError, match="has a decimal point"):
         lookup(*weighted, "--decimal-comma")
     assert lookup(save("item_id\n4,5\n"), Bucketize([4.4, 4.6]), "--decimal-comma")[0] == [2]
+
+
+@pytest.mark.parametrize(
+    ("last", "is_settled"), [("7", False), ("2.500", False), ("4.5", True), ("0.299", True), ("1234.567", True)]
+)
+def test_a_point_between_semicolons_needs_a_cell_or_a_flag_to_settle_it(lookup, last, is_settled):
+    save(f"item_id;w\n1;3\n1;1.250\n1;{last}\n")
+    source, numbers = {"file": Path("in.csv"), "column": "w", "numbers": True}, [3, 1.25, float(last)]
+    weighted = "in.csv", Remap([1]), "--weights", "item_id=w", "--batch-size", "1", "--type", "w=number"
+    for read in lambda: lookup(*weighted)[0], lambda: read_values(source).items:
+        if is_settled:
+            assert read() == pytest.approx(numbers)
+            continue
+        with pytest.raises(ValueError, match=f"line 3.*1250, {advice('decimal_comma')}.*{advice('decimal_point')}"):
+            read()
+    assert lookup(*weighted, "--decimal-point")[0] == pytest.approx(numbers)
+    assert read_values(source | {"decimal_point": True}).items == numbers
+
+
+def test_the_decimal_mark_in_lists_and_in_each_part(lookup):
+    with pytest.raises(ValueError, match=r"line 3.*1\.299 is ambiguous"):
+        lookup(save("item_id;x\n1|2;a\n3|1.299;a\n"), Bucketize([2]), "--list", "item_id=|")
+    assert lookup(save("item_id;x\n[1.299];a\n"), Bucketize([2]), "--list", "item_id=json") == ([1], [])
+    save("item_id;x\n4.5;a\n", "p/0.csv")
+    with pytest.raises(ValueError, match=r"1\.csv: line 2.*ambiguous"):
+        lookup(save("item_id;x\n1.299;a\n", "p/1.csv")[0], Bucketize([2]))
