@@ -4,15 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import dask
-
-from . import printed_lists
 from .models import Model, check_cluster, engine_of
-
-
-def converts_strings() -> bool:
-    """Whether Dask turns columns of Python objects, lists included, into strings."""
-    return dask.config.get("dataframe.convert-string", None) is not False
+from .strings import Strings
 
 
 def keys_of(engine: Any) -> list[str]:
@@ -38,9 +31,9 @@ def with_kept_columns(partition: Any, keep: list[str], results: Any) -> Any:
     return frame
 
 
-def _lookup(partition: Any, model: Model, keep: list[str], weights: dict[str, str], converted: bool) -> Any:
+def _lookup(partition: Any, model: Model, keep: list[str], weights: dict[str, str], strings: Strings) -> Any:
     engine = engine_of(model)
-    with printed_lists.refused(partition, [*keys_of(engine), *weights.values()] if converted else []):
+    with strings.checked(partition):
         pooled = engine.lookup(engine.read(partition, weights))
     return with_kept_columns(partition, keep, engine.to_arrow(pooled))
 
@@ -56,10 +49,11 @@ def lookup_partitions(
     """A Dask DataFrame with the `keep` columns, and a column `FEATURE_embedding` for each feature.
 
     Each worker maps the whole model from `path`; one that lacks the room raises `MemoryError`. `weights` is as in
-    `Batch.from_arrow`. Lists that Dask has turned into strings raise `TypeError`; give such a column an Arrow dtype.
+    `Batch.from_arrow`. Lists and numbers that Dask has turned into strings raise `TypeError`; give them a dtype.
     """
     model = Model.at(os.path.abspath(path), bad_ids)
-    arguments = model, names_of(keep), dict(weights or {}), converts_strings()
+    weights = dict(weights or {})
+    arguments = model, names_of(keep), weights, Strings.of(frame, [*keys_of(engine_of(model)), *weights.values()])
     meta = _lookup(frame._meta, *arguments)
     check_cluster(model)
     return frame.map_partitions(_lookup, *arguments, meta=meta)

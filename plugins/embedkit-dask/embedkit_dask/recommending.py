@@ -9,9 +9,9 @@ import numpy as np
 
 import embedkit as ek
 
-from . import printed_lists
-from .frames import converts_strings, keys_of, names_of, with_kept_columns
+from .frames import keys_of, names_of, with_kept_columns
 from .models import Model, check_cluster, engine_of
+from .strings import Strings
 
 PLACES_AT_ONCE = 1 << 18  # a text id is a Python object until it reaches Arrow, so a partition is searched in pieces
 
@@ -36,7 +36,7 @@ def _checked(engine: ek.Engine, query: list[str], items: str, k: int, metric: st
             raise ValueError(f"a query must be one vector of width {table.dim}, but feature {feature.name!r:.80} {has}")
     if operator.index(k) < 1:
         raise ValueError(f"k must be at least 1, not {k}")
-    sample = engine.top_k(items, np.zeros(table.dim), 1, metric=metric)[0].compressed()
+    sample = engine.top_k(items, np.ones(table.dim), 1, metric=metric)[0].compressed()
     id_type = pa.array(sample).type
     id_type = pa.string() if pa.types.is_null(id_type) else id_type  # a vocabulary of text that is still empty
     return _Search(query, items, min(k, max(table.rows, 1)), metric, exclude, id_type)
@@ -51,17 +51,18 @@ def _best(engine: ek.Engine, search: _Search, rows: Any) -> Any:
     queries = sum(pooled[:, view.columns[name]] for name in search.query)
     exclude = None if search.exclude is None else ek.Batch.from_arrow(rows, [search.exclude])
     ids, scores = engine.top_k(search.items, queries, search.k, metric=search.metric, exclude=exclude)
-    offsets = pa.array(np.append(0, np.cumsum(ids.count(axis=1))), pa.int32())
-    values = {"items": pa.array(ids.compressed(), search.id_type), "scores": pa.array(scores[~np.ma.getmaskarray(ids)])}
+    # An unknown user's query is all zeros, and no metric's best items for that say anything about them.
+    filled = ~np.ma.getmaskarray(ids) & np.any(queries, axis=1, keepdims=True)
+    offsets = pa.array(np.append(0, filled.sum(axis=1).cumsum()), pa.int32())
+    values = {"items": pa.array(ids.data[filled], search.id_type), "scores": pa.array(scores[filled])}
     return pa.table({name: pa.ListArray.from_arrays(offsets, its) for name, its in values.items()})
 
 
-def _recommend(partition: Any, model: Model, search: _Search, keep: list[str], converted: bool) -> Any:
+def _recommend(partition: Any, model: Model, search: _Search, keep: list[str], strings: Strings) -> Any:
     import pyarrow as pa
 
     engine, step = engine_of(model), PLACES_AT_ONCE // search.k + 1
-    read = keys_of(engine.select(*search.query)) + ([] if search.exclude is None else [search.exclude])
-    with printed_lists.refused(partition, read if converted else []):
+    with strings.checked(partition):
         # An empty partition is searched too, which checks its columns and gives the result its types.
         starts = range(0, max(len(partition), 1), step)
         pieces = [_best(engine, search, partition.iloc[start : start + step]) for start in starts]
@@ -81,7 +82,8 @@ def recommend_partitions(
 ) -> Any:
     """A Dask DataFrame with the `keep` columns, and each row's best `items` and their `scores` as Arrow lists.
 
-    Each worker maps the whole model, as for `lookup_partitions`. A list is short when fewer than `k` items remain.
+    Each worker maps the whole model, as for `lookup_partitions`. A list is short when fewer than `k` items remain,
+    and empty for a query of zeros, such as an unknown user's.
 
     Args:
         frame: It needs a column for each key that `query` reads.
@@ -99,7 +101,8 @@ def recommend_partitions(
     """
     file = Model.at(os.path.abspath(model), "raise")
     search = _checked(engine_of(file), names_of(query), items, k, metric, exclude)
-    arguments = file, search, names_of(keep), converts_strings()
+    read = keys_of(engine_of(file).select(*search.query)) + ([] if exclude is None else [exclude])
+    arguments = file, search, names_of(keep), Strings.of(frame, read)
     meta = _recommend(frame._meta, *arguments)
     check_cluster(file)
     return frame.map_partitions(_recommend, *arguments, meta=meta)

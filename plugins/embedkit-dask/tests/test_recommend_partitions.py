@@ -89,3 +89,11 @@ def test_exclusions_that_dask_turned_into_strings_are_refused(client, tmp_path, 
     with pytest.raises(TypeError, match="list that Dask has turned into a string"):
         lazy = recommend_partitions(frame, tmp_path / "shop", query="user", items="item", exclude="bought")
         lazy.compute(scheduler=client)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+def test_a_query_of_unknown_ids_gets_no_items(tmp_path, metric):
+    save_shop(tmp_path / "shop", ["a", "b"])
+    frame = dd.from_dict({"seen": ["new", "a", None]}, npartitions=1)
+    result = recommend_partitions(frame, tmp_path / "shop", query="seen", items="item", metric=metric)
+    assert result.compute(scheduler="sync").map(len).to_numpy().tolist() == [[0, 0], [2, 2], [0, 0]]
