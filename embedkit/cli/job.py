@@ -21,7 +21,7 @@ from ..pipeline import Call, Pipeline, record
 from ..plugins.members import kinds_of_keys
 from ..readers.cells import Cells
 from ..readers.folders import is_hidden
-from ..readers.samples import Chunk, Samples, place_in_file
+from ..readers.samples import Chunk, Samples
 from .common import Report, assignments, progress, refuse_overwriting
 from .inputs import reading_options
 from .unknown_ids import IdCheck, first_vocabulary
@@ -93,7 +93,7 @@ class Job:
             try:
                 check.see(chunk.columns[check.column])
             except RowError as error:
-                place = place_in_file(chunk.start, chunk.lines, error.row)
+                place = chunk.place_of(error.row)
                 return ValueError(f"{chunk.path}: {place}, column {shown(check.column)}: {error.cause}")
         try:
             return work(chunk.columns)
@@ -121,7 +121,7 @@ class Job:
                     raise result
                 write(chunk.kept, result)
                 advance(max(0, chunk.bytes_done - done))
-                done, self.rows = max(done, chunk.bytes_done), self.rows + len(chunk.columns)
+                done, self.rows = max(done, chunk.bytes_done), self.rows + chunk.rows
         self._refuse_if_none_known()
 
     def to_parquet(self, work: Callable[[Any], Any], results: Any, is_result: Callable[[Any], bool]) -> None:

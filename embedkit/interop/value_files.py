@@ -77,20 +77,14 @@ def _npy(path: Path) -> Any:
 def _read(source: Mapping[str, Any], kind: str | None, options: Options) -> Values:
     path, column = source["file"], source.get("column")
     suffix = suffixes(str(path))[0]
-    if (
-        suffix in _TABLE_SUFFIXES
-        or path.is_dir()
-        or options.names
-        or options.separator
-        or (column and suffix == ".txt")
-    ):
+    has_columns = options.names or options.separator or (column and suffix == ".txt")
+    if has_columns or suffix in _TABLE_SUFFIXES or path.is_dir():
         items, files = values.read_column(str(path), column, kind, options)
         return Values(items, None, files)
     if column is not None:
         raise ValueError("only .csv, .tsv, .txt and .parquet files have columns, unless you set a separator")
     if suffix not in (".json", ".npy"):
-        items, files = values.read_lines(str(path), kind, options)
-        return Values(items, None, files)
+        return Values(values.read_lines(str(path), kind, options), None, [str(path)])
     items, rows = _json(path) if suffix == ".json" else (_npy(path), None)
     if isinstance(items, list):
         items = values.converted(items, kind, options)

@@ -109,7 +109,7 @@ class Cells:
         for name, kind in types.items():
             require.choice(kind, KINDS, f"--type of {shown(name)}")
         self._kinds, self._types, self.forms, self._options = {**kinds, **types}, types, forms, options
-        # --type waives checks only where it is not needed anyway, as it is for a key that only `Cross` reads.
+        # A key that only `Cross` reads needs --type anyway, so there the flag does not waive every check.
         self.as_written = {name for name in types if name in kinds}
         self._checked = checked
         self._notes: dict[tuple[str, str], str] = {}  # by column and topic
@@ -246,11 +246,8 @@ class Cells:
         return _respelled(texts, _PLAIN_NUMBER, respell).cast(pa.float64())
 
     def _unreadable_advice(self, name: str, text: str) -> str:
-        if name not in self.forms and text.startswith(("[", "{", "(", "c(")):
-            return f"; if the cell is a list, {list_advice(name, text)}"
-        if text.startswith("#") or not any(map(str.isdigit, text)):  # such as a spreadsheet's #DIV/0!
+        if text.startswith("#") or not (lists.form_of(text) or any(map(str.isdigit, text))):  # such as #DIV/0!
             return f"; if it marks a missing value, pass --null {shlex.quote(text[:60])}"
         is_one_number = self._kinds[name] == "number" and text.count(",") == 1 and text.count(".") < 2
-        if name in self.forms or is_one_number or not _TWO_NUMBERS.match(text):
-            return ""
-        return f"; for lists, pass {_assignment('--list', name, 'SEPARATOR')}"
+        may_be_list = text.startswith(("[", "{", "(", "c(")) or (_TWO_NUMBERS.match(text) and not is_one_number)
+        return f"; if the cell is a list, {list_advice(name, text)}" if may_be_list and name not in self.forms else ""

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.extensions import check_field
@@ -22,22 +20,14 @@ from .scalars import DecimalMark
 class Chunk(NamedTuple):
     path: str
     start: int  # the number of its first row in that file
-    lines: Array | None  # in a text file, the line on which each row starts
-    columns: Any  # a table of what the model reads
-    kept: Any  # a table of the columns that are copied
-    bytes_done: int  # how much of the input's `nbytes` has been read, including this chunk
-
-
-class _Batch(NamedTuple):
-    columns: dict[str, Any]
     rows: int
-    lines: Array | None
-    bytes_done: int
+    lines: Array | None  # in a text file, the line on which each row starts
+    bytes_done: int  # how much of the input's `nbytes` has been read, including this chunk
+    columns: Any  # a table of what the model reads
+    kept: Any = None  # a table of the columns that are copied
 
-
-def place_in_file(start: int, lines: Array | None, row: int) -> str:
-    """Where a row of a chunk is."""
-    return f"row {start + row}" if lines is None else f"line {lines[row]}"
+    def place_of(self, row: int) -> str:
+        return f"row {self.start + row}" if self.lines is None else f"line {self.lines[row]}"
 
 
 def _storable(field: Any, is_nested: bool = False) -> Any:
@@ -86,26 +76,22 @@ class _Part:
         self.text_columns = {*text_columns, *self.partition}
         self.schema = pa.schema([*fields, *((name, pa.string()) for name in self.partition)])
 
-    def _own_batches(self, size: int) -> Iterator[_Batch]:
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """Chunks whose `columns` are a dict of the file's own columns, as they are stored."""
+        done = 0
         if isinstance(self.file, CsvFile):
             for rows, firsts, lines in self.file.blocks():
                 for start in range(0, len(lines), size):
-                    cells = firsts[start : start + size]
+                    cells, its_lines = firsts[start : start + size], lines[start : start + size]
                     columns = {name: rows.as_arrow(cells + place) for name, place in self._places.items()}
-                    yield _Batch(columns, len(cells), lines[start : start + size], self.file.position())
+                    yield Chunk(self.path, done + start, len(cells), its_lines, self.file.position(), columns)
+                done += len(lines)
+            self.mark.refuse_doubt()
             return
-        done = 0
         for table in self.file.batches(size):
-            done += len(table)
+            start, done = done, done + len(table)
             columns = {name: table[source] for name, source in self.sources.items()}
-            yield _Batch(columns, len(table), None, self.nbytes * done // self.file.rows)
-
-    def batches(self, size: int) -> Iterator[_Batch]:
-        pa = pyarrow()
-        for batch in self._own_batches(size):
-            for name, value in self.partition.items():
-                batch.columns[name] = pa.array([value], pa.string()).take(np.zeros(batch.rows, np.int32))
-            yield batch
+            yield Chunk(self.path, start, len(table), None, self.nbytes * done // self.file.rows, columns)
 
 
 class Samples:
@@ -173,16 +159,16 @@ class Samples:
                 common = pa.unify_schemas([common, own], promote_options="permissive")
         return common.field(0).with_name(name)
 
-    def _values(self, part: _Part, name: str, batch: _Batch, start: int) -> Any:
+    def _values(self, part: _Part, name: str, chunk: Chunk) -> Any:
         pa, source = pyarrow(), self._source[name]
         if source not in part.text_columns:
-            return batch.columns[source]
+            return chunk.columns[source]
 
         def place_of(row: int) -> str:
-            place = "its folder's name" if source in part.partition else place_in_file(start, batch.lines, row)
+            place = "its folder's name" if source in part.partition else chunk.place_of(row)
             return f"{place}, column {shown(name)}"
 
-        cells = batch.columns[source].cast(pa.string())
+        cells = chunk.columns[source].cast(pa.string())
         cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
         mark = DecimalMark(None, self._options) if source in part.partition else part.mark
         return self._cells.convert(name, cells, mark, place_of)
@@ -191,14 +177,11 @@ class Samples:
         """Chunks of at most `size` rows, and fewer where rows are large. A text file can be read only once."""
         pa, bytes_before = pyarrow(), 0
         for part in self._parts:
-            start = 0
             with reading(part.path):
-                for batch in part.batches(size):
-                    read = pa.table({name: self._values(part, name, batch, start) for name in self._read})
-                    kept = pa.table(
-                        {f.name: batch.columns[self._source[f.name]].cast(f.type) for f in self.kept_schema}
-                    )
-                    yield Chunk(part.path, start, batch.lines, read, kept, bytes_before + batch.bytes_done)
-                    start += batch.rows
-                part.mark.refuse_doubt()
+                for chunk in part.chunks(size):
+                    for name, value in part.partition.items():
+                        chunk.columns[name] = pa.repeat(pa.scalar(value, pa.string()), chunk.rows)
+                    read = pa.table({name: self._values(part, name, chunk) for name in self._read})
+                    kept = {f.name: chunk.columns[self._source[f.name]].cast(f.type) for f in self.kept_schema}
+                    yield chunk._replace(columns=read, kept=pa.table(kept), bytes_done=bytes_before + chunk.bytes_done)
             bytes_before += part.nbytes

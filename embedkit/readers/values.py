@@ -6,7 +6,7 @@ A value's place in the file is its row, so a line that might or might not count 
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._checks.brevity import shown
 from .._checks.extensions import check_field
@@ -21,11 +21,6 @@ from .parquet_file import ParquetFile
 _LIST = re.compile(lists.LOOKS_LIKE_A_LIST)
 _LONGEST_LIST_CHECKED = 1000  # characters; on longer text Python's `re` could take quadratic time
 _SHORTENED_ID = re.compile(scalars.SHORTENED_ID)
-
-
-class Column(NamedTuple):
-    items: list[Any]  # with None where the file has a text of `options.null`
-    files: list[str]
 
 
 def _parsed(text: str, kind: str, options: Options) -> int | float:
@@ -103,14 +98,14 @@ def _in_number_order(path: str) -> list[str | int]:
     return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]+)", path))]
 
 
-def read_lines(path: str, kind: str | None, options: Options) -> Column:
+def read_lines(path: str, kind: str | None, options: Options) -> list[Any]:
     """A text file with a value on each line. `kind` is "id", "number", "text", or None for text by default."""
     with reading(None):
-        return Column(_text_column(CsvFile(path, None, options, positional=True), 0, kind, options), [path])
+        return _text_column(CsvFile(path, None, options, positional=True), 0, kind, options)
 
 
-def read_column(path: str, column: str | None, kind: str | None, options: Options) -> Column:
-    """A column of a table, in one file or in the parts of a folder."""
+def read_column(path: str, column: str | None, kind: str | None, options: Options) -> tuple[list[Any], list[str]]:
+    """A column of a table, in one file or in the parts of a folder, and the files that were read."""
     paths = [part for part, _ in parts_with_rows(path, options).parts]
     if sorted(paths, key=_in_number_order) != paths:
         raise ValueError("its parts' names and numbers are in different orders; give the numbers leading zeros")
@@ -126,4 +121,4 @@ def read_column(path: str, column: str | None, kind: str | None, options: Option
                 items += _text_column(file, Names(file.names, options).place_of(column), kind, options)
             else:
                 items += _parquet_column(file, column, kind, options)
-    return Column(items, paths)
+    return items, paths
