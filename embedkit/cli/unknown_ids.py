@@ -85,21 +85,22 @@ class IdCheck:
         """Raise a `RowError` for text that is unknown as it stands, but known in another spelling or as a list."""
         if self._has_known and "string" not in str(column.type):
             return
+        pa = pyarrow()
         try:
             values = _distinct(column)
             if (padding := self._feature.padding_id) is not None:
-                values = values.filter(np.array([id != padding for id in values.to_pylist()], bool))
+                values = values.filter(pa.array([id != padding for id in values.to_pylist()], "bool"))
             is_known = self._known(values)
-        except (TypeError, ValueError, pyarrow().ArrowException):
+        except (TypeError, ValueError, pa.ArrowException):
             return  # the lookup refuses such a column, and says why
-        unknown = values.filter(~is_known).to_pylist()
+        unknown = values.filter(pa.array(~is_known)).to_pylist()
         self._has_known |= is_known.any()
         if unknown and self._first_unknown is None:
             self._first_unknown = unknown[0]
         odd = [text for text in unknown if isinstance(text, str) and not _PLAIN.fullmatch(text)]
         if not (odd and self._checks_spelling):
             return
-        known = "\n".join(values.filter(is_known).to_pylist())
+        known = "\n".join(values.filter(pa.array(is_known)).to_pylist())
         word_breaks = [mark for mark in _WORD_BREAKS if mark not in known]
         readings = [reading for text in odd for reading in _readings(text, word_breaks, self._is_filter)]
         found = iter(self._known([id for reading in readings for id in reading.ids]).tolist() if readings else ())
