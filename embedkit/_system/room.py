@@ -2,7 +2,7 @@
 
 from .._checks.coerce import Array
 from .._native.runtime.pages import zeros_on_huge_pages
-from .files import private_copy
+from .files import private_copy, require_intact
 
 
 def roomier(length: int, needed: int) -> int:
@@ -17,6 +17,7 @@ def with_room(array: Array, rows: int) -> Array:
     """
     if rows <= len(array):
         return array if array.flags.writeable else private_copy(array)
+    require_intact(array)
     longer = zeros_on_huge_pages((roomier(len(array), rows), *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer

@@ -25,7 +25,7 @@ def apply(arguments: Namespace) -> Report:
     with blaming(arguments.model, ValueError):
         if in_place and "training" in ModelFile(Container(arguments.model)).manifest:
             raise ValueError("it is a checkpoint, and would lose its training state; pass --output")
-    engine = load(arguments.model, verify=True)  # new checksums must not bless old damage
+    engine = load(arguments.model, mmap=True, verify=True)
     since, applied = engine.version, []
     with progress(len(arguments.deltas), " deltas") as advance:
         for path in arguments.deltas:

@@ -80,7 +80,7 @@ def convert(arguments: Namespace) -> Report:
         refuse_overwriting(arguments.output, *imported.files)
         features = tuple(imported.features)
     else:
-        engine = load(arguments.source, verify=True)  # new checksums must not bless old damage
+        engine = load(arguments.source, mmap=True, verify=True)
         features, metadata, version = engine.features, engine.metadata, model_of(engine).version
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)

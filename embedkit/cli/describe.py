@@ -113,7 +113,7 @@ def inspect(arguments: Namespace) -> Report:
             return _checkpoint_report(open_checkpoint(arguments.file))
         model = ModelFile(Container(arguments.file))
         if arguments.verify:
-            model.verify()
+            model.container.file.verify()
     tables = [entry | {"bytes": model.specs[entry["name"]].nbytes} for entry in model.manifest["tables"]]
     entries = model.manifest["features"]
     layout = OutputLayout(

@@ -12,6 +12,7 @@ from .._checks import coerce, require
 from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
+from .._native.runtime.forks import cached_property
 from .._system.files import OpenFile, StrPath
 from ..tables.formats import ALIGNMENT
 from .file_kinds import TELLING_BYTES, is_safetensors, kind_of
@@ -106,13 +107,17 @@ class Container:
             fault = "truncated" if end > file.size else "too long"
             raise ValueError(f"{fault}: its tensors end at byte {end}, but it has {file.size}")
 
+    @cached_property
+    def _mapped(self) -> Array:
+        return self.file.mapped
+
     def array(self, name: str, *, mmap: bool = True) -> Array:
         tensor = self.tensors[name]
         if tensor.dtype not in DTYPES:
             raise ValueError(f"tensor {shown(name)} is {tensor.dtype}, which embedkit cannot read")
         dtype = coerce.bfloat16() if tensor.dtype == "BF16" else np.dtype(DTYPES[tensor.dtype][0])
         if mmap:
-            return self.file.mapped[tensor.offset : tensor.offset + tensor.nbytes].view(dtype).reshape(tensor.shape)
+            return self._mapped[tensor.offset : tensor.offset + tensor.nbytes].view(dtype).reshape(tensor.shape)
         return self.file.read_into(aligned_empty(tensor.shape, dtype), tensor.offset)
 
 

@@ -126,6 +126,7 @@ def read_delta(container: Container) -> Delta:
         kind = "a whole model; load it instead" if MODEL_KEY in container.metadata else "some other safetensors file"
         raise ValueError(f"not a delta, but {kind}")
     file = ManifestFile(container, DELTA_KEY, VERSION)
+    container.file.verify()
     manifest = require.section(file.manifest, _MANIFEST | {"states": list}, "its manifest", _MANIFEST)
     return Delta(
         manifest["since"],

@@ -3,29 +3,23 @@
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
-
-import numpy as np
 
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._peers import Peers, Pieces
 from .._system.files import StrPath
-from ..tables import formats
-from ..tables.held import Portion
+from ..tables.held import HeldRows, Portion
 from .container import DTYPES, Container, Tensor, build_header, dtype_code, parse_json
 
 MODEL_KEY, DELTA_KEY = "embedkit_version", "embedkit_delta_version"  # each gives the version of its format
 MANIFEST_KEY, CHECKSUM_KEY = "embedkit_manifest", "embedkit_manifest_crc32"
 
 
-def checksum(chunks: Iterable[Any]) -> str:
-    crc = 0
-    for chunk in chunks:
-        crc = zlib.crc32(chunk, crc)
-    return f"{crc:08x}"
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def digest(manifest: Mapping[str, Any]) -> str:
@@ -47,40 +41,27 @@ class ManifestFile:
             )
         self.format_version = int(metadata[key])
         text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
-        if checksum([text.encode(errors="replace")]) != metadata.get(CHECKSUM_KEY):
+        if _checksum(text) != metadata.get(CHECKSUM_KEY):
             raise ValueError("damaged: its manifest does not match its checksum")
         self.manifest = parse_json(text, "its manifest")
         for name, entry in require.typed(self.manifest.get("tensors"), dict, "the manifest's tensors").items():
             tensor, entry = container.tensors.get(name), require.typed(entry, dict, f"the entry for {shown(name)}")
             if tensor is None or (entry.get("dtype"), entry.get("shape")) != (tensor.dtype, list(tensor.shape)):
                 raise ValueError(f"tensor {shown(name)} is {tensor or 'missing'}, but the manifest says {entry!r:.200}")
+            container.file.checksums[name] = range(tensor.offset, tensor.offset + tensor.nbytes), entry.get("crc32")
 
     def tensor(self, name: object) -> Tensor:
         if not isinstance(name, str) or name not in self.manifest["tensors"]:
             raise ValueError(f"the manifest does not list the tensor {shown(name)}")
         return self.container.tensors[name]
 
-    def _require_checksum(self, name: str, chunks: Iterable[Any]) -> None:
-        if checksum(chunks) != self.manifest["tensors"][name].get("crc32"):
-            raise ValueError(f"damaged: tensor {shown(name)} does not match its checksum")
-
-    def verify(self, names: Iterable[str] | None = None) -> None:
-        for name in self.manifest["tensors"] if names is None else names:
-            tensor = self.tensor(name)
-            parts = formats.row_ranges(tensor.nbytes, 1)
-            self._require_checksum(
-                name, (self.container.file.read(tensor.offset + p.start, p.stop - p.start) for p in parts)
-            )
-
-    def array(self, name: str) -> Array:
-        """A tensor in private memory, checked against its checksum."""
+    def array(self, name: str, *, mmap: bool = False) -> Array:
         self.tensor(name)
-        array = self.container.array(name, mmap=False)
-        self._require_checksum(name, [array.reshape(-1).view(np.uint8)])
-        return array
+        return self.container.array(name, mmap=mmap)
 
-    def read_rows_into(self, out: Array, name: str, total: int, blocks: Sequence[range]) -> None:
-        """Fill `out` with these blocks, end to end, of a tensor with `total` rows."""
+    def read_into(self, out: Array, name: str, held: HeldRows | None = None) -> None:
+        """Fill `out` with a tensor, or with the rows of it that this process owns."""
+        total, blocks = (len(out), [range(len(out))]) if held is None else (held.portion().total, held.owned)
         tensor, shape, filled = self.tensor(name), (total, *out.shape[1:]), 0
         if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), shape):
             raise ValueError(f"tensor {shown(name)} is {tensor}, not {dtype_code(out.dtype)}{list(shape)}")
@@ -88,12 +69,6 @@ class ManifestFile:
             offset = tensor.offset + rows.start * math.prod(shape[1:]) * out.itemsize
             self.container.file.read_into(out[filled : filled + len(rows)], offset)
             filled += len(rows)
-
-    def read_into(self, out: Array, name: str) -> None:
-        tensor = self.tensor(name)
-        if (tensor.dtype, tensor.shape) != (dtype_code(out.dtype), out.shape):
-            raise ValueError(f"tensor {shown(name)} is {tensor}, not {dtype_code(out.dtype)}{list(out.shape)}")
-        self.container.file.read_into(out, tensor.offset)
 
 
 class Pending(NamedTuple):
@@ -139,7 +114,7 @@ def write_file(
 
     def header() -> bytes:
         text = json.dumps(manifest, separators=(",", ":"))
-        strings = {key: str(format_version), MANIFEST_KEY: text, CHECKSUM_KEY: checksum([text.encode()])}
+        strings = {key: str(format_version), MANIFEST_KEY: text, CHECKSUM_KEY: _checksum(text)}
         return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
 
     def finished_header(checksums: Mapping[str, int]) -> bytes:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 
 from .._checks.brevity import shown
+from .._checks.errors import blaming
 from .._native.drivers.lookup import GroupedLookup
 from ..plugins.protocols import Worker
 from ..sharding.placement import Plan, require_planned
-from ..tables.table import Table
+from ..tables.table import Table, file_place
 from .layout import layouts_of
 from .planning import plan_with_state
 from .ranks import Ranks
@@ -29,6 +30,9 @@ class Placement:
     def __init__(self, ranks: Ranks, tables: Mapping[str, Table], plan: Plan | Sequence[Worker]) -> None:
         """If `plan` is a sequence of workers, the placement makes a plan for them."""
         self.ranks, self.sources = ranks, dict(tables)
+        for file in dict.fromkeys(its.file for table in tables.values() if (its := file_place(table))):
+            with blaming(file.path):
+                file.verify(ranks.share_of(list(file.checksums)))  # the next exchange tells the others of any damage
         # The names go into every exchange, so that ranks which call different models or trainers find that out.
         self.name, self._trainers = f"model {ranks.gather_json('naming the model', os.urandom(4).hex())[0]}", 0
         self._may_plan = not isinstance(plan, Plan)

@@ -8,7 +8,7 @@ import numpy as np
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from .._system.files import StrPath
+from .._system.files import StrPath, file_under
 from ..containers.container import Container
 from ..containers.delta_file import Delta, TableRows, read_delta
 from ..plugins.protocols import ProcessorState
@@ -114,6 +114,8 @@ def _stage_processors(delta: Delta, change: Change) -> None:
 def _stage_delta(delta: Delta, change: Change) -> bool:
     """A model may have only some of the trainer's features, so what belongs to the others is passed over."""
     model, new = change.model, Version.checked(delta.version)
+    for file in filter(None, (file_under(table.data) for table in model.tables.values())):
+        file.require_unchanged()
     if model.version.settle().includes(str(new)):
         return False
     _require_successor(delta, new, model.version.settle())

@@ -88,6 +88,7 @@ class ShardSource:
         # Not through the mapping, whose pages would stay in this process.
         whole = self.empty_rows(len(ids), self.spec.dim)
         row_cache.read_rows(self.file.descriptor, self.offset, ids, whole, self.file.path)
+        self.file.require_unchanged()
         return self._columns(whole)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks.errors import blaming
-from .._peers import Peers, peers_of
+from .._peers import peers_of
 from .._system.files import StrPath
 from ..containers.container import Container
 from ..engine import Engine
@@ -14,6 +14,8 @@ from ..engine.feature import tables_of
 from ..engine.versions import VersionCell
 from .reader import ModelFile
 from .writer import write_model
+
+SMALL_FILE_BYTES = 256 << 20  # reading and verifying this much takes a fraction of a second
 
 
 def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = None) -> None:
@@ -42,31 +44,28 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
         write_model(path, engine.features, {}, metadata=metadata, version=version, peers=model.peers)
 
 
-def verify_file(file: ModelFile, peers: Peers) -> None:
-    """Check the file's checksums. Processes share the work, and hear of any damage at their next collective call."""
-    file.verify(peers.share_of(list(file.manifest["tensors"])))
-
-
-def load(path: StrPath, *, mmap: bool = True, verify: bool = False, **engine_options: Any) -> Engine:
+def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None, **engine_options: Any) -> Engine:
     """An engine from a model file.
 
     Args:
         path: Replace a mapped file only by `save` or by renaming, never by copying over it.
-        mmap: Map tables and vocabularies, so that processes share them. False reads them into private
-            memory, where they can be trained.
-        verify: Read all of them, to check their checksums.
+        mmap: Map tables and vocabularies, so that processes share them. False reads them into private memory, where
+            they can be trained, and checks their checksums. By default a file is mapped only if it has over 256 MiB,
+            or the backend is a `ShardedBackend`.
+        verify: Check the checksums of a mapped file too, which reads all of it. By default, up to 256 MiB.
         engine_options: As for `Engine`.
 
     Raises:
         ValueError: The file is damaged, is no model, or is of a newer format version.
     """
-    peers = peers_of(engine_options.get("backend"))
+    peers = peers_of(backend := engine_options.get("backend"))
     with peers.operation("load"):
         with blaming(os.fspath(path), ValueError):
             model = ModelFile(Container(path))
-            if verify:
-                verify_file(model, peers)
-            features = tuple(model.features(mmap or not peers.whole_tables))  # shards are read from the mapping
+            small = model.container.file.size <= SMALL_FILE_BYTES
+            if mmap is None:  # a ShardedBackend's workers read their own shards from a file that is mapped
+                mmap = not small or hasattr(backend, "connect")
+            features = model.features(peers, mmap=mmap, verify=small if verify is None else verify)
             tables_of(features)
         with blaming(os.fspath(path)):
             engine = Engine(features, **engine_options)

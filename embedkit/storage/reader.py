@@ -5,6 +5,7 @@ from typing import Any
 
 from .._checks import require
 from .._checks.brevity import shown
+from .._peers import Peers
 from ..containers.container import DTYPES, Container
 from ..containers.manifest import DELTA_KEY, MODEL_KEY, ManifestFile, digest
 from ..engine.feature import Feature
@@ -95,7 +96,7 @@ class ModelFile(ManifestFile):
 
     def _table(self, spec: TableSpec, mmap: bool) -> Table:
         name = f"tables.{spec.name}"
-        table = Table(spec.name, self.container.array(name, mmap=mmap), spec.format)
+        table = Table(spec.name, self.array(name, mmap=mmap), spec.format)
         # A mapped table remembers its file, so that other processes can read its rows from there.
         place = FilePlace(self.container.file, self.tensor(name).offset) if mmap else None
         return described(table, mapped_from=place, hints=self._hints[spec.name])
@@ -105,17 +106,23 @@ class ModelFile(ManifestFile):
         return sum(self.tensor(name).nbytes for name in processor["arrays"].values())
 
     def _processor(self, index: int, mmap: bool) -> Processor:
-        entry, indexed, arrays = self.manifest["processors"][index], index in self._indexed, {}
+        entry, arrays = self.manifest["processors"][index], {}
         for key, name in entry["arrays"].items():
-            like_a_table = indexed and self.tensor(name).nbytes > ALWAYS_CHECKED_BYTES
-            if not like_a_table:
-                self.verify([name])  # it is read whole in any case
-            arrays[key] = self.container.array(name, mmap=mmap and like_a_table)
+            like_a_table = mmap and index in self._indexed and self.tensor(name).nbytes > ALWAYS_CHECKED_BYTES
+            arrays[key] = self.array(name, mmap=like_a_table)
+        self.container.file.verify(entry["arrays"][key] for key in arrays if arrays[key].flags.writeable)
         return make_processor(entry["name"], **entry["options"], **arrays)
 
-    def features(self, mmap: bool) -> list[Feature]:
-        tables = {name: self._table(spec, mmap) for name, spec in self.specs.items()}
-        processors = [self._processor(index, mmap) for index in range(len(self.manifest["processors"]))]
+    def features(self, peers: Peers, *, mmap: bool, verify: bool = True) -> list[Feature]:
+        """What is read into memory is always verified, and what is mapped only with `verify`.
+
+        A backend that spreads tables verifies the file, and reads its shards from it. The rest is then read into
+        memory, since on NFS a mapping fails once another machine has replaced the file with the next checkpoint.
+        """
+        if peers.whole_tables and (verify or not mmap):
+            self.container.file.verify()
+        tables = {name: self._table(spec, mmap or not peers.whole_tables) for name, spec in self.specs.items()}
+        processors = [self._processor(i, mmap and peers.whole_tables) for i in range(len(self.manifest["processors"]))]
         return [
             Feature(
                 **entry | {"table": tables[entry["table"]], "processors": [processors[i] for i in entry["processors"]]}

@@ -11,7 +11,7 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming, warn
 from .._peers import ALONE, Peers
-from .._system.files import StrPath
+from .._system.files import StrPath, require_intact
 from ..containers.container import dtype_code
 from ..containers.manifest import MODEL_KEY, Pending, digest, write_file
 from ..engine.feature import Feature, tables_of
@@ -79,9 +79,9 @@ def _describe_processor(processor: Processor, prefix: str, tensors: dict[str, Pe
     index = method() if (method := member(processor, "index_arrays")) else {}
     if not isinstance(index, Mapping) or index.keys() & {*arrays, *options}:
         raise ValueError("index_arrays must return {name: array}, with other names than those of state()")
-    arrays = {**arrays, **index}
-    for key, value in arrays.items():
-        tensors[f"{prefix}.{key}"] = Pending.of(coerce.array(value, key))
+    arrays = {key: coerce.array(value, key) for key, value in {**arrays, **index}.items()}
+    require_intact(*arrays.values())
+    tensors |= {f"{prefix}.{key}": Pending.of(array) for key, array in arrays.items()}
     return {"name": name, "options": dict(options), "arrays": {key: f"{prefix}.{key}" for key in arrays}}, bool(index)
 
 

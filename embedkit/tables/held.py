@@ -7,6 +7,7 @@ from operator import setitem
 from typing import NamedTuple
 
 from .._checks.coerce import Array
+from .._system.files import file_under, require_intact
 from . import formats
 
 Action = Callable[[], object]  # one part of a commit. It cannot fail, and runs no Python code
@@ -91,8 +92,11 @@ class AllRows(HeldRows):
         return places
 
     def pieces(self) -> Iterator[tuple[int, Array]]:
-        parts = formats.row_ranges(len(self._data), formats.FLOAT32.row_bytes(self._dim))
-        return ((part.start, self._data[part]) for part in parts)
+        require_intact(self._data)
+        for part in formats.row_ranges(len(self._data), formats.FLOAT32.row_bytes(self._dim)):
+            yield part.start, self._data[part]
+        if file := file_under(self._data):
+            file.require_unchanged()
 
     def picked(self, places: Array) -> tuple[Array, Array, Portion]:
         return places, self._data.take(places, axis=0), Portion.whole(len(places))

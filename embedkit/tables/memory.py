@@ -8,6 +8,7 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._native.runtime.pages import zeros_on_huge_pages
+from .._system.files import require_intact
 from .._system.room import with_room
 from .table import Storage, Table, described, source_of, storage_of, with_rows
 
@@ -34,6 +35,7 @@ def own_copy(table: Table, spare_rows: int = 0) -> Table:
     """A table that shares no writable memory with this one, and can gain `spare_rows` without moving."""
     if not _can_change(data := table.data):
         return described(_alias(table), locked=False)
+    require_intact(data)
     room = zeros_on_huge_pages((table.rows + spare_rows, data.shape[1]), data.dtype)
     room[: table.rows] = data
     return described(with_rows(table, room[: table.rows], table.format), room=room)

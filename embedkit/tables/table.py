@@ -15,7 +15,7 @@ from .._checks.errors import blaming, warn
 from .._checks.loans import Loan
 from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
 from .._native.runtime.forks import PerProcess
-from .._system.files import OpenFile
+from .._system.files import OpenFile, file_under, require_intact
 from . import formats
 from .held import AllRows, HeldRows
 from .random_rows import check_std, random_rows
@@ -114,7 +114,7 @@ class Storage(NamedTuple):
     locked: bool = False  # whether `data` has been made read-only, because changes are tracked
     room: Array | None = None  # an array that starts with the rows, and has zeros to grow into
     mapped_from: FilePlace | None = None
-    loan: Loan | None = None  # if the rows belong to a PyTorch tensor
+    loan: Loan | OpenFile | None = None  # of rows that others can take away: a PyTorch tensor's, or a mapped file's
     hints: TrainingHints = TrainingHints()
 
 
@@ -174,7 +174,7 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
-        loan = loan_of(rows, f"table {shown(name)}")
+        loan = loan_of(rows, f"table {shown(name)}") or file_under(rows)
         if loan is None and lender_of(rows) is not None:
             warn(
                 f"table {shown(name)} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass "
@@ -268,9 +268,10 @@ class Table:
             optimize: As in `prepack`.
 
         Raises:
-            ValueError: The format cannot hold a row, which is named, or the width.
+            ValueError: The format cannot hold a row, which is named, or the width. Or the table's file is damaged.
         """
         source = formats.LAYOUTS[self.format]
+        require_intact(self.data)
         with blaming(f"table {self.name!r}"):
             target = formats.layout_of(format)
             if target is source:
@@ -285,6 +286,7 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(storage := self._storage, _RandomRows):
             return partial(Table.random, **storage._asdict(), format=self.format), (self.name, self.rows, self.dim)
+        require_intact(self.data)
         return _unpickle, (self.name, storage_of(self).block.array, self.format, tuple(storage.hints))
 
 
@@ -308,6 +310,10 @@ def hints_of(table: Table) -> TrainingHints:
 def recipe_of(table: Table) -> tuple[int, float] | None:
     """The seed and deviation of a `Table.random` whose rows have not been made."""
     return storage if isinstance(storage := source_of(table), _RandomRows) else None
+
+
+def file_place(table: Table) -> FilePlace | None:
+    return storage.mapped_from if isinstance(storage := source_of(table), Storage) else None
 
 
 def held_rows(table: Table) -> HeldRows:

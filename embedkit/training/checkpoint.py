@@ -18,7 +18,6 @@ from ..engine.states import by_place
 from ..engine.versions import PARAMETERS, Tracker, VersionCell
 from ..plugins.optimizing import settings_of
 from ..plugins.protocols import Backend, Optimizer
-from ..storage.model import verify_file
 from ..storage.reader import ModelFile
 from ..storage.writer import TrainingState, write_model
 from ..tables.formats import row_ranges
@@ -129,7 +128,7 @@ def read(path: StrPath, backend: str | Backend, threads: int | None) -> Run:
             "a model with no training state; to train it afresh, give ek.load(path, mmap=False) to Trainer"
         )
     described = require.section(file.manifest["training"], _FIELDS, "its training state", _REQUIRED)
-    verify_file(file, peers)  # a trainer would spread any damage
+    features = file.features(peers, mmap=False)
     with blaming("its optimizers"):
         optimizers = list(map(_optimizer, described["optimizers"]))
 
@@ -147,16 +146,13 @@ def read(path: StrPath, backend: str | Backend, threads: int | None) -> Run:
         {name: file.array(f"training.fixed_rows.{name}") for name in described.get("fixed_rows", ())},
         described.get("init", 0.01),
     )
-    model = Model(file.features(mmap=not peers.whole_tables), Options(backend, described["bad_ids"], threads))
+    model = Model(features, Options(backend, described["bad_ids"], threads))
     model.metadata, model.version = file.metadata, VersionCell(file.version)
     run = Run(model, tuple(model.places), settings, 0)
     by_row = _arrays_by_row(run)
 
     def read_array(name: str, array: Array) -> None:
-        if name in by_row:
-            file.read_rows_into(array, f"training.{name}", by_row[name].portion().total, by_row[name].owned)
-        else:
-            file.read_into(array, f"training.{name}")
+        file.read_into(array, f"training.{name}", by_row.get(name))
 
     fill(run, read_array)
     if "tracked_from" in described:

@@ -63,7 +63,7 @@ def test_a_copy_shares_no_memory_that_can_be_written(relate, tmp_path):
     original.tables["u"].data[:] = 9
     assert values(child) == [1, 2] and (taken.data == T).all()
     ek.save(original, tmp_path / "m")
-    mapped = ek.load(tmp_path / "m")
+    mapped = ek.load(tmp_path / "m", mmap=True)
     assert np.shares_memory((child := relate(mapped)).tables["u"].data, mapped.tables["u"].data)
     Trainer(mapped, None).assign("u", [1], np.zeros((1, 4)))
     assert (values(mapped), values(child)) == ([1, 0], [1, 9])

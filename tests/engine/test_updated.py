@@ -27,7 +27,7 @@ def test_rows_are_stored_in_the_tables_format(rng, tmp_path, format):
     before, vectors = rng.standard_normal((3, 16), np.float32), rng.standard_normal((2, 16), np.float32)
     feature = ek.Feature("f", ek.Table("t", before).astype(format), processors=[Remap(["a", "b", "c"])])
     ek.save(ek.Engine([feature]), tmp_path / "m")
-    old = ek.load(tmp_path / "m")
+    old = ek.load(tmp_path / "m", mmap=True)
     new = old.updated("f", ["é", "b"], vectors.astype(np.float64))
     after = np.stack([before[0], vectors[1], before[2], vectors[0]])
     expected = reference.pack(after, format) if format in reference.BITS else after.astype(reference.FLOATS[format])

@@ -55,7 +55,7 @@ def test_the_wrong_kind_is_refused(vocabulary):
 def test_an_index_is_saved_and_mapped_and_the_command_line_knows_the_vocabulary(tmp_path, capsys):
     ek.save(engine_with(SortedIds(np.arange(140_000)[::-1] * 3, np.arange(140_000) % 5)), path := tmp_path / "m")
     built = SortedIds.indexes_built
-    loaded = ek.load(path)
+    loaded = ek.load(path, mmap=True)
     assert SortedIds.indexes_built == built and not loaded.features[0].processors[0].order.flags.writeable
     assert loaded.lookup({"k": [0, 1]}).tolist() == [[5], [0]]
     assert not main(["inspect", str(path), "--json"])

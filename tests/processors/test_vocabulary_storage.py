@@ -39,7 +39,7 @@ def test_a_loaded_vocabulary_stays_mapped_and_never_writes_to_its_file(tmp_path)
     ek.save(engine_of(original), path)
     stored = path.read_bytes()
     tracemalloc.start()
-    engine = ek.load(path)
+    engine = ek.load(path, mmap=True)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert allocated < len(stored) / 8

@@ -163,13 +163,13 @@ def test_a_cache_gives_the_same_bits_from_many_threads(rng, cached):
 
 def test_a_file_cut_short_under_a_cache_is_an_error(cached, tmp_path):
     os.truncate(tmp_path / "m", 9999)
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(ValueError, match="cut short|written over"):
         cached[1].lookup(ek.Batch.from_lists({"f": [[19_999]]}))
 
 
 def test_a_worker_refuses_a_file_that_was_replaced(tmp_path):
     ek.save(ek.Engine([ek.Feature("f", ek.Table("t", T))]), tmp_path / "m")
-    old = ek.load(tmp_path / "m")
+    old = ek.load(tmp_path / "m", mmap=True)
     ek.save(ek.Engine([ek.Feature("f", ek.Table("t", -T))]), tmp_path / "m")
     with pytest.raises(ValueError, match="no longer the file"):
         ek.Engine(old.features, backend=Remote(plan([old.tables["t"].spec], WORKERS)))

@@ -44,7 +44,7 @@ def test_a_delta_has_only_what_changed_and_the_mapped_file_stays_as_it_was(tmp_p
     trainer, served = started()
     base, other_reader, relative, item = (
         (tmp_path / "base").read_bytes(),
-        ek.load("base"),
+        ek.load("base", mmap=True),
         served.astype({}),
         served.select("n"),
     )
@@ -68,7 +68,7 @@ def test_a_model_that_was_saved_before_tracking_began_takes_deltas(tmp_path):
     ek.save(engine.astype("int8"), "base")
     ek.save(new_engine().astype("int8"), "again")
     assert (tmp_path / "base").read_bytes() == (tmp_path / "again").read_bytes(), "saving is repeatable"
-    served, trainer = ek.load("base"), Trainer(engine, SGD(0.1), track_changes=True)
+    served, trainer = ek.load("base", mmap=True), Trainer(engine, SGD(0.1), track_changes=True)
     learn(trainer)
     trainer.save_delta("d", served.version)
     assert served.apply("d") and values(served) == values(engine.astype("int8"))
@@ -188,7 +188,7 @@ def test_readers_never_see_half_a_delta():
         order = rng.permutation(names)
         trainer.step(trainer.prepare({"k": order}), -np.repeat(order + 10_000.0 * number, 32).reshape(-1, 32))
         version = trainer.save_delta(f"{number}", version)
-    served, done, faults, seen = ek.load("base", threads=1), threading.Event(), [], set()
+    served, done, faults, seen = ek.load("base", threads=1, mmap=True), threading.Event(), [], set()
     served.apply("1")
 
     def look_up():
@@ -260,5 +260,5 @@ def test_a_kill_leaves_the_old_delta_or_the_new_one(tmp_path, rng):
             writer.stdout.readline()
             time.sleep(delay)
             writer.kill()
-        served = ek.load("base")
+        served = ek.load("base", mmap=True)
         assert served.apply("d") and len(np.unique(served.tables["t"].data)) == 1 and served.tables["t"].data.any()

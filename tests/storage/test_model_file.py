@@ -177,13 +177,6 @@ def test_a_damaged_or_foreign_file(path, damage, message):
         ek.load(path)
 
 
-def test_table_checksums_are_verified_on_request(path):
-    path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    ek.load(path)
-    with pytest.raises(ValueError, match=r"'tables\.int2' does not match its checksum"):
-        ek.load(path, verify=True)
-
-
 def test_what_is_not_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe"):

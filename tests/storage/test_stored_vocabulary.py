@@ -63,7 +63,7 @@ def test_the_hash_table_is_as_documented(path):
 def test_damage_cannot_make_a_lookup_stray_or_spin(path, rng, name, value):
     count = load_file(path)[f"processors.0.{name}"].size
     overwrite(path, name, rng.integers(-(2**63), 2**63, count) if value == "random" else value)
-    engine = ek.load(path)
+    engine = ek.load(path, mmap=True, verify=False)
     assert set(engine.lookup(SAMPLE).ravel()) <= {0, 1, 2, 3}
     with contextlib.suppress(IndexError, ValueError):
         engine.features[0].processors[0].ids_of([0, 1, 2])
@@ -75,7 +75,7 @@ def test_a_damaged_row_is_a_bad_id(path):
     slots = load_file(path)["processors.0.slots"]
     overwrite(path, "slots", np.where(slots == 0, 2**62, slots).ravel())
     with pytest.raises(IndexError, match=str(2**62)):
-        ek.load(path).lookup(SAMPLE)
+        ek.load(path, mmap=True, verify=False).lookup(SAMPLE)
 
 
 @pytest.mark.parametrize("name", ["slots", "text", "text_offsets", "rows", "largest_row"])
@@ -116,7 +116,7 @@ def test_loading_takes_little_private_memory(tmp_path, python, kind):
         def private():
             return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
         before = private()
-        engine = ek.load("m")
+        engine = ek.load("m", mmap=True)
         assert engine.lookup({{"k": [{kind(14)!r}]}})[0, 0] == 5
         print(private() - before)
     """

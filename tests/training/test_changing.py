@@ -39,7 +39,7 @@ def follow(trainer, served, folder):
 
 def served_copy(trainer, folder, format="float32"):
     ek.save(trainer.engine.astype(format), folder / "base")
-    return ek.load(folder / "base")
+    return ek.load(folder / "base", mmap=True)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def applying(folder):
         since = source.engine.version
         learn(source, NEW)
         source.save_delta(folder / "delta", since)
-    served = ek.load(folder / "base")
+    served = ek.load(folder / "base", mmap=True)
     answers(served)
     return Trainer(served, None), partial(served.apply, folder / "delta")
 
