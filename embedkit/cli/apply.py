@@ -3,11 +3,9 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from .._checks.errors import blaming
 from .._system.text import printable
-from ..containers.container import Container
-from ..storage.model import load, save
-from ..storage.reader import ModelFile
+from ..containers.overwriting import MODEL, require_replaceable
+from ..storage.model import load, write_engine
 from .common import Report, progress, refuse_overwriting
 
 
@@ -15,25 +13,24 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("deltas", nargs="+", metavar="delta", help="in the order in which they were written")
     parser.add_argument("--output", metavar="FILE", help="write the result here, and leave the model as it is")
+    parser.add_argument("--force", action="store_true", help="replace an output that is not a model")
 
 
 def apply(arguments: Namespace) -> Report:
     """Bring a model file up to date from deltas. The file is replaced in one step."""
     output = arguments.output or arguments.model
     refuse_overwriting(output, *arguments.deltas)
-    in_place = os.path.exists(output) and os.path.samefile(output, arguments.model)
-    with blaming(arguments.model, ValueError):
-        if in_place and "training" in ModelFile(Container(arguments.model)).manifest:
-            raise ValueError("it is a checkpoint, and would lose its training state; pass --output")
     engine = load(arguments.model, mmap=True, verify=True)
+    if not arguments.force:
+        require_replaceable(output, MODEL, "choose another path with --output, or pass --force")
     since, applied = engine.version, []
     with progress(len(arguments.deltas), " deltas") as advance:
         for path in arguments.deltas:
             if engine.apply(path):
                 applied.append(path)
             advance(1)
-    if applied or not in_place:
-        save(engine, output)
+    if applied or not (os.path.exists(output) and os.path.samefile(output, arguments.model)):
+        write_engine(engine, output, force=arguments.force)
     text = (
         f"Applied {len(applied)} of {len(arguments.deltas)} deltas; {printable(output)} is at version {engine.version}"
     )

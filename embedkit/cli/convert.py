@@ -15,6 +15,7 @@ import numpy as np
 
 from .._checks.coerce import Array
 from .._system.text import parse_bytes, show_bytes, show_table
+from ..containers.overwriting import MODEL, require_replaceable
 from ..engine.engine import formats_by_table, model_of, require_wide_enough
 from ..engine.feature import tables_of
 from ..engine.versions import VersionCell
@@ -43,6 +44,7 @@ def arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--budget", metavar="SIZE", help="choose the most accurate formats within a size such as 2GiB")
     parser.add_argument("--optimize", action="store_true", help="search each row's range for a lower error")
+    parser.add_argument("--force", action="store_true", help="replace an output that is not a model")
 
 
 def _scratch(folder: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -73,6 +75,8 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
+    if not arguments.force:
+        require_replaceable(arguments.output, MODEL, "choose another path, or pass --force")
     metadata, version = dict[str, str](), VersionCell()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
@@ -100,6 +104,7 @@ def convert(arguments: Namespace) -> Report:
             observe=observe,
             metadata=metadata,
             version=version,
+            force=arguments.force,
         )
     entries: list[dict[str, Any]] = [
         {

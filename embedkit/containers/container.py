@@ -126,6 +126,8 @@ def build_header(shapes: Mapping[str, tuple[str, tuple[int, ...]]], metadata: Ma
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for index, (name, (dtype, shape)) in enumerate(shapes.items()):
+        if name != name.encode(errors="replace").decode():
+            raise ValueError(f"the name in {name!a:.200} is not valid Unicode, as a file's names must be; rename it")
         if gap := -end % ALIGNMENT:
             header[f"padding.{index}"] = {"dtype": "U8", "shape": [gap], "data_offsets": [end, end + gap]}
         start = end + gap

@@ -15,6 +15,7 @@ from ..tables.held import Portion
 from ..tables.table import TableSpec
 from .container import Container
 from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile, Pending, write_file
+from .overwriting import DELTA, require_replaceable
 
 VERSION = 2
 ENTRY_ARRAYS = {
@@ -61,6 +62,7 @@ class Delta(NamedTuple):
 
 
 def write_delta(path: StrPath, delta: Delta, peers: Peers) -> None:
+    require_replaceable(path, DELTA)
     tensors = {f"parameters.{index}": Pending.of(values) for index, values in enumerate(delta.parameters.values())}
     for index, table in enumerate(delta.tables):
         portion = delta.portions.get(table.spec.name)

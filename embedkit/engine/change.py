@@ -1,6 +1,6 @@
 """A change to a model while it is staged. Nothing that a reader can see happens until the model commits it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from operator import setitem
 from typing import TYPE_CHECKING, Protocol
@@ -13,7 +13,7 @@ from ..plugins.protocols import Training, label
 from ..processors.entries import Staged
 from ..tables.held import Action
 from ..tables.memory import writable_with
-from ..tables.table import Table, held_rows
+from ..tables.table import Table, held_rows, limited
 from .claims import is_claimed_by_another
 from .live import Live
 from .request import outdatings, processor_swaps, table_moves
@@ -22,6 +22,11 @@ from .states import becoming
 if TYPE_CHECKING:
     from .model import Model
     from .versions import VersionCell
+
+# Saving refuses a trained table with a value this large. A run that diverges is stopped by the bound on gradients while
+# its rows are still finite: at 1e14 under a squared error, but from 1e4 under a dot product, whose gradient is cubic.
+# One bad batch meets the same bound, so only a refused step and such values together show that a run has been stopped.
+DIVERGED, DIVERGED_AFTER_REFUSAL = 1e12, 1e4
 
 
 class Listener(Protocol):
@@ -93,11 +98,18 @@ class Change:
         if len(rows):
             self._note(self.fresh, table, rows)
 
-    def train(self, tables: Iterable[str], training: Training, step: int, seed: int) -> None:
+    def train(self, tables: Collection[str], training: Training, step: int, seed: int) -> None:
         """Add the update of these tables from the gradient that a backend holds."""
         for table in tables:
             self._require_own(table)
-        self.actions.append(training.stage(step, seed))
+        try:
+            self.actions.append(training.stage(step, seed))
+        except ValueError:
+            for table in tables:
+                limited(self.model.tables[table], DIVERGED_AFTER_REFUSAL)
+            raise
+        for table in tables:
+            limited(self.model.tables[table], DIVERGED)
         self._training, self.alters_answers, self.whole = training, True, False
 
     def require_own_processor(self, processor: object, feature: str) -> None:

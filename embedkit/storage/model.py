@@ -21,15 +21,14 @@ SMALL_FILE_BYTES = 256 << 20  # reading and verifying this much takes a fraction
 def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write an engine's tables, features and processors as one safetensors file.
 
-    It warns of a row that is not finite, as training leaves when it diverges.
-
     Args:
         engine: On any backend. On a `DistributedBackend` the call is collective.
         path: An old file there stays whole until the new one is, and engines loaded from it keep working.
         metadata: Strings that come back as `engine.metadata`; by default, the engine's own.
 
     Raises:
-        ValueError: A processor has no `state()`, or is not registered.
+        ValueError: A value is not finite, or training has diverged; `path` holds something other than a model, such as
+            a checkpoint; the engine's own file is damaged; or a processor has no `state()`, or is not registered.
 
     Example:
         >>> ek.save(ek.Engine([ek.Feature("seen", ek.Table("items", np.eye(3)))]), "model.safetensors")
@@ -38,10 +37,14 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"save takes an Engine and then a path, not {type(engine).__name__}")
+    write_engine(engine, path, metadata)
+
+
+def write_engine(engine: Engine, path: StrPath, metadata: Mapping[str, str] | None = None, force: bool = False) -> None:
     model = model_of(engine)
     with model.peers.operation("save"), model.lock:  # so that the file never has half of another thread's step
         version, metadata = model.version_for_export(engine.features), model.metadata if metadata is None else metadata
-        write_model(path, engine.features, {}, metadata=metadata, version=version, peers=model.peers)
+        write_model(path, engine.features, {}, metadata=metadata, version=version, peers=model.peers, force=force)
 
 
 def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None, **engine_options: Any) -> Engine:

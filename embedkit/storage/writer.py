@@ -1,19 +1,18 @@
 """Writes a model file, a chunk of rows at a time."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._checks import coerce
-from .._checks.brevity import shown
-from .._checks.coerce import Array
-from .._checks.errors import blaming, warn
-from .._peers import ALONE, Peers
+from .._checks.errors import blaming
+from .._peers import ALONE, Peers, Pieces
 from .._system.files import StrPath, require_intact
 from ..containers.container import dtype_code
 from ..containers.manifest import MODEL_KEY, Pending, digest, write_file
+from ..containers.overwriting import CHECKPOINT, MODEL, require_replaceable
 from ..engine.feature import Feature, tables_of
 from ..engine.versions import Version, VersionCell
 from ..plugins.members import member
@@ -22,6 +21,7 @@ from ..plugins.registry import registry
 from ..tables import formats
 from ..tables.table import Table, TableSpec, TrainingHints, held_rows, hints_of
 from .reader import VERSION, checked_metadata
+from .soundness import require_sound_parameters, require_sound_rows
 
 # Called with each chunk of a table, as it was and as it is written.
 Observer = Callable[[Table, Table], None]
@@ -30,36 +30,13 @@ Observer = Callable[[Table, Table], None]
 class TrainingState(NamedTuple):
     settings: Mapping[str, Any]
     arrays: Mapping[str, Pending]
-    trained_tables: Collection[str]
 
 
-def first_not_finite(rows: Array, layout: formats.Layout) -> int | None:
-    """The first float row that is not finite. It compares bits, since NumPy is slow to convert 16-bit floats."""
-    magnitudes = rows.view(f"u{layout.itemsize}") & ((1 << layout.bits - 1) - 1)
-    infinity = np.array([np.inf], layout.dtype).view(magnitudes.dtype)[0]
-    return coerce.first_true(magnitudes.max(axis=1) >= infinity) if magnitudes.max() >= infinity else None
-
-
-def refuse_diverged(table: Table, row: int) -> NoReturn:
-    """Refuse to save a row that is not finite: the file might replace the last good checkpoint, or reach servers."""
-    raise ValueError(
-        f"row {row} of table {shown(table.name)} is not finite, so training has diverged; "
-        "go back to an earlier checkpoint, and lower the rate"
-    )
-
-
-def _table_pieces(
-    table: Table, spec: TableSpec, optimize: bool, observe: Observer | None, trained: bool
-) -> Iterator[tuple[int, Array]]:
+def _table_pieces(table: Table, spec: TableSpec, optimize: bool, observe: Observer | None) -> Pieces:
     source, target = formats.LAYOUTS[table.format], formats.LAYOUTS[spec.format]
-    checking = not source.quantized and not target.quantized  # quantizing refuses such rows by itself
     for first, rows in held_rows(table).pieces():
+        require_sound_rows(table, rows, range(first, first + len(rows)))
         written = rows
-        if checking and (row := first_not_finite(rows, source)) is not None:
-            if trained:
-                refuse_diverged(table, first + row)
-            warn(f"row {first + row} of table {shown(table.name)} is not finite, and is saved as it is")
-            checking = False
         if target is not source:
             written = np.empty((len(rows), target.row_items(table.dim)), target.dtype)
             with blaming(f"table {table.name!r}"):
@@ -124,8 +101,12 @@ def write_model(
     metadata: Mapping[str, str],
     version: VersionCell,
     peers: Peers = ALONE,
+    force: bool = False,
 ) -> None:
     """Write `features`, converting the tables named in `table_formats` on the way."""
+    if not force:
+        require_replaceable(path, MODEL if training is None else CHECKPOINT)
+    require_sound_parameters(features)
     tensors: dict[str, Pending] = {}
     manifest = {"tables": [], **_describe_features(features, tensors)}
     manifest["metadata"] = checked_metadata(metadata, TypeError)
@@ -136,7 +117,7 @@ def write_model(
         tensors[f"tables.{name}"] = Pending(
             dtype_code(layout.dtype),
             (spec.rows, layout.row_items(spec.dim)),
-            _table_pieces(table, spec, optimize, observe, training is not None and name in training.trained_tables),
+            _table_pieces(table, spec, optimize, observe),
             scattered=True,
         )
         if (hints := hints_of(table)) != TrainingHints():
@@ -149,12 +130,4 @@ def write_model(
     def name_by_contents() -> None:
         manifest["version"] = version.settle(digest(manifest)).ends
 
-    write_file(
-        path,
-        MODEL_KEY,
-        VERSION,
-        manifest,
-        tensors,
-        name_by_contents,
-        peers=peers,
-    )
+    write_file(path, MODEL_KEY, VERSION, manifest, tensors, name_by_contents, peers=peers)

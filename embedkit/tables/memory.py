@@ -16,7 +16,7 @@ from .table import Storage, Table, described, source_of, storage_of, with_rows
 def _alias(table: Table) -> Table:
     """Another `Table` over the same memory, which does not follow this one when it moves."""
     storage = storage_of(table)
-    return described(Table(table.name, storage.data, table.format), **storage._asdict())
+    return described(with_rows(table, storage.data, table.format), **storage._asdict())
 
 
 def _writable_rows(storage: Storage) -> Array:

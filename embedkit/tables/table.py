@@ -1,5 +1,6 @@
 """Embedding tables, and their shapes without the data."""
 
+import math
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from .._checks import coerce, require
 from .._checks.brevity import shown, shown_type
 from .._checks.coerce import Array
-from .._checks.errors import blaming, warn
+from .._checks.errors import blaming
 from .._checks.loans import Loan
 from .._native.runtime.arrays import RowBlock, aligned_empty, lender_of, loan_of
 from .._native.runtime.forks import PerProcess
@@ -166,7 +167,7 @@ class Table:
         Table('items', rows=1000, dim=64, format='int8_compact', nbytes=64000)
     """
 
-    __slots__ = ("_spec", "_storage")
+    __slots__ = ("_limit", "_spec", "_storage")
 
     def __init__(self, name: str, data: ArrayLike, format: str | None = None) -> None:
         require.name(name, "a table's name")
@@ -176,9 +177,9 @@ class Table:
                 rows = formats.native_copy(rows, layout)
         loan = loan_of(rows, f"table {shown(name)}") or file_under(rows)
         if loan is None and lender_of(rows) is not None:
-            warn(
-                f"table {shown(name)} came through DLPack, which hides its owner. If that is a PyTorch tensor, pass "
-                "the tensor itself, or a lookup after share_memory() would read freed memory"
+            raise ValueError(
+                f"table {shown(name)} came through DLPack, which hides whether PyTorch can move its memory; "
+                "pass the tensor itself, or array.copy()"
             )
         spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
         self._hold(spec, Storage(layout.block(rows.view(), spec.dim), rows, loan=loan))
@@ -209,7 +210,7 @@ class Table:
         return cls.__new__(cls)._hold(spec, recipe)  # noqa: SLF001
 
     def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows | Spread") -> Self:
-        self._spec, self._storage = spec, storage
+        self._spec, self._storage, self._limit = spec, storage, math.inf
         return self
 
     def _stored(self) -> Storage:
@@ -287,7 +288,7 @@ class Table:
         if isinstance(storage := self._storage, _RandomRows):
             return partial(Table.random, **storage._asdict(), format=self.format), (self.name, self.rows, self.dim)
         require_intact(self.data)
-        return _unpickle, (self.name, storage_of(self).block.array, self.format, tuple(storage.hints))
+        return _unpickle, (self.name, storage_of(self).block.array, self.format, tuple(storage.hints), self._limit)
 
 
 def storage_of(table: Table) -> Storage:
@@ -305,6 +306,16 @@ def source_of(table: Table) -> Storage | _RandomRows | Spread:
 def hints_of(table: Table) -> TrainingHints:
     storage = source_of(table)
     return TrainingHints() if isinstance(storage, _RandomRows) else storage.hints
+
+
+def limit_of(table: Table) -> float:
+    """The magnitude from which a value shows that the table's training has diverged. Copies of the table keep it."""
+    return table._limit  # noqa: SLF001
+
+
+def limited(table: Table, limit: float) -> Table:
+    table._limit = limit  # noqa: SLF001
+    return table
 
 
 def recipe_of(table: Table) -> tuple[int, float] | None:
@@ -355,9 +366,9 @@ def described(table: Table, **fields: Any) -> Table:
 
 def with_rows(table: Table, rows: Array, format: str) -> Table:
     """A table with the same name and training hints, over other rows."""
-    return described(Table(table.name, rows, format), hints=storage_of(table).hints)
+    return limited(described(Table(table.name, rows, format), hints=storage_of(table).hints), limit_of(table))
 
 
-def _unpickle(name: str, data: Array, format: str, hints: tuple[Any, ...] = ()) -> Table:
-    table = described(Table(name, data, format), hints=TrainingHints(*hints))
+def _unpickle(name: str, data: Array, format: str, hints: tuple[Any, ...] = (), limit: float = math.inf) -> Table:
+    table = limited(described(Table(name, data, format), hints=TrainingHints(*hints)), limit)
     return table.astype(format) if data.ctypes.data % formats.ALIGNMENT else table

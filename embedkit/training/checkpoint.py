@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import coerce, require
+from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
@@ -19,6 +19,7 @@ from ..engine.versions import PARAMETERS, Tracker, VersionCell
 from ..plugins.optimizing import settings_of
 from ..plugins.protocols import Backend, Optimizer
 from ..storage.reader import ModelFile
+from ..storage.soundness import first_reaching
 from ..storage.writer import TrainingState, write_model
 from ..tables.formats import row_ranges
 from ..tables.held import HeldRows
@@ -87,14 +88,15 @@ def _arrays_by_row(run: Run) -> dict[str, HeldRows]:
 
 
 def _require_finite_state(run: Run) -> None:
-    if run.learners is not None:
-        run.learners.require_finite()
+    for state in run.learners.state if run.learners else ():
+        for name, array in state.items():
+            if first_reaching(array) is not None:
+                raise ValueError(f"the optimizer's {shown(name)} for the processors is no longer finite")
     for table in run.optimizers:
         for name, array in run.states.of(table).items():
             for part in row_ranges(len(array), max(1, array[:1].nbytes)):
-                if (bad := ~np.isfinite(array[part])).any():
-                    place = part.start + coerce.first(bad, name)[1][0]
-                    (row,) = held_rows(run.model.tables[table]).rows_at(np.array([place]))
+                if (place := first_reaching(array[part])) is not None:
+                    (row,) = held_rows(run.model.tables[table]).rows_at(np.array([part.start + place]))
                     raise ValueError(
                         f"the optimizer's {shown(name)} for row {row} of table {shown(table)} is no longer finite"
                     )
@@ -112,7 +114,7 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
         arrays |= _stamps(model, run.names)
         portions = {name: rows.portion() for name, rows in _arrays_by_row(run).items()}
         tensors = {name: Pending.of(array, portions.get(name)) for name, array in arrays.items()}
-        training = TrainingState(_described(run), tensors, run.optimizers)
+        training = TrainingState(_described(run), tensors)
         write_model(path, features, {}, metadata=metadata, version=version, training=training, peers=model.peers)
 
 

@@ -14,15 +14,14 @@ from ..engine.model import Model
 from ..engine.states import by_place, observes, parameters
 from ..engine.versions import PARAMETERS
 from ..plugins.protocols import label
-from ..storage.writer import first_not_finite, refuse_diverged
+from ..storage.soundness import require_sound_parameters, require_sound_rows
 from ..tables import formats
 from ..tables.table import Table, held_rows
 
 
 def _table_rows(table: Table, rows: Array, values: Array, format: str) -> TableRows:
     spec, source = replace(table.spec, format=format), formats.LAYOUTS[table.format]
-    if len(rows) and not source.quantized and (place := first_not_finite(values, source)) is not None:
-        refuse_diverged(table, int(rows[place]))
+    require_sound_rows(table, values, rows)
     try:
         return TableRows(spec, rows, formats.converted(values, source, formats.LAYOUTS[format], table.dim))
     except RowError as error:
@@ -48,6 +47,7 @@ def gather(model: Model, since: str, format: str | Mapping[str, str] | None) -> 
     """Copies of all that changed after `since`. Hold the model's lock."""
     if model.tracker is None:
         raise ValueError("changes are not tracked; build the Trainer with track_changes=True before the first export")
+    require_sound_parameters(model.features)
     wanted = formats_by_table({} if format is None else format, model.tables)
     version = model.version_for_export(model.features).settle()
     changed, tables, portions = model.tracker.changed_since(since, version), [], {}

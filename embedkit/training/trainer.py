@@ -227,15 +227,14 @@ class Trainer:
             The version that the delta leads to.
 
         Raises:
-            ValueError: Changes are not tracked, `since` did not lead to this model, or a changed row is not finite.
+            ValueError: Changes are not tracked, `since` did not lead to this model, training has diverged, or
+                `path` holds something other than a delta.
         """
-        run = self._run
+        model = self._run.model
         with self._operation("save_delta"):
-            with run.model.lock:
-                if run.learners is not None:
-                    run.learners.require_finite()
-                delta = gather(run.model, since, format)
-            write_delta(path, delta, run.model.peers)
+            with model.lock:
+                delta = gather(model, since, format)
+            write_delta(path, delta, model.peers)
         return delta.version[-1]
 
     def step(
@@ -317,7 +316,8 @@ class Trainer:
             metadata: Strings that come back as `engine.metadata`; by default, the engine's own.
 
         Raises:
-            ValueError: Gradients are accumulated, or training has left a value that is not finite.
+            ValueError: Gradients are accumulated, training has diverged, or `path` holds neither a checkpoint nor
+                a model.
         """
         with self._operation("save"):
             checkpoint.write(path, self._run, metadata)

@@ -63,10 +63,11 @@ def test_tables_of_other_formats_are_watched_too(format):
         ek.embedding(table, [0])
 
 
-def test_a_table_from_dlpack_cannot_be_watched_and_says_so():
-    tensor = torch.tensor(T)
-    with pytest.warns(UserWarning, match="table 't' came through DLPack"):
-        assert lies_in(ek.Table("t", np.from_dlpack(tensor)).data, tensor)
+def test_a_table_from_dlpack_cannot_be_watched_and_is_refused():
+    array = np.from_dlpack(torch.tensor(T))
+    with pytest.raises(ValueError, match="table 't' came through DLPack"):
+        ek.Table("t", array)
+    assert np.array_equal(ek.Table("t", array.copy()).data, T)
 
 
 def test_a_view_that_is_already_stale_is_refused():

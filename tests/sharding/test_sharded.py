@@ -163,7 +163,7 @@ def test_a_cache_gives_the_same_bits_from_many_threads(rng, cached):
 
 def test_a_file_cut_short_under_a_cache_is_an_error(cached, tmp_path):
     os.truncate(tmp_path / "m", 9999)
-    with pytest.raises(ValueError, match="cut short|written over"):
+    with pytest.raises(ValueError, match=r"cut short|written over"):
         cached[1].lookup(ek.Batch.from_lists({"f": [[19_999]]}))
 
 

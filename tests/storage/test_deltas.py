@@ -127,7 +127,7 @@ def test_what_save_delta_refuses(tmp_path):
     with pytest.raises(ValueError, match="track_changes=True"):
         untracked.save_delta("d", earlier)
     learn(untracked)
-    trainer = Trainer(untracked.engine, SGD(1e30), track_changes=True)
+    trainer = Trainer(untracked.engine, SGD(1e6), track_changes=True)
     start = trainer.engine.version
     for since, message in [(earlier, "did not lead to"), ("yesterday", "is not a version"), (None, "is not a version")]:
         with pytest.raises(ValueError, match=message):
@@ -136,7 +136,7 @@ def test_what_save_delta_refuses(tmp_path):
     with pytest.raises(ValueError, match="table 'u': row 7 ranges from"):
         trainer.save_delta("d", start, format="float16")
     trainer.step(trainer.engine.select("n").prepare({"n": [9]}), np.full((1, 16), 1e9))
-    with pytest.raises(ValueError, match="row 9 of table 'u' is not finite"):
+    with pytest.raises(ValueError, match="row 9 of table 'u' has grown to"):
         trainer.save_delta("d", start)
     assert not (tmp_path / "d").exists()
 

@@ -31,3 +31,13 @@ def test_the_group_is_kept_where_the_owner_cannot_be(tmp_path, monkeypatch):
     fchown = os.fchown
     monkeypatch.setattr(os, "fchown", as_a_member_of_the_group)
     assert replaced(tmp_path / "model") == (b"new", 0, 5678, 0o640)
+
+
+def test_a_file_system_that_refuses_fchmod_still_saves_and_keeps_a_file_private(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "fchmod", refuse)
+    monkeypatch.setattr(os, "fchown", refuse)
+    contents, _, _, mode = replaced(tmp_path / "model")
+    assert contents == b"new" and not mode & ~0o640

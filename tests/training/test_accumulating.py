@@ -123,18 +123,6 @@ def test_updated_gives_new_state_only_to_the_rows_that_it_is_given(rng):
     assert new.steps == 2
 
 
-@pytest.mark.parametrize("format", ["float32", "float16", "bfloat16"])
-def test_a_run_that_diverged_does_not_replace_its_checkpoint(tmp_path, format):
-    trainer = Trainer(ek.Engine([ek.Feature("k", ek.Table("t", T).astype(format))]), SGD(1e30))
-    trainer.save(path := tmp_path / "m")
-    trainer.step({"k": [3]}, T[:1] * 1e9)
-    with pytest.raises(ValueError, match="row 3 of table 't' is not finite, so training has diverged"):
-        trainer.save(path)
-    assert Trainer.load(path).steps == 0
-    with pytest.warns(UserWarning, match="row 3 of table 't' is not finite"):
-        ek.save(trainer.engine, path)
-
-
 def is_whole(trainer):
     """Each step subtracts 1 from every row."""
     return all((table.data == -trainer.steps).all() for table in trainer.engine.tables.values())

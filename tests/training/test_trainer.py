@@ -303,5 +303,5 @@ def test_saving_in_the_middle_of_a_step_gives_the_state_before_it(tmp_path):
     with pytest.raises(RuntimeError, match="inside another"):
         trainer.step({"k": [0]}, T[:1])
     scaled.scale[()] = np.inf
-    with pytest.raises(ValueError, match="Scaled's 'scale' is no longer finite"):
+    with pytest.raises(ValueError, match="Scaled's 'scale' is not finite"):
         trainer.save(tmp_path / "m")
