@@ -1,19 +1,13 @@
 """The processes that hold one model between them. That is this process alone, unless the backend says otherwise."""
 
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ._checks.coerce import Array
-from ._system.files import StrPath, replacing
 from .batch import Batch
-from .tables.formats import ALIGNMENT
 
 T = TypeVar("T")
-Pieces = Iterable[tuple[int, Array]]  # arrays in order, each with the position at which it starts
 
 
 class Peers:
@@ -23,7 +17,7 @@ class Peers:
     collective: every process calls them inside `operation`, with the same `place`.
     """
 
-    size = 1
+    rank, size = 0, 1
     whole_tables = True  # whether each process has every row
 
     def operation(self, method: str) -> AbstractContextManager[None]:
@@ -44,6 +38,9 @@ class Peers:
         """Every process's vectors or matrices, in the order of the processes."""
         return [arrays]
 
+    def gather_json(self, place: str, value: object) -> list[Any]:
+        return [value]
+
     def gather_batches(self, place: str, batches: Sequence[Batch]) -> list[list[Batch]]:
         """For each of these batches, those of every process."""
         return [[batch] for batch in batches]
@@ -55,29 +52,6 @@ class Peers:
     def new_branch(self) -> str | None:
         """A name for a new line of versions that every process would give, or None if any name will do."""
         return None
-
-    def write_file(
-        self,
-        path: StrPath,
-        blank_header: bytes,
-        header: Callable[[Mapping[str, int]], bytes],
-        tensors: Mapping[str, tuple[int, Pieces]],
-    ) -> None:
-        """Replace `path` in one step. `tensors` has each one's size in bytes, and this process's pieces of it.
-
-        The tensors follow the header in order, each on a cache line. `header(checksums)` is as long as `blank_header`.
-        """
-        checksums = dict.fromkeys(tensors, 0)
-        with replacing(path) as file:
-            file.write(blank_header)
-            for name, (_, pieces) in tensors.items():
-                file.write(bytes(-file.tell() % ALIGNMENT))
-                for _, piece in pieces:
-                    raw = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
-                    file.write(raw)
-                    checksums[name] = zlib.crc32(raw, checksums[name])
-            file.seek(0)
-            file.write(header(checksums))
 
 
 ALONE = Peers()

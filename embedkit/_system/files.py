@@ -91,7 +91,7 @@ class OpenFile:
         self._next_check = monotonic() + CHECK_SECONDS
 
     def check(self) -> None:
-        """`require_unchanged`, but seldom enough to be called for every lookup."""
+        """`require_unchanged`, but seldom enough for each use of a table."""
         if monotonic() > self._next_check:
             self.require_unchanged()
 
@@ -184,6 +184,7 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
             os.unlink(temporary)
         if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
             error.filename = os.fspath(path)
+            del error.filename2  # the other name of a failed rename
         shorten_impossible_path(error)
         raise
     with suppress(OSError):  # not every file system can sync a folder

@@ -1,6 +1,5 @@
 """`embedkit info` and `embedkit inspect`."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 
@@ -11,8 +10,7 @@ from .._native.runtime import threads
 from .._system.text import printable, show_bytes, show_table
 from ..containers.container import Container
 from ..containers.delta_file import Delta, read_delta
-from ..containers.file_kinds import is_safetensors, start_of
-from ..containers.manifest import DELTA_KEY
+from ..containers.overwriting import DELTA, kind_at
 from ..engine.layout import OutputLayout
 from ..engine.versions import Version
 from ..interop.checkpoint_files import is_model, open_checkpoint
@@ -64,10 +62,6 @@ def _checkpoint_report(state: StateDict) -> Report:
     return Report({"tensors": data}, f"A checkpoint, not an embedkit model.\n\n{table}")
 
 
-def _is_delta(path: str) -> bool:
-    return os.path.isfile(path) and is_safetensors(start_of(path)) and DELTA_KEY in Container(path).metadata
-
-
 def _delta_report(delta: Delta) -> Report:
     tables = [
         {"name": spec.name, "rows": spec.rows, "changed": len(rows), "format": spec.format, "bytes": values.nbytes}
@@ -107,7 +101,7 @@ def _keys(key: str | list[str]) -> str:
 def inspect(arguments: Namespace) -> Report:
     """List a model's tables and features, a delta's changes, or a checkpoint's tensors."""
     with blaming(arguments.file):
-        if _is_delta(arguments.file):
+        if kind_at(arguments.file) == DELTA:
             return _delta_report(read_delta(Container(arguments.file)))
         if not arguments.verify and not is_model(arguments.file):
             return _checkpoint_report(open_checkpoint(arguments.file))

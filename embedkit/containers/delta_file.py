@@ -14,8 +14,9 @@ from ..tables import formats
 from ..tables.held import Portion
 from ..tables.table import TableSpec
 from .container import Container
-from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile, Pending, write_file
+from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile
 from .overwriting import DELTA, require_replaceable
+from .writing import Pending, write_file
 
 VERSION = 2
 ENTRY_ARRAYS = {

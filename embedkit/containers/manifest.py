@@ -3,22 +3,20 @@
 import json
 import math
 import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any
 
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._peers import Peers, Pieces
-from .._system.files import StrPath
-from ..tables.held import HeldRows, Portion
-from .container import DTYPES, Container, Tensor, build_header, dtype_code, parse_json
+from ..tables.held import HeldRows
+from .container import Container, Tensor, dtype_code, parse_json
 
 MODEL_KEY, DELTA_KEY = "embedkit_version", "embedkit_delta_version"  # each gives the version of its format
 MANIFEST_KEY, CHECKSUM_KEY = "embedkit_manifest", "embedkit_manifest_crc32"
 
 
-def _checksum(text: str) -> str:
+def checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
@@ -41,7 +39,7 @@ class ManifestFile:
             )
         self.format_version = int(metadata[key])
         text = require.typed(metadata.get(MANIFEST_KEY), str, "its manifest")
-        if _checksum(text) != metadata.get(CHECKSUM_KEY):
+        if checksum(text) != metadata.get(CHECKSUM_KEY):
             raise ValueError("damaged: its manifest does not match its checksum")
         self.manifest = parse_json(text, "its manifest")
         for name, entry in require.typed(self.manifest.get("tensors"), dict, "the manifest's tensors").items():
@@ -69,58 +67,3 @@ class ManifestFile:
             offset = tensor.offset + rows.start * math.prod(shape[1:]) * out.itemsize
             self.container.file.read_into(out[filled : filled + len(rows)], offset)
             filled += len(rows)
-
-
-class Pending(NamedTuple):
-    """A tensor that is yet to be written."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    pieces: Pieces  # each with the number of its first row
-    scattered: bool = False  # whether each process has other pieces; if not, the first process writes them all
-
-    @classmethod
-    def of(cls, array: Array, portion: Portion | None = None) -> Self:
-        dtype, array = dtype_code(array.dtype), array.astype(array.dtype.newbyteorder("="), copy=False)
-        if portion is None:
-            return cls(dtype, array.shape, [(0, array)])
-        return cls(dtype, (portion.total, *array.shape[1:]), [(first, array[own]) for first, own in portion.runs], True)
-
-    def bytes_for(self, peers: Peers) -> tuple[int, Pieces]:
-        """Its size, and the pieces that this process writes, each with its first byte."""
-        itemsize = DTYPES[self.dtype][1]
-        pieces = self.pieces if self.scattered or peers.share_of([self]) else ()
-        row_bytes = math.prod(self.shape[1:]) * itemsize
-        return math.prod(self.shape) * itemsize, ((first * row_bytes, piece) for first, piece in pieces)
-
-
-def write_file(
-    path: StrPath,
-    key: str,
-    format_version: int,
-    manifest: dict[str, Any],
-    tensors: Mapping[str, Pending],
-    finish: Callable[[], None] = lambda: None,
-    *,
-    peers: Peers,
-) -> None:
-    """Replace `path` in one step. `finish` may change the manifest once it has the checksums, but not its length."""
-
-    def note(checksums: Mapping[str, int]) -> None:
-        manifest["tensors"] = {
-            name: {"dtype": tensor.dtype, "shape": tensor.shape, "crc32": f"{checksums[name]:08x}"}
-            for name, tensor in tensors.items()
-        }
-
-    def header() -> bytes:
-        text = json.dumps(manifest, separators=(",", ":"))
-        strings = {key: str(format_version), MANIFEST_KEY: text, CHECKSUM_KEY: _checksum(text)}
-        return build_header({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, strings)
-
-    def finished_header(checksums: Mapping[str, int]) -> bytes:
-        note(checksums)
-        finish()
-        return header()
-
-    note(dict.fromkeys(tensors, 0))
-    peers.write_file(path, header(), finished_header, {name: its.bytes_for(peers) for name, its in tensors.items()})

@@ -2,6 +2,7 @@
 
 import os
 
+from .._checks.brevity import shown
 from .._system.files import StrPath
 from .container import Container
 from .file_kinds import start_of
@@ -10,8 +11,10 @@ from .manifest import DELTA_KEY, MODEL_KEY
 MODEL, CHECKPOINT, DELTA = "a model", "a checkpoint", "a delta"
 
 
-def _kind_at(path: StrPath) -> str:
-    """A file that is damaged is known by its first bytes, so that it can be replaced by a good one."""
+def kind_at(path: StrPath) -> str | None:
+    """None if there is no file, or an empty one. A damaged file is known by its first bytes."""
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        return None
     try:
         container = Container(path)
         keys, trained = list(container.metadata), "training.counters" in container.tensors
@@ -24,8 +27,6 @@ def _kind_at(path: StrPath) -> str:
 
 def require_replaceable(path: StrPath, kind: str, advice: str = "choose another path, or delete that file") -> None:
     """A checkpoint may also replace a model, since it is one. Anything may replace an empty file."""
-    if os.path.isfile(path) and os.path.getsize(path):
-        found = _kind_at(path)
-        if found != kind and (found, kind) != (MODEL, CHECKPOINT):
-            loss = ", whose training state would be lost" if found == CHECKPOINT else ""
-            raise ValueError(f"cannot write {kind} to {os.fspath(path)}: the file there is {found}{loss}; {advice}")
+    if (found := kind_at(path)) not in (None, kind) and (found, kind) != (MODEL, CHECKPOINT):
+        loss = ", whose training state would be lost" if found == CHECKPOINT else ""
+        raise ValueError(f"cannot write {kind} to {shown(os.fspath(path))}: the file there is {found}{loss}; {advice}")

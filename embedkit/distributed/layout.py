@@ -1,6 +1,6 @@
 """What a plan means for one table: who answers for each of its values, and who updates each of its rows."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -8,30 +8,13 @@ import numpy as np
 
 from .._checks.coerce import Array
 from ..sharding import Plan
-from ..sharding.cover import column_bands
+from ..sharding.bands import Held, bands_of, shards_by_table
 from ..tables.formats import LAYOUTS
 from ..tables.table import TableSpec
 
 
 def within(numbers: Array, span: range) -> Array:
     return (numbers >= span.start) & (numbers < span.stop)
-
-
-class Held(NamedTuple):
-    """A shard, with its worker as a rank."""
-
-    number: int  # its index in the plan
-    rank: int
-    rows: range
-    columns: range
-
-
-class Band(NamedTuple):
-    """Columns that no shard's edge divides. Each block of their rows begins at one of `starts`, and has replicas."""
-
-    columns: range
-    starts: Array
-    blocks: list[list[Held]]
 
 
 class Home(NamedTuple):
@@ -49,13 +32,7 @@ class TableLayout:
     """
 
     def __init__(self, spec: TableSpec, shards: list[Held]) -> None:
-        self.spec, self.shards, self.bands = spec, shards, list[Band]()
-        for columns, over in column_bands([shard.columns for shard in shards], spec.dim):
-            blocks = defaultdict(list)
-            for index in over:
-                blocks[shards[index].rows.start].append(shards[index])
-            starts = sorted(blocks)
-            self.bands.append(Band(columns, np.array(starts, np.int64), [blocks[start] for start in starts]))
+        self.spec, self.shards, self.bands = spec, shards, bands_of(shards, spec.dim)
         self.by_columns = len(self.bands) > 1
         # Each such shard has its own copy of the scales, so the stored rows cannot be joined again.
         self.packed_by_columns = self.by_columns and LAYOUTS[spec.format].quantized
@@ -81,7 +58,5 @@ class TableLayout:
 
 
 def layouts_of(plan: Plan) -> dict[str, TableLayout]:
-    ranks, shards = {worker.name: rank for rank, worker in enumerate(plan.workers)}, defaultdict(list)
-    for number, shard in enumerate(plan.shards):
-        shards[shard.table].append(Held(number, ranks[shard.worker], shard.rows, shard.columns))
+    shards = shards_by_table(plan)
     return {spec.name: TableLayout(spec, shards[spec.name]) for spec in plan.specs}

@@ -15,10 +15,12 @@ from ..batch import Batch
 from ..engine.feature import Feature, row_padding
 from ..engine.layout import OutputLayout
 from ..sharding import Plan, routing
+from ..sharding.backend import narrow
+from ..sharding.bands import Held
 from ..sharding.messages import PartialResult
 from ..tables.table import storage_of
 from .copying import copy_columns
-from .layout import Held, TableLayout
+from .layout import TableLayout
 from .parcels import (
     KEPT_LAYOUTS,
     Bundle,
@@ -104,13 +106,12 @@ class Requests:
         """Request one key's lookup, in a table that may be split in any way. `out` has the table's columns."""
         for band in layout.bands:
             blocks, counts, bad = routing.route(batch, key, band.starts, layout.spec.rows, padding_id)
-            in_shard, asked = "sum" if pooling == "mean" and counts is not None else pooling, []
+            in_shard, asked = band.shard_pooling(pooling), []
             for replicas, (ids, offsets, weights, samples) in zip(band.blocks, blocks, strict=True):
                 held = _nearest(replicas, self._ranks.rank)
                 if samples is None or len(ids):
                     labels = as_array([Label.of(held.number, in_shard, len(held.columns))])
-                    within = slice(band.columns.start - held.columns.start, band.columns.stop - held.columns.start)
-                    asked.append((self._ask(held.rank, Parcel(labels, ids, offsets, weights)), within, samples))
+                    asked.append((self._ask(held.rank, Parcel(labels, ids, offsets, weights)), held.within, samples))
             self._merges.append(partial(_merge, asked, counts, pooling, out[:, band.columns.start : band.columns.stop]))
         self._skipped += bad  # each band finds the same bad ids
 
@@ -121,12 +122,12 @@ class Requests:
             self.add_key(layout, one_id_bags(rows), 0, "max", None, values)
         return values
 
-    def run(self) -> int:
-        """Collective. Returns how many of this rank's ids were skipped."""
+    def run(self, narrowed: Sequence[tuple[Array, Array]] = ()) -> int:
+        """Collective. Then copies each (result, 16-bit out). Returns how many of this rank's ids were skipped."""
         messages = [[field for parcel in parcels for field in parcel] for parcels in self._parcels]
         placement = self._server.placement
         placement.shards()  # all ranks copy theirs at the same call, whether or not it asks anything of them
-        received = self._ranks.exchange(f"sending ids to {placement.name}", messages).messages
+        received, any_narrowed = self._ranks.exchange(f"sending ids to {placement.name}", messages, len(narrowed) > 0)
         given = [list(parcels_in(message)) for message in received]
         answers = self._ranks.answer(
             lambda rank, values: self._server.pool(given[rank], values),
@@ -138,6 +139,10 @@ class Requests:
         ]
         for merge in self._merges:
             merge(replies)
+        for result, out in narrowed:
+            narrow(result, out)
+        if any_narrowed:
+            self._ranks.agree("filling out")
         return self._skipped + sum(answer.number for answer in answers)
 
 
@@ -194,18 +199,14 @@ class DistributedLookup:
         with self._placement.ranks.operation("lookup"):
             if self._routed_for is not self._placement.plan:
                 self._route()
-            requests, narrow = Requests(self._server), []
+            requests, narrowed = Requests(self._server), []
             for batch, out in lookups:
                 result = check_out(out, (batch.size, self._layout.width), None)
                 if out.dtype != np.float32:
                     result = np.empty(out.shape, np.float32)
-                    narrow.append((out, result))
+                    narrowed.append((result, out))
                 self._add(requests, batch, result)
-            skipped = requests.run()
-        for out, result in narrow:
-            with np.errstate(over="ignore"):
-                np.copyto(out, result, casting="unsafe")
-        return skipped
+            return requests.run(narrowed)
 
     def __call__(self, batch: Batch, out: Array) -> int:
         return self.__together__([(batch, out)])

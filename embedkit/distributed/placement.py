@@ -46,21 +46,27 @@ class Placement:
         _check_plan(plan, self.sources)
         self.plan, self.layouts = plan, layouts_of(plan)
         self._shards: dict[int, Table] | None = None
+        self.home_rows: dict[str, Table] = {}  # for saving the tables whose shards cannot be joined again
         # The servers keep their compiled lookups here, so that a new plan frees the old shards at once.
         self.lookups: dict[tuple[bytes, int | None], GroupedLookup] = {}
 
     def settle(self, state_bytes: Mapping[str, int]) -> None:
-        """Plan for the last time, for these tables' optimizer state, and let go of the sources that are not needed."""
+        """Plan for the last time, for these tables' optimizer state, and let go of the sources."""
         if self._may_plan and (plan := plan_with_state(self.plan.specs, self.plan.workers, state_bytes)) != self.plan:
             self._follow(plan)
         self.shards()
         self.ranks.agree("reading shards")
-        self._may_plan = False
-        self.sources = {name: table for name, table in self.sources.items() if self.layouts[name].packed_by_columns}
+        self._may_plan, self.sources = False, {}
 
     def shards(self) -> dict[int, Table]:
         """This rank's shards, by their number in the plan."""
         if self._shards is None:
+            self.home_rows = {
+                name: read_shard(table, home.rows, range(table.dim))
+                for name, table in self.sources.items()
+                if self.layouts[name].packed_by_columns
+                for home in self.layouts[name].homes_on(self.ranks.rank)
+            }
             self._shards = {
                 held.number: read_shard(table, held.rows, held.columns)
                 for name, table in self.sources.items()

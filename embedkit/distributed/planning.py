@@ -3,11 +3,10 @@
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from .. import sharding
+from .._native.runtime.quota import memory_limit
 from ..plugins.protocols import Worker
 from ..sharding import Plan, Shard, sizes
 from ..tables.table import TableSpec
@@ -18,10 +17,7 @@ USABLE_SHARE = 0.75  # the rest is for Python, the batches and the dense half of
 def machine_memory() -> int:
     """The bytes of memory in this machine or container, which all the ranks on it share."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            memory = min(memory, int(Path(limit).read_text()))
-    return memory
+    return min(memory, memory_limit() or memory)
 
 
 def usable_memory(ranks_on_machine: int) -> int:

@@ -21,12 +21,11 @@ import numpy as np
 from .._checks.brevity import shortened
 from .._checks.coerce import Array
 from .._native.runtime.arrays import aligned_empty
-from .._peers import Peers, Pieces, T
-from .._system.files import StrPath
+from .._native.runtime.threads import fork_depth
+from .._peers import Peers, T
 from ..batch import Batch, builders
 from ..batch.jagged import kind_codes
 from .facts import checksum
-from .files import write_together
 from .messages import LINE_WORDS, Message, pack, packed_words, unpack, words_for
 from .transports import Transport
 
@@ -100,12 +99,17 @@ class Ranks(Peers):
         self._method: str | None = None
         self._all_know = False  # whether every rank knows of the error that is leaving the operation
         self._broken = False
-        self._branch = 0
+        self._branch, self._fork_depth = 0, fork_depth()
         self._outgoing, self._answers = _Scratch(), _Scratch()
 
     @contextmanager
     def operation(self, method: str) -> Iterator[None]:
         """All the other methods are called inside this. When operations nest, the outermost gives the name."""
+        if fork_depth() != self._fork_depth:  # before the lock, which another thread may have held at the fork
+            raise RuntimeError(
+                f"{method} on a DistributedBackend cannot run in a forked child, which is not one of the ranks; "
+                "call only Engine.prepare there, and pass its result to the parent"
+            )
         with self._lock:
             if self._method is not None and method.startswith("save"):
                 raise RuntimeError(
@@ -266,15 +270,6 @@ class Ranks(Peers):
                 received = Batch([f"{key} on rank {rank}" for key in batch.keys], *bags)
                 results[index].append(builders.with_kinds(received, None if kinds is None else bytes(kinds)))
         return results
-
-    def write_file(
-        self,
-        path: StrPath,
-        blank_header: bytes,
-        header: Callable[[Mapping[str, int]], bytes],
-        tensors: Mapping[str, tuple[int, Pieces]],
-    ) -> None:
-        write_together(self, path, blank_header, header, tensors)
 
     def require_same(self, place: str, facts: Mapping[str, str | Array]) -> None:
         facts = {

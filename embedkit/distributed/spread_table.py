@@ -10,7 +10,6 @@ import numpy as np
 from .._checks.coerce import Array
 from ..tables import formats
 from ..tables.held import Action, HeldRows, Portion
-from ..tables.table import read_rows
 from .layout import Home, TableLayout, within
 from .lookup import Requests, Server
 from .placement import Placement
@@ -76,12 +75,9 @@ class SpreadTable(HeldRows):
                     yield rows.start, values
             return
         for home, _ in self._written_here():
+            table = self.placement.home_rows[self._name] if home.shard is None else shards[home.shard]
             for part in chunks_of(len(home.rows)):
-                rows = home.rows[part]
-                if home.shard is None:
-                    yield rows.start, read_rows(self.placement.sources[self._name], rows)
-                else:
-                    yield rows.start, shards[home.shard].data[part]
+                yield home.rows.start + part.start, table.data[part]
 
     def picked(self, places: Array) -> tuple[Array, Array, Portion]:
         spec, rows, shards = self._layout.spec, self.rows_at(places), self.placement.shards()

@@ -21,8 +21,11 @@ class TorchTransport:
     def __init__(self, group: Any) -> None:
         self._torch, self._group = sys.modules["torch"], group
         distributed = self._torch.distributed
-        if (name := distributed.get_backend(group)) == "nccl":
-            raise ValueError(f"the group's backend is {name}, which cannot send CPU memory; use gloo")
+        if "cpu:" not in (backends := distributed.get_backend_config(group)):  # such as "cpu:gloo,cuda:nccl"
+            raise ValueError(
+                f"the group's backend is {backends}, which cannot send CPU memory; "
+                'pass torch.distributed.new_group(backend="gloo"), or initialize with "cpu:gloo,cuda:nccl"'
+            )
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
 
     def all_to_all(self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
-from .._system.files import StrPath, file_under
+from .._system.files import StrPath
 from ..containers.container import Container
 from ..containers.delta_file import Delta, TableRows, read_delta
 from ..plugins.protocols import ProcessorState
 from ..processors.listings import Listing
 from ..tables import formats
-from ..tables.table import Table
+from ..tables.table import Table, storage_of
 from .change import Change
 from .cpu import is_cpu_backend
 from .live import each_once
@@ -114,7 +114,7 @@ def _stage_processors(delta: Delta, change: Change) -> None:
 def _stage_delta(delta: Delta, change: Change) -> bool:
     """A model may have only some of the trainer's features, so what belongs to the others is passed over."""
     model, new = change.model, Version.checked(delta.version)
-    for file in filter(None, (file_under(table.data) for table in model.tables.values())):
+    for file in filter(None, {storage_of(table).file for table in model.tables.values()}):
         file.require_unchanged()
     if model.version.settle().includes(str(new)):
         return False

@@ -11,14 +11,15 @@ import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
+from .._checks.errors import blaming
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
 from ..engine.feature import Feature, row_padding, tables_of
-from ..tables.formats import FORMATS
-from ..tables.table import Table, TableSpec
+from ..tables.formats import FORMATS, cast_rows
+from ..tables.table import TableSpec
 from . import routing
-from .cover import column_bands
+from .bands import ALL_COLUMNS, Band, Held, bands_of, shards_by_table
 from .messages import PartialResult, Reply, Task
 from .placement import Plan, require_planned, with_more_rows
 from .stores import Serve, ShardSource, open_shards
@@ -26,65 +27,32 @@ from .stores import Serve, ShardSource, open_shards
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
 
 
-class _Holder(NamedTuple):
-    """A shard that has a block of a band's rows."""
-
-    index_in_plan: int
-    worker: str
-    columns: slice  # where the band's columns lie within the shard
-    whole: bool  # it has all the band's rows and no other columns, so its reply is the result
-
-
-class _Band(NamedTuple):
-    """Columns that no shard's edge divides, and the shards that together hold every row of those columns."""
-
-    columns: range
-    starts: Array
-    routed_before: bool  # the band before it has the same blocks of rows
-    holders: list[list[_Holder]]  # for each block of rows, its replicas
-
-
-def _bands(plan: Plan, indexes: Sequence[int], table: Table) -> list[_Band]:
-    bands: list[_Band] = []
-    for columns, over in column_bands([plan.shards[index].columns for index in indexes], table.dim):
-        blocks = defaultdict(list)
-        for index in (indexes[place] for place in over):
-            shard = plan.shards[index]
-            within = slice(columns.start - shard.columns.start, columns.stop - shard.columns.start)
-            whole = len(shard.rows) == table.rows and shard.columns == columns
-            blocks[shard.rows.start].append(_Holder(index, shard.worker, within, whole))
-        starts = np.array(sorted(blocks), np.int64)
-        routed_before = bool(bands) and np.array_equal(starts, bands[-1].starts)
-        bands.append(_Band(columns, starts, routed_before, [blocks[start] for start in sorted(blocks)]))
-    return bands
+def narrow(result: Array, out: Array) -> None:
+    """Copy a float32 result into a 16-bit `out`, refusing a value that would become infinite."""
+    with blaming("out"):
+        cast_rows(result, out)
 
 
 class _FeatureBand(NamedTuple):
-    """One band of one feature."""
-
     key: int
     feature: Feature
-    band: _Band
+    band: Band
     shard_pooling: str
     in_result: tuple[slice, slice]
 
 
-def _feature_bands(features: Sequence[Feature], bands: Mapping[str, Sequence[_Band]]) -> Iterator[_FeatureBand]:
-    columns = output_columns(features)
-    for key, feature in enumerate(features):
-        first = columns[feature.name].start
+def _feature_bands(features: Sequence[Feature], bands: Mapping[str, Sequence[Band]]) -> Iterator[_FeatureBand]:
+    for key, (feature, columns) in enumerate(zip(features, output_columns(features).values(), strict=True)):
         for band in bands[feature.table.name]:
-            pooling = "sum" if feature.pooling == "mean" and len(band.starts) > 1 else str(feature.pooling)
-            yield _FeatureBand(
-                key, feature, band, pooling, np.s_[:, first + band.columns.start : first + band.columns.stop]
-            )
+            in_result = np.s_[:, columns.start + band.columns.start : columns.start + band.columns.stop]
+            yield _FeatureBand(key, feature, band, band.shard_pooling(str(feature.pooling)), in_result)
 
 
 class _Awaited(NamedTuple):
     """The replies that make up one band of one feature, and where they go."""
 
     feature: Feature
-    asked: list[tuple[_Holder, Array | None]]  # each with the samples that it was sent
+    asked: list[tuple[Held, Array | None]]  # each with the samples that it was sent
     counts: Array | None
     out: Array
 
@@ -101,13 +69,12 @@ class _ShardedLookup:
         self.count_hits, self.features, self.bad_ids, plan = count_hits, features, bad_ids, backend.plan
         tables = tables_of(features)
         require_planned(plan, tables.values())
-        indexes = defaultdict(list)
         sources: dict[str, dict[int, ShardSource]] = defaultdict(dict)
         for index, shard in enumerate(plan.shards):
             if shard.table in tables:
-                indexes[shard.table].append(index)
                 sources[shard.worker][index] = ShardSource(tables[shard.table], shard)
-        bands = {name: _bands(plan, indexes[name], table) for name, table in tables.items()}
+        shards, self.workers = shards_by_table(plan), [worker.name for worker in plan.workers]
+        bands = {name: bands_of(shards[name], table.dim) for name, table in tables.items()}
         self.feature_bands = list(_feature_bands(features, bands))
         self.calls = count()
         self.exchange = backend.connect({name: partial(open_shards, own, threads) for name, own in sources.items()})
@@ -115,21 +82,22 @@ class _ShardedLookup:
     def _route(self, batch: Batch, result: Array) -> tuple[dict[str, list[Task]], list[_Awaited], int]:
         """Each worker's tasks, the replies to expect, and the number of ids skipped."""
         tasks: dict[str, list[Task]] = defaultdict(list)
-        turn, skipped, pending = next(self.calls), 0, []
+        turn, skipped, pending, starts = next(self.calls), 0, [], None
         for key, feature, band, pooling, in_result in self.feature_bands:
-            if not band.routed_before:
-                parts, counts, bad = routing.route(batch, key, band.starts, feature.table.rows, row_padding(feature))
+            if band.columns.start == 0 or band.starts is not starts:
+                starts = band.starts
+                parts, counts, bad = routing.route(batch, key, starts, feature.table.rows, row_padding(feature))
                 if bad and self.bad_ids == "raise":
                     check_batch(self.features, batch)
                     faults.reject_changed()
                 if band.columns.start == 0:  # each band finds the same bad ids
                     skipped += bad
             out, asked = result[in_result], []
-            for replicas, (ids, offsets, weights, samples) in zip(band.holders, parts, strict=True):
+            for replicas, (ids, offsets, weights, samples) in zip(band.blocks, parts, strict=True):
                 if samples is None or len(ids):
                     holder = replicas[turn % len(replicas)]
-                    target = out if holder.whole else None
-                    tasks[holder.worker].append(Task(holder.index_in_plan, pooling, ids, offsets, weights, target))
+                    target = out if samples is None and holder.within is ALL_COLUMNS else None
+                    tasks[self.workers[holder.rank]].append(Task(holder.number, pooling, ids, offsets, weights, target))
                     asked.append((holder, samples))
             pending.append(_Awaited(feature, asked, counts, out))
         return tasks, pending, skipped
@@ -138,13 +106,13 @@ class _ShardedLookup:
         for feature, asked, counts, out in pending:
             partials = []
             for holder, samples in asked:
-                pooled, hits, misses = next(replies[holder.worker])
+                pooled, hits, misses = next(replies[self.workers[holder.rank]])
                 if hits or misses:
                     self.count_hits(feature.table.name, hits, misses)
                 if samples is not None:
-                    partials.append(PartialResult(pooled[:, holder.columns], samples))
+                    partials.append(PartialResult(pooled[:, holder.within], samples))
                 elif pooled is not out:
-                    out[:] = pooled[:, holder.columns]
+                    out[:] = pooled[:, holder.within]
             if counts is not None:
                 routing.merge(partials, counts, str(feature.pooling), out)
 
@@ -153,8 +121,7 @@ class _ShardedLookup:
         tasks, pending, skipped = self._route(batch, result)
         self._merge(pending, {worker: iter(replies) for worker, replies in self.exchange(tasks).items()})
         if result is not out:
-            with np.errstate(over="ignore"):
-                np.copyto(out, result, casting="unsafe")
+            narrow(result, out)
         return skipped
 
 

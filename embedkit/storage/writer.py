@@ -8,11 +8,12 @@ import numpy as np
 
 from .._checks import coerce
 from .._checks.errors import blaming
-from .._peers import ALONE, Peers, Pieces
+from .._peers import ALONE, Peers
 from .._system.files import StrPath, require_intact
 from ..containers.container import dtype_code
-from ..containers.manifest import MODEL_KEY, Pending, digest, write_file
+from ..containers.manifest import MODEL_KEY, digest
 from ..containers.overwriting import CHECKPOINT, MODEL, require_replaceable
+from ..containers.writing import Pending, Pieces, write_file
 from ..engine.feature import Feature, tables_of
 from ..engine.versions import Version, VersionCell
 from ..plugins.members import member

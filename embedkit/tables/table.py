@@ -115,7 +115,8 @@ class Storage(NamedTuple):
     locked: bool = False  # whether `data` has been made read-only, because changes are tracked
     room: Array | None = None  # an array that starts with the rows, and has zeros to grow into
     mapped_from: FilePlace | None = None
-    loan: Loan | OpenFile | None = None  # of rows that others can take away: a PyTorch tensor's, or a mapped file's
+    loan: Loan | None = None  # if the rows belong to a PyTorch tensor
+    file: OpenFile | None = None  # if they are mapped from one, even with private changes
     hints: TrainingHints = TrainingHints()
 
 
@@ -175,14 +176,14 @@ class Table:
             rows, layout = stored_rows(data, format, "data")
             if not formats.is_native(rows, layout):
                 rows = formats.native_copy(rows, layout)
-        loan = loan_of(rows, f"table {shown(name)}") or file_under(rows)
+        loan = loan_of(rows, f"table {shown(name)}")
         if loan is None and lender_of(rows) is not None:
             raise ValueError(
                 f"table {shown(name)} came through DLPack, which hides whether PyTorch can move its memory; "
                 "pass the tensor itself, or array.copy()"
             )
         spec = TableSpec(name, len(rows), layout.dim_of(rows.shape[1]), layout.name)
-        self._hold(spec, Storage(layout.block(rows.view(), spec.dim), rows, loan=loan))
+        self._hold(spec, Storage(layout.block(rows.view(), spec.dim), rows, loan=loan, file=file_under(rows)))
 
     @classmethod
     def random(
@@ -295,6 +296,8 @@ def storage_of(table: Table) -> Storage:
     storage = table._stored()  # noqa: SLF001
     if storage.loan is not None:
         storage.loan.check()
+    if storage.file is not None:
+        storage.file.check()
     return storage
 
 

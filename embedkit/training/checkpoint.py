@@ -12,7 +12,7 @@ from .._checks.errors import blaming
 from .._peers import peers_of
 from .._system.files import StrPath
 from ..containers.container import Container
-from ..containers.manifest import Pending
+from ..containers.writing import Pending
 from ..engine.model import Model, Options
 from ..engine.states import by_place
 from ..engine.versions import PARAMETERS, Tracker, VersionCell

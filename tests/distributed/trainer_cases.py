@@ -2,10 +2,12 @@
 
 import copy
 import errno
+import fcntl
 import os
 import pickle
 import resource
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -131,8 +133,8 @@ def vocabularies_and_deltas(job):
         alone.save_delta(f"alone-{job.rank}.delta", first, format="int8")
         assert_same_files("together.delta", f"alone-{job.rank}.delta")
         ek.save(served, f"served-{job.rank}.model")
-        ek.save(whole, f"alone-{job.rank}.model")
-        assert_same_files(f"served-{job.rank}.model", f"alone-{job.rank}.model")
+        ek.save(whole, f"whole-{job.rank}.model")
+        assert_same_files(f"served-{job.rank}.model", f"whole-{job.rank}.model")
         together.save("together.model")
         alone.save(f"alone-{job.rank}.model")
         assert_same_files("together.model", f"alone-{job.rank}.model")
@@ -286,7 +288,89 @@ def no_rank_is_left_waiting(job):
         trainer.step({"f": [0]}, [[1.0]])
 
 
+def a_forked_child_is_refused(job):
+    engine, batch = small_trainer(job).engine, {"f": [[1]], "g": ["a"]}
+    if not (child := os.fork()):
+        try:
+            signal.alarm(30)
+            with pytest.raises(RuntimeError, match="lookup on a DistributedBackend cannot run in a forked child"):
+                engine.lookup(engine.prepare(batch))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and engine.lookup(batch).any()
+
+
+def nothing_is_read_from_a_checkpoint_once_training_has_resumed(job):
+    """On NFS, the file goes stale when another machine replaces it. Emptying it has the like effect."""
+    ids, tables = (
+        Remap(np.arange(200_000) * 3),
+        [ek.Table.random("t", 200_000, 1), ek.Table.random("q", 9, 16, format="int8")],
+    )
+    features = [ek.Feature("f", tables[0], processors=[ids]), ek.Feature("g", tables[1])]
+    plan, batch = plan_of(tables, job.size, ["row_wise", halves_of_columns]), {"f": [599_997], "g": [8]}
+    Trainer(whole := ek.Engine(features), {"t": SGD(1)}).save(path := f"stale-{job.rank}.model")
+    trainer = Trainer.load(path, backend=DistributedBackend(job.group, plan))
+    os.truncate(path, 0)
+    assert_close(trainer.engine.lookup(batch), whole.lookup(batch))
+    trainer.save("fresh.model")
+    assert_close(ek.load("fresh.model").lookup(batch), whole.lookup(batch))
+
+
+def damage_is_found_before_it_is_spread(job):
+    ek.save(ek.Engine([ek.Feature("f", ek.Table("t", np.ones((99, 8))))]), path := f"damaged-{job.rank}.model")
+    with open(path, "r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(bytes(64))
+    with pytest.raises(ValueError, match="damaged: tensor"):
+        ek.load(path, backend=DistributedBackend(job.group))
+    with pytest.raises(ValueError, match="damaged: tensor"):
+        ek.Engine(ek.load(path, mmap=True, verify=False).features, backend=DistributedBackend(job.group))
+
+
+def widening_writes(obeys_dsync):
+    """`os.pwrite` as in an NFS client that fills each page from its cache, which lacks other machines' writes."""
+    pwrite, cache = os.pwrite, bytearray(1 << 20)
+
+    def widened(descriptor, data, offset):
+        cache[offset : offset + len(data)] = data
+        if obeys_dsync and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DSYNC:
+            return pwrite(descriptor, data, offset)
+        first, end = offset - offset % 4096, offset + len(data)
+        pwrite(descriptor, cache[first : end + -end % 4096], first)
+        return len(data)
+
+    return mock.patch.object(os, "pwrite", widened)
+
+
+def a_client_that_widens_writes_never_damages_the_file(job):
+    if job.size == 1:
+        return
+    trainer = small_trainer(job)
+    trainer.save("local.model")
+    with widening_writes(obeys_dsync=True):
+        trainer.save("nfs.model")
+    assert_same_files("nfs.model", "local.model")
+    with widening_writes(obeys_dsync=False), pytest.raises(OSError, match="lost bytes"):
+        trainer.save("nfs.model")
+    assert_same_files("nfs.model", "local.model")
+
+
+def one_ranks_out_that_overflows_raises_on_all(job):
+    table = ek.Table("t", np.full((3, 2), 30_000.0))
+    backend = DistributedBackend(job.group, plan_of([table], job.size, "row_wise"))
+    engine, last = ek.Engine([ek.Feature("f", table)], backend=backend), job.size - 1
+    with pytest.raises(ValueError, match=f"rank {last}: .*float16"):
+        engine.lookup({"f": [[0, 1, 2]]}, out=np.empty((1, 2), np.float16 if job.rank == last else np.float32))
+    assert (engine.lookup({"f": [[0, 2]]}, out=np.empty((1, 2), np.float16)) == 60_000).all()
+
+
 CASES = [
+    a_forked_child_is_refused,
+    nothing_is_read_from_a_checkpoint_once_training_has_resumed,
+    damage_is_found_before_it_is_spread,
+    a_client_that_widens_writes_never_damages_the_file,
+    one_ranks_out_that_overflows_raises_on_all,
     twenty_steps_of_random_models,
     vocabularies_and_deltas,
     one_ranks_fault_changes_nothing,

@@ -110,7 +110,6 @@ def test_a_mapped_model_refuses_after_a_copy_over_its_file(path, rows):
     ek.save(engine_of(2, rows), path.with_name("other"))
     shutil.copy2(path.with_name("other"), path)
     for use in [
-        lambda: engine.lookup(LAST),
         lambda: engine.top_k("b", np.ones(16), 1),
         lambda: ek.embedding(engine.tables["b"], [0]),
         lambda: engine.apply(path.with_name("delta")),
@@ -125,9 +124,9 @@ def test_a_copy_of_equal_bytes_is_refused_only_where_it_discards_changed_rows(pa
     changed, unchanged = assigned(ek.load(path, mmap=True), 3), ek.load(path, mmap=True)
     path.write_bytes(path.read_bytes())
     os.utime(path, (1, 1))
-    assert (unchanged.lookup(LAST) == 1).all()
+    assert (unchanged.tables["a"].data == 1).all()
     with pytest.raises(ValueError, match="written over"):
-        changed.lookup(LAST)
+        changed.top_k("b", np.ones(16), 1)
 
 
 def test_renaming_and_changing_the_mode_do_a_mapped_model_no_harm(path):

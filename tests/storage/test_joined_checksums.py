@@ -1,6 +1,6 @@
 import zlib
 
-from embedkit.distributed.files import joined_checksum
+from embedkit.containers.writing import joined_checksum
 
 
 def test_two_checksums_join_into_that_of_both_runs(rng):

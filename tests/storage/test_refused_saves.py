@@ -132,7 +132,7 @@ def test_a_file_replaces_only_its_own_kind():
         (trainer.save, ["checkpoint", "model"]),
     ]:
         for path in set(contents()) - set(own):
-            assert_refused(f"cannot write a {own[0]} to {path}: the file there is", lambda: save(path))  # noqa: B023
+            assert_refused(f"cannot write a {own[0]} to '{path}': the file there is", lambda: save(path))  # noqa: B023
         for path in own:
             os.truncate(path, 100)
             save(path)
