@@ -47,10 +47,6 @@ class OpenFile:
         self._settled: float | None = None  # while this is the file's ctime, nothing has been written to it
         self._next_check, self._has_private_pages = 0.0, False
 
-    @property
-    def mapped(self) -> Array:
-        return self.map(0, self.size)
-
     def map(self, offset: int, size: int, *, private: bool = False) -> Array:
         """A private mapping is writable, and takes memory only for the pages that are written."""
         lead, access = offset % mmap.ALLOCATIONGRANULARITY, mmap.ACCESS_COPY if private else mmap.ACCESS_READ

@@ -109,7 +109,7 @@ class Container:
 
     @cached_property
     def _mapped(self) -> Array:
-        return self.file.mapped
+        return self.file.map(0, self.file.size)
 
     def array(self, name: str, *, mmap: bool = True) -> Array:
         tensor = self.tensors[name]

@@ -12,16 +12,28 @@ from ..engine.feature import Feature, tables_of
 from ..plugins.members import parameters_of
 from ..plugins.optimizing import optimizer_fact
 from ..plugins.protocols import Optimizer, label
-from .sources import fingerprint
+from ..tables.formats import row_ranges
+from ..tables.table import Table, file_place, recipe_of
 
 
 def checksum(*parts: Any) -> str:
     """A CRC-32 over the bytes of arrays and the repr of other values."""
     crc = 0
     for part in parts:
-        is_array = isinstance(part, np.ndarray)
-        crc = zlib.crc32(part.reshape(-1).copy().view(np.uint8).data if is_array else ascii(part).encode(), crc)
+        if isinstance(part, np.ndarray):
+            crc = zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, crc)
+        else:
+            crc = zlib.crc32(ascii(part).encode(), crc)
     return f"{crc:08x}"
+
+
+def _table(table: Table) -> str:
+    if (recipe := recipe_of(table)) is not None:
+        return f"{table!r}, random with seed {recipe[0]} and std {recipe[1]}"
+    if (place := file_place(table)) is not None:  # the file's header has its tables' checksums
+        return f"{table!r}, from a file whose header has the checksum {zlib.crc32(place.file.signature):08x}"
+    parts = row_ranges(len(data := table.data), table.spec.row_bytes)
+    return f"{table!r}, whose rows have the checksum {checksum(*(data[part] for part in parts))}"
 
 
 def _processor(processor: Any) -> str:
@@ -34,7 +46,7 @@ def _processor(processor: Any) -> str:
 
 
 def model_facts(features: Sequence[Feature]) -> dict[str, str]:
-    facts = {f"table {name!r}": fingerprint(table) for name, table in tables_of(features).items()}
+    facts = {f"table {name!r}": _table(table) for name, table in tables_of(features).items()}
     for place, f in enumerate(features):
         facts[f"feature {f.name!r}"] = (
             f"number {place}, with table={f.table.name!r}, key={f.key!r}, pooling={f.pooling!r}, "

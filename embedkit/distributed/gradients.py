@@ -27,7 +27,7 @@ from ..tables.formats import FLOAT32
 from .copying import all_finite
 from .layout import TableLayout
 from .lookup import Requests, Server
-from .parcels import KEPT_LAYOUTS, Bundle, Label, Member, Parcel, as_array, one_id_bags, parcels_in, require_good_ids
+from .parcels import Bundle, Label, Member, Parcel, kept, one_id_bags, parcels_in, require_good_ids
 
 _HAS_EXAMPLES, _NEEDS_ROWS = 1, 2
 _LEFT_OUT = -1
@@ -89,14 +89,6 @@ class GradientSender:
         routes.bundles.update({rank: Bundle(its, own=rank == self._ranks.rank) for rank, its in members.items()})
         return routes
 
-    def _routes_for(self, example: Example) -> _Routes:
-        kind = example.batch.keys, frozenset(example.weighted)
-        if kind not in self._routes:
-            if len(self._routes) >= KEPT_LAYOUTS:
-                self._routes.clear()
-            self._routes[kind] = self._find_routes(*kind)
-        return self._routes[kind]
-
     def _route(
         self, messages: list[list[Any]], layout: TableLayout, batch: Batch, key: int, how: Feature | None, grad: Array
     ) -> None:
@@ -108,18 +100,18 @@ class GradientSender:
             grad = grad / np.maximum(counts, 1).astype(np.float32)[:, None]
         for number, (ids, offsets, weights, samples) in enumerate(blocks):
             if len(ids):
-                labels = as_array([Label.of(self._first_blocks[layout.spec.name] + number, "sum", layout.spec.dim)])
+                labels = np.array([Label.of(self._first_blocks[layout.spec.name] + number, "sum", layout.spec.dim)])
                 parcel = Parcel(labels, ids, offsets, weights, grad if samples is None else grad[samples])
                 for home in layout.homes[number]:
                     messages[home.rank] += parcel
 
     def _fetch(self, requests: Requests, feature: Feature, bags: Batch, grad: Array, weighted: bool) -> _Fetched:
         ids = bags.ids.astype(np.int64)
-        kept = ~faults.outside(ids, feature.table.rows)
+        good = ~faults.outside(ids, feature.table.rows)
         if (padding_id := row_padding(feature)) is not None:
-            kept &= ids != padding_id
+            good &= ids != padding_id
         places = np.full(len(ids), _LEFT_OUT)
-        rows, places[kept] = np.unique(ids[kept], return_inverse=True)
+        rows, places[good] = np.unique(ids[good], return_inverse=True)
         values = requests.add_rows(self._layouts[feature.table.name], rows)
         weight_grads = np.zeros(len(ids), np.float32) if weighted else None
         return _Fetched(feature, rows, values, bags.replace(ids=places), grad, weight_grads)
@@ -141,7 +133,8 @@ class GradientSender:
         messages: list[list[Any]] = [[] for _ in range(self._ranks.size)]
         requests, waiting, weight_grads = Requests(self._server), list[_Fetched](), list[dict[str, Array]]()
         for example in examples:
-            batch, (features, layout, bundles, routed, fetched) = example.batch, self._routes_for(example)
+            batch, kind = example.batch, (example.batch.keys, frozenset(example.weighted))
+            features, layout, bundles, routed, fetched = kept(self._routes, kind, self._find_routes, *kind)
             grad = as_gradient(example.grad, (batch.size, layout.width))
             if not all_finite(grad):
                 require_finite(grad)

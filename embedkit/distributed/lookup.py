@@ -9,30 +9,19 @@ import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
+from .._checks.errors import blaming
 from .._native.drivers.lookup import GroupedLookup
 from .._native.runtime.arrays import check_out
 from ..batch import Batch
 from ..engine.feature import Feature, row_padding
 from ..engine.layout import OutputLayout
 from ..sharding import Plan, routing
-from ..sharding.backend import narrow
 from ..sharding.bands import Held
-from ..sharding.messages import PartialResult
+from ..tables.formats import cast_rows
 from ..tables.table import storage_of
 from .copying import copy_columns
 from .layout import TableLayout
-from .parcels import (
-    KEPT_LAYOUTS,
-    Bundle,
-    Label,
-    Member,
-    Parcel,
-    as_array,
-    labels_in,
-    one_id_bags,
-    parcels_in,
-    require_good_ids,
-)
+from .parcels import Bundle, Label, Member, Parcel, kept, labels_in, one_id_bags, parcels_in, require_good_ids
 from .placement import Placement
 
 
@@ -61,15 +50,13 @@ class Server:
     def __init__(self, placement: Placement, threads: int | None) -> None:
         self.placement, self._threads = placement, threads
 
+    def _compile(self, labels: bytes) -> GroupedLookup:
+        shards = self.placement.shards()
+        described = [label.described(storage_of(shards[label.target]).block) for label in labels_in(labels)]
+        return GroupedLookup(described, True, self._threads, lambda _: faults.reject_changed())
+
     def _lookup(self, labels: bytes) -> GroupedLookup:
-        lookups, key = self.placement.lookups, (labels, self._threads)
-        if key not in lookups:
-            if len(lookups) >= KEPT_LAYOUTS:
-                lookups.clear()
-            shards = self.placement.shards()
-            described = [label.described(storage_of(shards[label.target]).block) for label in labels_in(labels)]
-            lookups[key] = GroupedLookup(described, True, self._threads, lambda _: faults.reject_changed())
-        return lookups[key]
+        return kept(self.placement.lookups, (labels, self._threads), self._compile, labels)
 
     def pool(self, parcels: Sequence[Parcel], values: Array) -> int:
         """Pool each parcel's bags into its reply. Returns how many bad ids were skipped."""
@@ -110,7 +97,7 @@ class Requests:
             for replicas, (ids, offsets, weights, samples) in zip(band.blocks, blocks, strict=True):
                 held = _nearest(replicas, self._ranks.rank)
                 if samples is None or len(ids):
-                    labels = as_array([Label.of(held.number, in_shard, len(held.columns))])
+                    labels = np.array([Label.of(held.number, in_shard, len(held.columns))])
                     asked.append((self._ask(held.rank, Parcel(labels, ids, offsets, weights)), held.within, samples))
             self._merges.append(partial(_merge, asked, counts, pooling, out[:, band.columns.start : band.columns.stop]))
         self._skipped += bad  # each band finds the same bad ids
@@ -140,7 +127,8 @@ class Requests:
         for merge in self._merges:
             merge(replies)
         for result, out in narrowed:
-            narrow(result, out)
+            with blaming("out"):
+                cast_rows(result, out)
         if any_narrowed:
             self._ranks.agree("filling out")
         return self._skipped + sum(answer.number for answer in answers)
@@ -153,9 +141,9 @@ def _merge(
     out: Array,
     replies: Sequence[Sequence[Array]],
 ) -> None:
-    results = [PartialResult(replies[rank][place][:, within], samples) for (rank, place), within, samples in asked]
+    results = [(replies[rank][place][:, within], samples) for (rank, place), within, samples in asked]
     if counts is None:
-        out[...] = results[0].pooled
+        out[...] = results[0][0]
     else:
         routing.merge(results, counts, pooling, out)
 

@@ -1,6 +1,6 @@
 """Bags on their way to another rank. The features of whole tables share one parcel for each rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
@@ -11,6 +11,7 @@ from .._checks import faults, require
 from .._checks.coerce import Array
 from .._native.drivers.descriptors import PooledFeature
 from .._native.runtime.arrays import RowBlock
+from .._peers import T
 from ..batch import Batch
 from ..batch.jagged import renamed
 from ..engine.cpu import check_batch
@@ -41,12 +42,17 @@ class Label(NamedTuple):
         )
 
 
-def as_array(labels: Sequence[Label]) -> Array:
-    return np.array(labels, np.int64)
+def kept(cache: dict[Any, T], key: object, make: Callable[..., T], *arguments: Any) -> T:
+    """A cache that its owner holds. `lru_cache` on a method would keep the shards alive in a cycle."""
+    if key not in cache:
+        if len(cache) >= KEPT_LAYOUTS:
+            cache.clear()
+        cache[key] = make(*arguments)
+    return cache[key]
 
 
 def labels_in(raw: bytes) -> list[Label]:
-    """The labels in the bytes of an `as_array` result. Bytes can serve as the key of a cache."""
+    """The labels in the bytes of a parcel's `labels`. Bytes can serve as the key of a cache."""
     return [Label(*row) for row in np.frombuffer(raw, np.int64).reshape(-1, len(Label._fields)).tolist()]
 
 
@@ -95,7 +101,7 @@ class Bundle:
         self.own, self._places = own, [member.key for member in members]
         widths, columns = [m.feature.table.dim for m in members], [member.column for member in members]
         *packed, self._width = 0, *accumulate(widths)
-        self._labels = as_array(
+        self._labels = np.array(
             [
                 Label.of(m.target, m.feature.pooling, m.feature.table.dim, row_padding(m.feature), column)
                 for m, column in zip(members, columns if own else packed, strict=True)

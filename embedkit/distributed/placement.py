@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._native.drivers.lookup import GroupedLookup
 from ..plugins.protocols import Worker
 from ..sharding.placement import Plan, require_planned
-from ..tables.table import Table, file_place
+from ..sharding.stores import read_shard
+from ..tables.table import Table, file_place, read_rows
 from .layout import layouts_of
 from .planning import plan_with_state
 from .ranks import Ranks
-from .sources import read_shard
 
 
 def _check_plan(plan: Plan, tables: Mapping[str, Table]) -> None:
@@ -62,13 +63,13 @@ class Placement:
         """This rank's shards, by their number in the plan."""
         if self._shards is None:
             self.home_rows = {
-                name: read_shard(table, home.rows, range(table.dim))
+                name: read_shard(table.spec, home.rows, range(table.dim), partial(read_rows, table))
                 for name, table in self.sources.items()
                 if self.layouts[name].packed_by_columns
                 for home in self.layouts[name].homes_on(self.ranks.rank)
             }
             self._shards = {
-                held.number: read_shard(table, held.rows, held.columns)
+                held.number: read_shard(table.spec, held.rows, held.columns, partial(read_rows, table))
                 for name, table in self.sources.items()
                 for held in self.layouts[name].shards
                 if held.rank == self.ranks.rank

@@ -29,7 +29,7 @@ from .copying import round_rows
 from .gradients import GradientSender
 from .layout import TableLayout, within
 from .lookup import Requests, Server
-from .parcels import KEPT_LAYOUTS, labels_in
+from .parcels import kept, labels_in
 from .placement import Placement
 
 
@@ -106,19 +106,15 @@ class DistributedTraining:
                 taken += len(rows)
 
     def _describe(self, labels: bytes) -> list[tuple[int, PooledFeature]]:
-        if labels not in self._described:
-            if len(self._described) >= KEPT_LAYOUTS:
-                self._described.clear()
-            self._described[labels] = [(x.target, x.described(self.blocks[x.target].values)) for x in labels_in(labels)]
-        return self._described[labels]
+        return [(label.target, label.described(self.blocks[label.target].values)) for label in labels_in(labels)]
 
     def collect(self, examples: Sequence[Example]) -> list[dict[str, Array]]:
         with self._ranks.operation("step"):
             parcels, weight_grads, self.__any_examples__ = self._sender.send(examples)
             uses = dict[int, list[FeatureUse]]()
             for parcel in parcels:
-                batch = parcel.batch()
-                for key, (number, feature) in enumerate(self._describe(parcel.labels.tobytes())):
+                batch, labels = parcel.batch(), parcel.labels.tobytes()
+                for key, (number, feature) in enumerate(kept(self._described, labels, self._describe, labels)):
                     uses.setdefault(number, []).append(FeatureUse(feature, batch, key, parcel.matrix))
             tables = [TableUses(its, True, self.blocks[number].fixed) for number, its in uses.items()]
             if (counts := self._backward.collect(tables, True)) is None:  # the senders found nothing wrong

@@ -11,26 +11,19 @@ import numpy as np
 
 from .._checks import faults
 from .._checks.coerce import Array
-from .._checks.errors import blaming
 from .._native.runtime.forks import PerProcess
 from ..backends import check_batch, output_columns
 from ..batch import Batch
 from ..engine.feature import Feature, row_padding, tables_of
-from ..tables.formats import FORMATS, cast_rows
+from ..tables.formats import FORMATS
 from ..tables.table import TableSpec
 from . import routing
 from .bands import ALL_COLUMNS, Band, Held, bands_of, shards_by_table
-from .messages import PartialResult, Reply, Task
+from .messages import Reply, Task
 from .placement import Plan, require_planned, with_more_rows
 from .stores import Serve, ShardSource, open_shards
 
 Exchange = Callable[[Mapping[str, Any]], Mapping[str, Iterable[Any]]]
-
-
-def narrow(result: Array, out: Array) -> None:
-    """Copy a float32 result into a 16-bit `out`, refusing a value that would become infinite."""
-    with blaming("out"):
-        cast_rows(result, out)
 
 
 class _FeatureBand(NamedTuple):
@@ -110,7 +103,7 @@ class _ShardedLookup:
                 if hits or misses:
                     self.count_hits(feature.table.name, hits, misses)
                 if samples is not None:
-                    partials.append(PartialResult(pooled[:, holder.within], samples))
+                    partials.append((pooled[:, holder.within], samples))
                 elif pooled is not out:
                     out[:] = pooled[:, holder.within]
             if counts is not None:
@@ -121,7 +114,8 @@ class _ShardedLookup:
         tasks, pending, skipped = self._route(batch, result)
         self._merge(pending, {worker: iter(replies) for worker, replies in self.exchange(tasks).items()})
         if result is not out:
-            narrow(result, out)
+            with np.errstate(over="ignore"):  # the engine looks for infinities in a 16-bit out
+                np.copyto(out, result, casting="unsafe")
         return skipped
 
 

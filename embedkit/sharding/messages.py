@@ -40,10 +40,3 @@ class Reply(NamedTuple):
     pooled: Array
     hits: int  # distinct rows that a cache had
     misses: int
-
-
-class PartialResult(NamedTuple):
-    """One block's float32 rows, and the samples that they belong to."""
-
-    pooled: Array
-    samples: Array

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,9 @@ from .._native.drivers import lookup
 from .._native.drivers.descriptors import PooledFeature
 from .._native.runtime.arrays import aligned_empty, check_out
 from .._native.runtime.forks import PerProcess
-from .._system.files import OpenFile
 from ..batch import id_map
 from ..tables import formats
-from ..tables.table import Table, TableSpec, storage_of
+from ..tables.table import Table, TableSpec, file_place, storage_of
 from . import row_cache, sizes
 from .messages import Reply, Task
 from .placement import Shard
@@ -30,21 +30,26 @@ class Fetched(NamedTuple):
     misses: int = 0
 
 
+def read_shard(spec: TableSpec, rows: range, columns: range, read: Callable[[range], Array]) -> Table:
+    """A private copy of one rectangle of a table. `read` gives a few whole rows at a time."""
+    layout = formats.LAYOUTS[spec.format]
+    narrow = formats.layout_of_columns(layout, spec.dim, columns)
+    data = aligned_empty((len(rows), narrow.row_items(len(columns))), narrow.dtype)
+    for part in formats.row_ranges(len(rows), formats.FLOAT32.row_bytes(spec.dim)):
+        data[part] = formats.slice_columns(read(rows[part]), layout, spec.dim, columns)
+    return Table(spec.name, data, narrow.name)
+
+
 class ShardSource:
     """Where a shard's rows come from: the table's own array, or after pickling its model file."""
 
     def __init__(self, table: Table, shard: Shard) -> None:
-        self.spec: TableSpec = table.spec
-        self.shard = shard
-        self.rows: Array | None = table.data[shard.rows.start : shard.rows.stop]
+        self.spec, self.shard, self.place = table.spec, shard, file_place(table)
+        self.rows: Any = table.data[shard.rows.start : shard.rows.stop]  # None once only the file has them
         self.narrowed = False  # whether `rows` has only the shard's columns
-        self.file: OpenFile | None = None
-        self.offset = 0
-        if (place := storage_of(table).mapped_from) is not None:
-            self.file, self.offset = place.file, place.offset + shard.rows.start * table.spec.row_bytes
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.file is not None:
+        if self.place is not None:
             return vars(self) | {"rows": None}
         # Only the shard's own columns travel, as contiguous bytes: pickle can hand those out of band, so
         # that a backend may send them in pieces. It would copy bfloat16 or strided rows into the stream.
@@ -72,23 +77,17 @@ class ShardSource:
         return formats.slice_columns(rows, formats.LAYOUTS[self.spec.format], self.spec.dim, self.shard.columns)
 
     def read_all(self) -> Array:
-        if self.rows is not None:
+        if self.rows is not None or self.place is None:
             return self._columns(self.rows)
-        assert self.file is not None
-        out = self.empty_rows(len(self.shard.rows), len(self.shard.columns))
-        for part in formats.row_ranges(len(out), self.spec.row_bytes):
-            whole = self.empty_rows(part.stop - part.start, self.spec.dim)
-            out[part] = self._columns(self.file.read_into(whole, self.offset + part.start * self.spec.row_bytes))
-        return out
+        return read_shard(self.spec, self.shard.rows, self.shard.columns, partial(self.place.read, self.spec)).data
 
     def read_some(self, ids: Array) -> Array:
-        if self.file is None:
-            assert self.rows is not None
+        if self.place is None:
             return self._columns(self.rows[ids])
         # Not through the mapping, whose pages would stay in this process.
-        whole = self.empty_rows(len(ids), self.spec.dim)
-        row_cache.read_rows(self.file.descriptor, self.offset, ids, whole, self.file.path)
-        self.file.require_unchanged()
+        (file, offset), whole = self.place, self.empty_rows(len(ids), self.spec.dim)
+        row_cache.read_rows(file.descriptor, offset, ids + self.shard.rows.start, whole, file.path)
+        file.require_unchanged()
         return self._columns(whole)
 
 

@@ -98,6 +98,12 @@ class FilePlace(NamedTuple):
     file: OpenFile
     offset: int
 
+    def read(self, spec: TableSpec, rows: range) -> Array:
+        """Without touching the mapping, whose pages would stay in this process."""
+        layout = formats.LAYOUTS[spec.format]
+        out = np.empty((len(rows), layout.row_items(spec.dim)), layout.dtype)
+        return self.file.read_into(out, self.offset + rows.start * spec.row_bytes)
+
 
 class TrainingHints(NamedTuple):
     """How the module that a table was imported from would have trained it. They travel with every copy of the table."""
@@ -345,10 +351,7 @@ def read_rows(table: Table, rows: range) -> Array:
     """Some stored rows, without making the rest of a random table or touching a mapped file's pages."""
     if isinstance(storage := source_of(table), _RandomRows):
         return storage.made(table.spec, rows)
-    if (place := storage_of(table).mapped_from) is None:
-        return table.data[rows.start : rows.stop]
-    out = np.empty((len(rows), table.data.shape[1]), table.data.dtype)
-    return place.file.read_into(out, place.offset + rows.start * table.spec.row_bytes)
+    return place.read(table.spec, rows) if (place := file_place(table)) else table.data[rows.start : rows.stop]
 
 
 def checked_rows(table: Table, rows: Any, what: str) -> Array:

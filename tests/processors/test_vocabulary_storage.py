@@ -56,7 +56,7 @@ def test_a_loaded_vocabulary_stays_mapped_and_never_writes_to_its_file(tmp_path)
 def test_private_copy_maps_a_view_of_a_file_and_copies_any_other_array(tmp_path):
     values = np.arange(5000, dtype=np.int64)
     values.tofile(tmp_path / "file")
-    view = OpenFile(tmp_path / "file").mapped[8 * 1001 :].view(np.int64).reshape(-1, 3)
+    view = OpenFile(tmp_path / "file").map(0, values.nbytes)[8 * 1001 :].view(np.int64).reshape(-1, 3)
     (tmp_path / "file").unlink()
     for source in (view, view[::2], view[:0], private_copy(view), values):
         before, private = source.copy(), private_copy(source)

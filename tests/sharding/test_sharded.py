@@ -96,13 +96,6 @@ def test_more_workers_than_rows_with_mean_max_and_nan():
         engine.lookup(ek.Batch.from_lists({"k": [[3]]}))
 
 
-def test_a_sum_that_a_float16_out_cannot_hold_is_refused():
-    table = ek.Table("t", np.full((3, 2), 30_000.0))
-    engine = ek.Engine([ek.Feature("f", table)], backend=ShardedBackend(plan([table.spec], WORKERS)))
-    with pytest.raises(ValueError, match="float16"):
-        engine.lookup({"f": [[0, 1, 2]]}, out=np.empty((1, 2), np.float16))
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_estimates_equal_what_is_allocated(rng, format):
     table = reference.table(rng, 1000, 16, format)
