@@ -54,7 +54,7 @@ def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None,
         path: Replace a mapped file only by `save` or by renaming, never by copying over it.
         mmap: Map tables and vocabularies, so that processes share them. False reads them into private memory, where
             they can be trained, and checks their checksums. By default a file is mapped only if it has over 256 MiB,
-            or the backend is a `ShardedBackend`.
+            or the backend has a sharding plan.
         verify: Check the checksums of a mapped file too, which reads all of it. By default, up to 256 MiB.
         engine_options: As for `Engine`.
 
@@ -66,8 +66,8 @@ def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None,
         with blaming(os.fspath(path), ValueError):
             model = ModelFile(Container(path))
             small = model.container.file.size <= SMALL_FILE_BYTES
-            if mmap is None:  # a ShardedBackend's workers read their own shards from a file that is mapped
-                mmap = not small or hasattr(backend, "connect")
+            if mmap is None:  # under a sharding plan, each worker reads its own shards from the mapped file
+                mmap = not small or hasattr(backend, "plan")
             features = model.features(peers, mmap=mmap, verify=small if verify is None else verify)
             tables_of(features)
         with blaming(os.fspath(path)):
