@@ -51,8 +51,7 @@ def require_sound_rows(table: Table, stored: Array, numbers: Array | range) -> N
 
 def require_sound_parameters(features: Sequence[Feature]) -> None:
     for feature in features:
-        limit = max(DIVERGED, limit_of(feature.table))
         for processor in feature.processors:
             for name, values in parameters_of(processor).items():
-                if first_reaching(values.reshape(-1), limit) is not None:
+                if first_reaching(values.reshape(-1), DIVERGED) is not None:
                     _refuse(f"feature {shown(feature.name)}: {label(processor)}'s {shown(name)}", values)

@@ -61,13 +61,14 @@ def test_a_row_that_is_not_finite(format, value):
     )
 
 
-def test_a_parameter_that_is_not_finite_whether_or_not_it_is_trained():
+@pytest.mark.parametrize(("value", "fault"), [(-np.inf, "is not finite"), (1e14, "has grown")])
+def test_a_parameter_that_has_diverged_whether_or_not_it_is_trained(value, fault):
     engine = engine_of(np.ones((3, 4)), processors=[weighted := PositionWeighted([1.0, 2.0])])
     trainer = Trainer(engine, SGD(1), track_changes=True)
     ek.save(engine, "model")
-    weighted.parameters()["weights"][1] = -np.inf
+    weighted.parameters()["weights"][1] = value
     assert_refused(
-        "'weights' is not finite",
+        f"'weights' {fault}",
         lambda: ek.save(engine, "model"),
         lambda: trainer.save("model"),
         lambda: trainer.save_delta("delta", engine.version),
