@@ -4,6 +4,7 @@ from typing import Any, TypeVar, final
 
 from .._checks.coerce import Array
 from .._checks.loans import Loan
+from .._system.files import OpenFile
 from ..batch import Batch
 from ..batch.jagged import Selection
 from ..plugins.protocols import Processor
@@ -91,6 +92,7 @@ class Preparer:
         read: Callable[[Any, Any], tuple[Batch, Batch | None, int]],
         prepared_type: type[Batch],
         unwrap: Callable[[Any], Batch],
+        files: Iterable[OpenFile],
     ) -> None: ...
     def receive(self, batch: object, shared: object) -> Request: ...
     def process(self, request: Request, trace: list[Any] | None = None) -> int: ...

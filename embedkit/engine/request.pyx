@@ -31,6 +31,21 @@ cnp.import_array()
 include "sharing.pxi"
 include "stages.pxi"
 
+cdef extern from * nogil:
+    """
+    #include <time.h>
+    static inline int64_t clock_tick(void) {  /* changes every few milliseconds, and takes nanoseconds to read */
+        struct timespec now;
+    #ifdef CLOCK_MONOTONIC_COARSE
+        clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    #else
+        clock_gettime(CLOCK_MONOTONIC, &now);
+    #endif
+        return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    }
+    """
+    int64_t clock_tick()
+
 
 cdef class Match:
     """Where the features are found in requests that have these keys. `matching.py` works it out.
@@ -80,17 +95,19 @@ cdef class Preparer:
         read: `read(batch, shared)` turns raw columns into two batches and a count of the nulls that it skipped.
         prepared_type: The class of batches whose processors have already run.
         unwrap: `unwrap(batch)` checks such a batch, and gives the plain batch inside it.
+        files: Those that the tables and id maps are mapped from. They are checked once in each tick of the clock.
     """
 
-    cdef tuple features
+    cdef tuple features, files
+    cdef int64_t checked_at
     cdef object match_keys, read, prepared_type, unwrap
     cdef Match match  # for the latest request, since a server sends the same keys every time
     cdef ndarray counted
     cdef Counts counts
 
-    def __init__(self, features, places, Counts counts not None, match_keys, read, prepared_type, unwrap):
+    def __init__(self, features, places, Counts counts not None, match_keys, read, prepared_type, unwrap, files):
         self.features, self.counts, self.match_keys, self.read = features, counts, match_keys, read
-        self.prepared_type, self.unwrap = prepared_type, unwrap
+        self.prepared_type, self.unwrap, self.files = prepared_type, unwrap, tuple(files)
         self.counted = np.array(
             [(place, f.padding_id is not None, *(padding_of(f) or (0, 0))) for place, f in zip(places, features)],
             np.int64,
@@ -138,6 +155,11 @@ cdef class Preparer:
     cpdef Request receive(self, batch, shared):
         """The request as batches. This part does not depend on the model's state, and a stream allows it only once."""
         cdef Request request = Request.__new__(Request)
+        cdef int64_t tick
+        if self.files and (tick := clock_tick()) != load_sequence(&self.checked_at):
+            for file in self.files:
+                file.require_unchanged()
+            store_sequence(&self.checked_at, tick)
         if shared is not None or not isinstance(batch, Jagged) or (<Jagged>batch).keys is None:
             batch, shared, request.skipped_nulls = self.read(batch, shared)
         request.sources = (<Jagged?>batch,) if shared is None else (<Jagged?>batch, <Jagged?>shared)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from .._checks.errors import blaming
 from .._checks.names import listing
 from .._peers import peers_of
+from .._system.files import OpenFile, file_under
 from ..plugins.members import can_train
 from ..plugins.protocols import Backend
-from ..tables.table import source_of, storage_of
+from ..tables.table import Storage, source_of, storage_of
 from .adapting import compile_for
 from .feature import Feature, tables_of
 from .layout import OutputLayout
@@ -48,6 +49,13 @@ def _accepted(context: Context, reweighter: Reweighter, names: tuple[str, ...], 
     return reweighter.up_to_date(batch)
 
 
+def _mapped_files(features: Sequence[Feature], live: Mapping[str, Live]) -> set[OpenFile]:
+    files = {its.file for feature in features if isinstance(its := source_of(feature.table), Storage)}
+    for store in (its.entries.store for its in live.values()):
+        files |= {file_under(array) for array in (store.id_map.slots, store.text) if array is not None}
+    return set(filter(None, files))
+
+
 class Intake:
     """The first half of the path, which reads no table: from raw columns to a prepared batch."""
 
@@ -60,7 +68,14 @@ class Intake:
         self.accept = accept = partial(_accepted, context, self._reweighter, self.names)
         places, matcher = [context.places[name] for name in self.names], Matcher(features, skip)
         self.preparer = Preparer(
-            features, places, context.counts, matcher, self.reader, PreparedBatch, lambda batch: accept(batch).plain
+            features,
+            places,
+            context.counts,
+            matcher,
+            self.reader,
+            PreparedBatch,
+            lambda batch: accept(batch).plain,
+            _mapped_files(features, self.live),
         )
 
     def process(self, request: Request, *, owning: bool = True) -> PreparedBatch:

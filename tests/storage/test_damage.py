@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -109,7 +110,10 @@ def test_a_mapped_model_refuses_after_a_copy_over_its_file(path, rows):
     assert (engine.lookup(LAST) == 1).all()
     ek.save(engine_of(2, rows), path.with_name("other"))
     shutil.copy2(path.with_name("other"), path)
+    time.sleep(0.02)  # lookups check once in each tick of a coarse clock
     for use in [
+        lambda: engine.lookup(LAST),
+        lambda: engine.prepare(LAST),
         lambda: engine.top_k("b", np.ones(16), 1),
         lambda: ek.embedding(engine.tables["b"], [0]),
         lambda: engine.apply(path.with_name("delta")),
