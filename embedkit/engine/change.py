@@ -13,7 +13,7 @@ from ..plugins.protocols import Training, label
 from ..processors.entries import Staged
 from ..tables.held import Action
 from ..tables.memory import writable_with
-from ..tables.table import Table, held_rows, limited
+from ..tables.table import Table, handovers_of, held_rows, limited
 from .claims import is_claimed_by_another
 from .live import Live
 from .request import outdatings, processor_swaps, table_moves
@@ -119,6 +119,11 @@ class Change:
                 "not follow a change to it; drop that engine, or make it with select, astype or copy.deepcopy"
             )
 
+    def _hand_over(self, live: Live) -> None:
+        """Outdate the prepared batches and the indexes that were made while its rows had other ids."""
+        counts = [handovers_of(self.model.tables[table]) for table in live.tables]
+        self.actions += [outdatings.advance, *(partial(setitem, count, 0, count[0] + 1) for count in counts)]
+
     def edit(self, live: Live, staged: Staged) -> None:
         """Add a change to an id map. Its tables grow to hold its new rows."""
         self.actions += staged.actions
@@ -126,7 +131,7 @@ class Change:
             self.require_own_processor(live.processor, live.features[0])
             self.entries[live.name], self.alters_answers = staged.edit.places, True
             if len(staged.edit.freed_rows):
-                self.actions.append(outdatings.advance)
+                self._hand_over(live)
             for table in live.tables:
                 if staged.edit.largest_row > live.entries.store.largest_row:
                     self.make_writable(table, staged.edit.largest_row + 1)
@@ -143,3 +148,6 @@ class Change:
         """Give a processor the state of another of its class."""
         self.actions += [*becoming(processor, successor), processor_swaps.advance, outdatings.advance]
         self.alters_answers = True
+        for live in self.model.id_maps:
+            if live.processor is processor:
+                self._hand_over(live)

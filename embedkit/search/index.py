@@ -11,7 +11,7 @@ from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.threads import check_threads
 from ..ops.arguments import TableArgument
 from ..tables import formats
-from ..tables.table import Table, storage_of
+from ..tables.table import Table, handovers_of, storage_of
 from .filters import Exclusions
 from .request import find_best, searchable, stretches
 
@@ -35,7 +35,8 @@ class Index:
     """An exact search of one table, made quicker for a few queries at a time. Threads may share it.
 
     It holds its own copy of the rows, and so answers for them as they were when it was built. Beside each row it keeps
-    four bits for each column, from which it proves that most rows cannot be among the best.
+    four bits for each column, from which it proves that most rows cannot be among the best. If the table is behind a
+    vocabulary, it raises `ValueError` once an id has lost its row.
 
     Args:
         table: A `Table` in any format, or a float array, with at most 2**32 rows.
@@ -48,11 +49,12 @@ class Index:
         ([2, 1], [6.0, 2.0])
     """
 
-    __slots__ = ("_codes", "_sorted", "_source")
+    __slots__ = ("_codes", "_handovers", "_handovers_before", "_sorted", "_source")
 
     def __init__(self, table: Table | ArrayLike, *, threads: int | None = None) -> None:
         check_threads(threads)
-        source = searchable(table)
+        self._handovers = handovers_of(table) if isinstance(table, Table) else [0]
+        self._handovers_before, source = self._handovers[0], searchable(table)
         layout = formats.layout_of(table.format) if isinstance(table, Table) else source.layout
         coded = source.dim <= indexing.MOST_CODED_DIM
         if coded:
@@ -70,6 +72,13 @@ class Index:
         """Bytes that the index holds, its copy of the rows included."""
         return self._sorted.nbytes + (0 if self._codes is None else self._codes.nbytes)
 
+    def _require_same_ids(self) -> None:
+        if self._handovers[0] != self._handovers_before:
+            raise ValueError(
+                f"an id has lost its row of {self._source.label} since this index was built, so a result could "
+                "name another id; build the index again"
+            )
+
     def top_k(
         self,
         queries: ArrayLike,
@@ -81,6 +90,7 @@ class Index:
         threads: int | None = None,
     ) -> tuple[Array, Array]:
         """The very rows and scores that `embedkit.top_k` gives for the table, from the same arguments."""
+        self._require_same_ids()
         return find_best(self._source, self._codes, queries, k, metric, exclude, allow, threads)
 
     def __repr__(self) -> str:
@@ -89,6 +99,7 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle holds only the table, so that later releases are free to code it in other ways.
+        self._require_same_ids()
         if self._codes is None:
             return type(self), (self._sorted,)
         rows = _reordered(self._source, formats.layout_of(self._sorted.format), self._codes.row_numbers)

@@ -10,7 +10,7 @@ from .._checks.coerce import Array
 from .._native.runtime.pages import zeros_on_huge_pages
 from .._system.files import require_intact
 from .._system.room import with_room
-from .table import Storage, Table, described, source_of, storage_of, with_rows
+from .table import Storage, Table, described, source_of, storage_of, succeeding, with_rows
 
 
 def _alias(table: Table) -> Table:
@@ -52,7 +52,7 @@ def writable_with(table: Table, rows: int) -> Table:
     room = with_room(_writable_rows(storage) if storage.room is None else storage.room, rows := max(rows, table.rows))
     moved = described(with_rows(table, room[:rows], table.format), room=room, locked=storage.locked)
     moved.data.flags.writeable = not storage.locked
-    return moved
+    return succeeding(moved, table)
 
 
 def for_training(table: Table) -> Table:

@@ -174,7 +174,7 @@ class Table:
         Table('items', rows=1000, dim=64, format='int8_compact', nbytes=64000)
     """
 
-    __slots__ = ("_limit", "_spec", "_storage")
+    __slots__ = ("_handovers", "_limit", "_spec", "_storage")
 
     def __init__(self, name: str, data: ArrayLike, format: str | None = None) -> None:
         require.name(name, "a table's name")
@@ -217,7 +217,7 @@ class Table:
         return cls.__new__(cls)._hold(spec, recipe)  # noqa: SLF001
 
     def _hold(self, spec: TableSpec, storage: "Storage | _RandomRows | Spread") -> Self:
-        self._spec, self._storage, self._limit = spec, storage, math.inf
+        self._spec, self._storage, self._limit, self._handovers = spec, storage, math.inf, [0]
         return self
 
     def _stored(self) -> Storage:
@@ -284,6 +284,7 @@ class Table:
             target = formats.layout_of(format)
             if target is source:
                 return with_rows(self, formats.native_copy(self.data, source), format)
+            formats.require_large_enough(self.data, source, target)
             out = aligned_empty((self.rows, target.row_items(self.dim)), target.dtype)
             formats.convert(self.data, source, out, target, self.dim, optimize=optimize)
         return with_rows(self, out, format)
@@ -324,6 +325,17 @@ def limit_of(table: Table) -> float:
 
 def limited(table: Table, limit: float) -> Table:
     table._limit = limit  # noqa: SLF001
+    return table
+
+
+def handovers_of(table: Table) -> list[int]:
+    """A list of one count: the commits in which an id has lost its row of this table."""
+    return table._handovers  # noqa: SLF001
+
+
+def succeeding(table: Table, earlier: Table) -> Table:
+    """Mark a stand-in that `earlier` will become, so that the count of handovers goes on."""
+    table._handovers = handovers_of(earlier)  # noqa: SLF001
     return table
 
 

@@ -86,3 +86,25 @@ def test_ctrl_c(rng, work, delay):
     index = ek.Index(values[:200_000])
     calls = {"build": lambda: ek.Index(values, threads=1), "search": lambda: index.top_k(values[:20_000], 5, threads=1)}
     assert work_after_ctrl_c(calls[work], delay) < 0.5
+
+
+@pytest.mark.parametrize("how", ["evict", "forget", "delta"])
+def test_it_refuses_once_a_row_has_changed_hands(tmp_path, how):
+    vocabulary = ek.processors.Vocabulary(1 if how == "evict" else None)
+    engine = ek.Engine([ek.Feature("song", ek.Table("songs", np.zeros((1, 2), np.float32)), processors=[vocabulary])])
+    trainer = ek.training.Trainer(engine, None, track_changes=True)
+    trainer.assign("song", ["metal"], [[1.0, 0.0]])
+    ek.save(engine, tmp_path / "base")
+    since, served = engine.version, ek.load(tmp_path / "base") if how == "delta" else engine
+    index = ek.Index(served.tables["songs"])
+    if how != "evict":  # growth gives no row to another id
+        trainer.assign("song", ["jazz"], [[0.0, 1.0]])
+        assert index.top_k([1.0, 0.0], 1)[0].tolist() == [0]
+        trainer.forget("song", ["metal"])
+    trainer.assign("song", ["lullaby"], [[-1.0, 0.0]])
+    if how == "delta":
+        trainer.save_delta(tmp_path / "delta", since)
+        served.apply(tmp_path / "delta")
+    for use in (lambda: index.top_k([1.0, 0.0], 1), lambda: pickle.dumps(index)):
+        with pytest.raises(ValueError, match=r"lost its row of table 'songs'.*build the index again"):
+            use()
