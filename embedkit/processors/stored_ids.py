@@ -108,4 +108,6 @@ def index_of(store: Store) -> dict[str, Array]:
 
 def copy_of(store: Store) -> Store:
     """It shares every array that has not been edited."""
-    return store_of(*contents_of(store), **({} if store.id_map.slots.flags.writeable else index_of(store)))
+    table = store.id_map
+    index, contents = {} if table.slots.flags.writeable else index_of(store), contents_of(store)
+    return store_of(*contents, **(index if store.id_map is table else {}))  # a first edit replaces the hash table
