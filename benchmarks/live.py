@@ -146,7 +146,7 @@ def _refresh(folder, label, share, mmap, target):
     for _ in range(7):
         if mmap:  # the worst case, in which each changed page has yet to be copied
             ek.save(served, folder / "base")
-            served = ek.load(folder / "base", threads=1)
+            served = ek.load(folder / "base", mmap=True, threads=1)
         train()
         times["embedkit"].append(time_calls([lambda: (save_delta(), served.apply(folder / "delta"))]))  # noqa: B023
         times["export"].append(time_calls([export]))

@@ -27,7 +27,7 @@ print(float(result[0, 0]), status["VmHWM"].split()[0], flush=True)
 """
 OURS = """
 import sys, embedkit as ek
-engine = ek.load(sys.argv[1])
+engine = ek.load(sys.argv[1], mmap=True, verify=False)
 result = engine.lookup(ek.Batch.from_lists({name: [[1]] for name in engine.columns}))
 """
 THEIRS = """

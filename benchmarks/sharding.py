@@ -64,7 +64,7 @@ def _large_batch(rng, rows):
 
 def _serve(path, budget):
     """In a process of its own, so that its memory can be read."""
-    rng, engine, before = np.random.default_rng(0), ek.load(path, threads=1), memory()
+    rng, engine, before = np.random.default_rng(0), ek.load(path, mmap=True, verify=False, threads=1), memory()
     if budget:
         backend = ShardedBackend(
             plan(

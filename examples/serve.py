@@ -213,7 +213,7 @@ def main():
     if arguments.deltas and not arguments.deltas.is_dir():
         parser.error(f"there is no folder {arguments.deltas}")
     try:
-        engine = ek.load(arguments.model, threads=1) if arguments.model else made_up_model()
+        engine = ek.load(arguments.model, mmap=True, threads=1) if arguments.model else made_up_model()
     except (OSError, ValueError) as error:
         parser.error(str(error))
     deltas = arguments.deltas and DeltaFollower(engine, arguments.deltas)

@@ -43,7 +43,7 @@ def test_it_learns_each_users_genre(tmp_path, rng, monkeypatch, capsys, spell):
 def test_a_few_ratings_of_films_without_tags(tmp_path, monkeypatch, capsys):
     write(tmp_path / "movies.csv", "movieId,title,genres", [(1, "", ""), (2, "", "")])
     write(tmp_path / "ratings.csv", "userId,movieId", [(user, 1) for user in range(5)])
-    assert ndcg_of(monkeypatch, capsys, tmp_path) == 1
+    assert ndcg_of(monkeypatch, capsys, tmp_path) == 0  # the user who is held out is unknown, and gets no films
     write(tmp_path / "ratings.csv", "userId,movieId", [(1, 1)])
     with pytest.raises(SystemExit):
         ndcg_of(monkeypatch, capsys, tmp_path)

@@ -1,8 +1,6 @@
 """Errors that say where they arose."""
 
 import errno
-import sys
-import warnings
 from types import TracebackType
 from typing import NamedTuple
 
@@ -36,14 +34,6 @@ def context_of(error: BaseException) -> Context:
     """Users catch plain built-in errors, so the context is an attribute and not a subclass."""
     context: Context = vars(error).get("embedkit_context") or Context((), str(error))
     return context
-
-
-def warn(message: str) -> None:
-    """Warn at the user's own line, however many of embedkit's functions lie between."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("embedkit."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(shortened(message), stacklevel=level)
 
 
 def shorten_impossible_path(error: BaseException) -> None:

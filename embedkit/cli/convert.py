@@ -75,8 +75,6 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
-    if not arguments.force:
-        require_replaceable(arguments.output, MODEL, "choose another path, or pass --force")
     metadata, version = dict[str, str](), VersionCell()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
@@ -86,6 +84,8 @@ def convert(arguments: Namespace) -> Report:
     else:
         engine = load(arguments.source, mmap=True, verify=True)
         features, metadata, version = engine.features, engine.metadata, model_of(engine).version
+    if not arguments.force:
+        require_replaceable(arguments.output, MODEL, "choose another path, or pass --force")
     tables = tables_of(features)
     wanted = _wanted_formats(arguments, tables)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)

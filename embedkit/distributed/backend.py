@@ -41,7 +41,6 @@ class DistributedBackend:
     """
 
     formats = formats.FORMATS
-    trains_across_ranks = True
     grows_tables = False
 
     def __init__(self, group: Any = None, plan: Plan | None = None, *, memory: int | str | None = None) -> None:

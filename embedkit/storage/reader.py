@@ -8,7 +8,7 @@ from .._checks.brevity import shown
 from .._peers import Peers
 from ..containers.container import DTYPES, Container
 from ..containers.manifest import DELTA_KEY, MODEL_KEY, ManifestFile, digest
-from ..engine.feature import Feature
+from ..engine.feature import Feature, changed
 from ..engine.versions import Version
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
@@ -123,9 +123,10 @@ class ModelFile(ManifestFile):
             self.container.file.verify()
         tables = {name: self._table(spec, mmap or not peers.whole_tables) for name, spec in self.specs.items()}
         processors = [self._processor(i, mmap and peers.whole_tables) for i in range(len(self.manifest["processors"]))]
-        return [
+        built = [
             Feature(
                 **entry | {"table": tables[entry["table"]], "processors": [processors[i] for i in entry["processors"]]}
             )
             for entry in self.manifest["features"]
         ]
+        return list(map(changed, built))  # this marks them as accepted, so that what a release stored always opens

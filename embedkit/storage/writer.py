@@ -20,7 +20,7 @@ from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
-from ..tables.table import Table, TableSpec, TrainingHints, held_rows, hints_of
+from ..tables.table import Spread, Table, TableSpec, TrainingHints, held_rows, hints_of, source_of
 from .reader import VERSION, checked_metadata
 from .soundness import require_sound_parameters, require_sound_rows
 
@@ -35,6 +35,9 @@ class TrainingState(NamedTuple):
 
 def _table_pieces(table: Table, spec: TableSpec, optimize: bool, observe: Observer | None) -> Pieces:
     source, target = formats.LAYOUTS[table.format], formats.LAYOUTS[spec.format]
+    if not isinstance(source_of(table), Spread) and target is not source:
+        with blaming(f"table {table.name!r}"):
+            formats.require_large_enough(table.data, source, target)
     for first, rows in held_rows(table).pieces():
         require_sound_rows(table, rows, range(first, first + len(rows)))
         written = rows

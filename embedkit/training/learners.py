@@ -136,13 +136,6 @@ class Learners:
             change.require_own_processor(processor, feature)
         change.learn(self._training.stage(step, 0))
 
-    def require_finite(self) -> None:
-        for parameter in self.parameters:
-            if not np.isfinite(parameter.values).all():
-                raise ValueError(
-                    f"{label(parameter.owner)}'s {shown(parameter.name)} is no longer finite; lower its rate"
-                )
-
 
 def _kept_ids(feature: Feature, given: Batch, pooled: Batch) -> Array:
     """Which of a learner's ids were pooled: all, unless a sequence left bad ones out."""

@@ -42,7 +42,8 @@ class Trainer:
     Args:
         engine: On a backend that can train, as the CPU backend can. Its lookups see each step at once.
         optimizer: One for every table, or `{table name: optimizer}`; other tables then stay fixed. A table that was
-            imported from a frozen module is trained only if it is named. With None, rows change only by `assign`.
+            imported from a frozen module, or from one with `scale_grad_by_freq`, is trained only if it is named.
+            With None, rows change only by `assign`.
         processors: An optimizer for the processors that can learn, such as `PositionWeighted`.
         seed: Of the stochastic rounding in float16 and bfloat16 tables, and of the rows of new ids.
         fixed_rows: `{table name: rows}` that no step changes. Nor does one change an imported `padding_idx`.

@@ -8,7 +8,7 @@ import pytest
 from screens import fits_a_screen
 
 import embedkit as ek
-from embedkit._checks.errors import RowError, blaming, context_of, warn
+from embedkit._checks.errors import RowError, blaming, context_of
 from embedkit.processors import Hash
 
 LONG = "x" * 100_000
@@ -55,12 +55,6 @@ def test_blaming_keeps_both_ends_of_a_long_message(middle, kind):
     assert fits_a_screen(message) and message.endswith("the advice")
     assert context_of(caught.value).cause.startswith("the cause")
     assert all(map(fits_a_screen, getattr(caught.value, "__notes__", [])))
-
-
-def test_a_long_warning_is_cut():
-    with pytest.warns(UserWarning, match="^start.*end$") as caught:
-        warn(f"start{LONG}end")
-    assert fits_a_screen(str(caught[0].message))
 
 
 @pytest.mark.parametrize(

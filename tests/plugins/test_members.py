@@ -1,7 +1,6 @@
 """A plugin's processor gets all that a built-in gets, and is named when it gets the protocol wrong."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest

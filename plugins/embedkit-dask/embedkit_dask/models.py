@@ -65,7 +65,7 @@ def engine_of(model: Model) -> ek.Engine:
         if (engine := _engines.get(model)) is None:
             with suppress(ValueError):  # not on a worker
                 _make_room(model, get_worker())
-            engine = ek.load(model.path, bad_ids=model.bad_ids, threads=1)  # Dask already runs a task on each core
+            engine = ek.load(model.path, mmap=True, bad_ids=model.bad_ids, threads=1)  # Dask has a task for each core
             if Model.at(model.path, model.bad_ids) != model:
                 raise ValueError(
                     f"{model.path} is not the model that was there when the frame was made; partitions would mix two"

@@ -57,11 +57,11 @@ def test_a_model_file_can_be_mapped_while_a_lost_thread_was_mapping_one(python, 
 
     def load(block):
         mmap.mmap = lambda *args, **kwargs: block()
-        ek.load("model")
+        ek.load("model", mmap=True)
 
     stuck_in(load)
     mmap.mmap = real
-    in_child({fork}, lambda: ek.load("model").width)
+    in_child({fork}, lambda: ek.load("model", mmap=True).width)
     """
     assert python(code) == "4"
 
