@@ -1,5 +1,6 @@
 """Arrow's extension types, whose stored values need not be what they mean: January 2024 is stored as 648."""
 
+import json
 from typing import Any, NoReturn
 
 from .brevity import shown
@@ -21,6 +22,13 @@ def reject_extension(name: str, what: str) -> NoReturn:
 def _check_name(name: str | None, what: str) -> None:
     if name is not None and name not in _MEAN_THEIR_STORAGE:
         reject_extension(name, what)
+
+
+def check_exported(name: str, metadata: str | None) -> None:
+    """Raise unless a field that was exported with this extension's name and metadata means its stored values."""
+    _check_name(name, "it")
+    if name == "arrow.fixed_shape_tensor" and (dimensions := len(json.loads(metadata or "{}").get("shape", ()))) > 1:
+        raise TypeError(f"it holds tensors of {dimensions} dimensions, but a bag has one")
 
 
 def check_field(field: Any, what: str) -> None:

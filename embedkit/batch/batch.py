@@ -90,7 +90,7 @@ class Batch(Jagged):
         *,
         numbers: Iterable[str] = (),
     ) -> Self:
-        """A batch from the columns of a table. It needs pyarrow.
+        """A batch from the columns of a table.
 
         Args:
             table: Of pyarrow, Polars or pandas. A column has a list or one value for each sample, and a

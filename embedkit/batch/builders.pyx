@@ -1,23 +1,29 @@
-"""Building a batch from lengths, from Python lists and from text."""
+"""Building a batch from lengths, from Python lists, from text and from columns."""
 
+cimport cython
 cimport numpy as cnp
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_Check, PyBytes_GET_SIZE
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_Check, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.exc cimport PyErr_Clear
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLong
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from cpython.unicode cimport PyUnicode_Check
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 from numpy cimport ndarray
 
-from .._native.runtime.abi cimport KIND_COUNT, NUMBERS, SIGNED_IDS, TEXT, UNSIGNED_IDS, read_integer, u32_at
+from .._native.runtime.abi cimport (
+    CACHE_LINE, KIND_COUNT, NUMBERS, SIGNED_IDS, TEXT, UNSIGNED_IDS, prefetch_far, read_integer,
+)
 from .._native.runtime.arrays cimport as_integers, new_vector, safe_to_keep, weights_for
-from .jagged cimport Jagged, as_keys, blank
+from .jagged cimport Jagged, Selection, as_keys, blank, view
 from .xxh64 cimport SEED, xxh64
 
 from .._checks import faults
+from .._checks.brevity import shown
+from .exports import ArrowColumn
+from .kinds import AsNumbers, ids_or_numbers
 
 cnp.import_array()
 
@@ -35,6 +41,7 @@ cdef enum:
     NOT_PLAIN = -1
 
 include "texts.pxi"
+include "from_columns.pxi"
 
 
 def from_lengths(cls, keys, ids, lengths, weights):

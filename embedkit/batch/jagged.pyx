@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 
 from .._native.runtime.abi cimport UNSIGNED_IDS, bag_start, bag_stop, id_at, lengths_within, unlikely
 from .._native.runtime.arrays cimport (
-    as_integers, as_offsets, bags_of, check_apart, new_vector, safe_to_keep, shortened, weights_for,
+    as_integers, as_offsets, bags_of, check_one_apart, new_vector, safe_to_keep, shortened, weights_for,
 )
 
 import numpy as np
@@ -226,7 +226,9 @@ cdef class Jagged(KeyedBags):
 
     cdef int check_out_apart(self, ndarray out) except -1:
         if self.selection is None:
-            return check_apart(out, (self.id_array, self.offset_array, self.weight_array))
+            check_one_apart(out, self.id_array)
+            check_one_apart(out, self.offset_array)
+            return check_one_apart(out, self.weight_array)
         for source in self.sources:
             (<Jagged>source).check_out_apart(out)
         return 0

@@ -11,9 +11,10 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.arrays import as_weights
 from . import arrow_arrays, builders, objects, sources
-from .columns import Column, ids_or_numbers
+from .columns import Column
+from .exports import ArrowColumn
 from .jagged import Jagged, kind_codes
-from .kinds import AsNumbers, Kind
+from .kinds import AsNumbers, Kind, ids_or_numbers
 
 
 def _as_bag(cell: Any, what: str, sample: int) -> Any:
@@ -83,11 +84,11 @@ def _refuse_uuids(types: set[type], what: str) -> None:
 
 
 def _through_arrow(bags: list[Any], types: set[type], what: str) -> Any:
-    """All the values as a pyarrow array if they are times or decimals, so that one rule reads those. Else None."""
+    """All the values as an Arrow column if they are times or decimals, so that one rule reads those. Else None."""
     if not any(kind.__name__ == "Decimal" for kind in types) and not (types and objects.are_times(types)):
         return None
     array = objects.to_arrow(list(chain.from_iterable(bags)), what, nan_is_null=False)
-    return None if array is None or array.null_count else array
+    return None if array is None or array.null_count else ArrowColumn(array)
 
 
 def _refuse_text(bags: list[Any], what: str, as_numbers: AsNumbers) -> None:

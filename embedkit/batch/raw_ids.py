@@ -8,6 +8,7 @@ import numpy as np
 from .._checks.coerce import Array
 from . import arrow_arrays, lists, sources
 from .arrow import is_a
+from .exports import ArrowColumn
 from .kinds import AsNumbers, Kind
 from .reading import id_column
 
@@ -31,7 +32,7 @@ def flat_values(column: Any, what: str) -> FlatValues:
 
     A column without any value gives an empty array of integers.
     """
-    if (is_a(column, "pandas", "Series") or is_a(column, "polars", "Series")) and find_spec("pyarrow") is None:
+    if is_a(column, "pandas", "Series") and find_spec("pyarrow") is None:
         column = sources.of_bag(column, what)  # a vocabulary is built once, so Python's objects will do
         column = column if isinstance(column, list) else np.asarray(column)
     source = sources.of_column(column, what, nan_is_null=True)
@@ -41,5 +42,5 @@ def flat_values(column: Any, what: str) -> FlatValues:
     lengths = read.lengths.astype(np.int64, copy=False)
     if read.kind is not Kind.TEXT or not len(read.values):
         return FlatValues(read.values, lengths, nulls)
-    packed = arrow_arrays.packed_texts(source) if arrow_arrays.is_array(source) else lists.packed_texts(source, what)
+    packed = arrow_arrays.packed_texts(source) if isinstance(source, ArrowColumn) else lists.packed_texts(source, what)
     return FlatValues(PackedTexts(*packed), lengths, nulls)

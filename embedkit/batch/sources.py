@@ -1,6 +1,6 @@
-"""Takes columns out of pandas, Polars and other libraries' containers, for one of the two readers.
+"""Takes columns out of pandas, Polars and other libraries' containers.
 
-A source is a pyarrow array, which `arrow_arrays` reads, or else a Python list or NumPy array, which `lists` reads.
+A source is an `ArrowColumn`, or else a Python list or a NumPy array.
 """
 
 import sys
@@ -10,10 +10,21 @@ from typing import Any
 import numpy as np
 
 from .._checks import extensions, require
-from .._checks.brevity import shown, shown_type
+from .._checks.brevity import shown_type
 from . import objects
-from .arrow import exports_arrow, is_a, pyarrow, require_columns, with_named_columns
-from .arrow_arrays import is_array
+from .arrow import exports_arrow, is_a, pyarrow
+from .exports import ArrowColumn
+
+_EXPORTED_BADLY = frozenset({"Object", "Array", "Struct", "Map", "Int128", "UInt128"})  # Polars' types
+
+
+def _is_pyarrow(column: Any) -> bool:
+    return is_a(column, "pyarrow", "Array", "ChunkedArray")
+
+
+def _from_exporter(column: Any) -> ArrowColumn:
+    """pyarrow 15 cannot export a chunked array."""
+    return ArrowColumn(column if exports_arrow(column) else column.combine_chunks())
 
 
 def _holds_objects(value: Any) -> bool:
@@ -40,21 +51,28 @@ def _check_pandas(column: Any, what: str) -> None:
     extensions.check_column(column, what)
 
 
+def integers_or_same(series: Any) -> Any:
+    """A pandas column as its NumPy array if it holds plain integers, which mean the same there."""
+    return series.values if isinstance(dtype := series.dtype, np.dtype) and dtype.kind in "iu" else series
+
+
 def _from_pandas(series: Any, what: str) -> Any:
     """The source of a pandas column. NaN counts as null, as it does in pandas."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind == "f" and not np.isnan(series.values).any():
+        return series.values
     pa = pyarrow()
     _check_pandas(series, what)
     if is_a(series.dtype, "pandas", "SparseDtype"):
         series = series.sparse.to_dense()
     if not isinstance(series.dtype, np.dtype) or not _holds_objects(series):
         try:
-            return pa.array(series, from_pandas=True)
+            return _from_exporter(pa.array(series, from_pandas=True))
         except (pa.ArrowException, OverflowError):  # such as long doubles, or categories of several types
             series = series.astype(object)
     cells = series.to_numpy(object)
     array = objects.to_arrow(cells, what, nan_is_null=True)
     if array is not None:
-        return array
+        return _from_exporter(array)
     return [None if is_null else cell for cell, is_null in zip(cells, series.isna(), strict=True)]
 
 
@@ -76,7 +94,7 @@ def _from_pandas_alone(column: Any, what: str, nan_is_null: bool) -> Any:
 
 
 def _exportable(series: Any, what: str) -> Any:
-    """A Polars series in a type that reaches pyarrow with its meaning. Arrow has no 128-bit integers."""
+    """A Polars series in a type that reaches Arrow with its meaning. Arrow has no 128-bit integers."""
     polars, leaf, depth = sys.modules["polars"], series.dtype, 0
     while hasattr(leaf, "inner"):
         leaf, depth = leaf.inner, depth + 1
@@ -95,38 +113,31 @@ def _exportable(series: Any, what: str) -> Any:
     raise ValueError(f"{what}: its {leaf} values must be all within int64 or all within uint64; cast it to String")
 
 
-def _from_polars(columns: Sequence[Any], places: Sequence[str]) -> list[Any]:
-    """Sources from equally long series. Arrow would get the addresses of an `Object` column's values."""
-    pa, polars = pyarrow(), sys.modules["polars"]
-    typed = {}
-    for series, what in zip(columns, places, strict=True):
-        extensions.check_column(series, what)
-        if series.dtype != polars.Object:
-            typed[series.name] = _exportable(series, what)
-    frame = polars.DataFrame(typed)
-    # Polars holds text as views, which pyarrow 15 lacks. `to_arrow` copies it to plain strings.
-    arrays = iter((pa.table(frame) if hasattr(pa, "string_view") else frame.to_arrow()).columns)
-    return [next(arrays) if series.name in typed else series.to_list() for series in columns]
+def polars_exports_safely(dtypes: Sequence[Any]) -> bool:
+    """Whether `_from_polars` would export each of these types as it is."""
+    types, lists = set(map(type, dtypes)), sys.modules["polars"].List
+    if lists in types:
+        types.update([type(dtype.inner) for dtype in dtypes if type(dtype) is lists])
+    return _EXPORTED_BADLY.isdisjoint([kind.__name__ for kind in types])
 
 
-def _from_exporter(column: Any, what: str) -> Any:
-    pa = pyarrow()
-    if hasattr(column, "__arrow_c_schema__"):
-        extensions.check_field(pa.field(column), what)
-    return pa.chunked_array(column) if hasattr(column, "__arrow_c_stream__") else pa.array(column)
+def _from_polars(series: Any, what: str) -> Any:
+    """Arrow would get the addresses of an `Object` column's values."""
+    is_objects = series.dtype == sys.modules["polars"].Object
+    return series.to_list() if is_objects else ArrowColumn(_exportable(series, what))
 
 
-def of_column(column: Any, what: str, *, nan_is_null: bool = False) -> Any:
+def of_column(column: Any, what: str, nan_is_null: bool = False) -> Any:
     """The source of a column that stands alone, as in a dict."""
     is_numeric = type(column) is np.ndarray and column.ndim > 0 and not _holds_objects(column)
-    if type(column) is list or is_numeric or is_array(column):
+    if type(column) is list or is_numeric or isinstance(column, ArrowColumn):
         return column
     if _is_pandas(column):
         return _from_pandas_alone(column, what, nan_is_null)
     if is_a(column, "polars", "Series"):
-        return _from_polars([column], [what])[0]
-    if exports_arrow(column) and not isinstance(getattr(column, "dtype", None), np.dtype):
-        return _from_exporter(column, what)
+        return _from_polars(column, what)
+    if _is_pyarrow(column) or (exports_arrow(column) and not isinstance(getattr(column, "dtype", None), np.dtype)):
+        return _from_exporter(column)
     if isinstance(column, str | bytes | Mapping) or not isinstance(column, Collection):
         raise TypeError(f"{what} must be a list with one bag for each sample, not {type(column).__name__}")
     if getattr(column, "ndim", 1) == 0:
@@ -142,33 +153,17 @@ def of_bag(bag: Any, what: str) -> Any:
     extensions.check_column(bag, what)
     if is_a(bag, "polars", "Series"):
         return bag if bag.dtype.is_float() and not bag.null_count() else bag.to_list()
-    if is_array(bag):
+    if _is_pyarrow(bag):
         return bag if pyarrow().types.is_floating(bag.type) and not bag.null_count else bag.to_pylist()
     return bag.tolist() if _holds_objects(bag) else bag
 
 
-def _from_dict(column: Any, what: str) -> Any:
-    """A column of the dict that `Batch.from_arrow` takes, where pyarrow's own conversions apply."""
+def of_table_column(column: Any, what: str, _: bool = False) -> Any:
+    """A column of a pandas frame, or of the dict that `Batch.from_arrow` takes, where pyarrow's conversions apply."""
     if is_a(column, "pandas", "Series"):
         return _from_pandas(column, what)
     source = of_column(column if isinstance(column, Collection) or exports_arrow(column) else list(column), what)
-    array = None if is_array(source) else objects.to_arrow(source, what, nan_is_null=False)
-    return source if array is None else array
-
-
-def of_frame(frame: Any, wanted: Sequence[str] | None) -> dict[str, Any]:
-    """The sources of the wanted columns, or of all. The others are not looked at, since they may not convert."""
-    pyarrow()
-    frame, present = (frame, list(frame)) if isinstance(frame, dict) else with_named_columns(frame)
-    names = list(dict.fromkeys(wanted or present))
-    require_columns(names, present)
-    places = {name: f"column {shown(name)}" for name in names}
-    if isinstance(frame, dict):
-        return {name: _from_dict(frame[name], what) for name, what in places.items()}
-    if is_a(frame, "pandas", "DataFrame"):
-        return {str(name): _from_pandas(frame[name], what) for name, what in places.items()}
-    if is_a(frame, "polars", "DataFrame"):
-        return dict(zip(names, _from_polars(list(map(frame.get_column, names)), list(places.values())), strict=True))
-    for name, what in places.items():
-        extensions.check_field(frame.field(name), what)
-    return {name: frame.column(name) for name in names}
+    if isinstance(source, ArrowColumn) or (isinstance(source, np.ndarray) and source.dtype.kind in "iuf"):
+        return source
+    array = objects.to_arrow(source, what, nan_is_null=False)
+    return source if array is None else _from_exporter(array)

@@ -74,7 +74,7 @@ class _Search:
         with np.errstate(over="ignore", invalid="ignore"):  # the search refuses a query that is not finite
             queries, exclude = sum(others, first), None
         if self._exclude is not None:
-            exclude = read_frame(Batch, columns, [self._exclude], {}, {}, {} if self._skips_nulls else None)
+            exclude = read_frame(Batch, columns, (self._exclude,), {}, {}, {} if self._skips_nulls else None)
         ids, scores = self._engine.top_k(self._items.name, queries, self.k, metric=self._metric, exclude=exclude)
         # An unknown user's query is all zeros, and no metric's best items for that say anything about them.
         is_known = np.count_nonzero(queries, axis=1) > 0

@@ -16,6 +16,7 @@ from .._peers import peers_of
 from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
+from ..batch.builders import owning
 from ..plugins.protocols import Backend
 from ..tables.formats import layout_of
 from ..tables.memory import own_copy
@@ -179,7 +180,7 @@ class Engine:
             raise TypeError("read takes a dict of columns or a data frame; this already is a Batch")
         batch, _, skipped_nulls = self._view.intake.reader(columns, None, require.weight_columns(weights))
         self._model.counts.add_skipped(skipped_nulls)
-        return batch
+        return owning(batch)
 
     def stats(self) -> dict[str, dict[str, int]]:
         """What the features have been given, over all calls so far that succeeded.

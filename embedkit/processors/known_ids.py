@@ -30,7 +30,7 @@ class Texts(NamedTuple):
         return self.bytes_at(i) if self.binary else self.bytes_at(i).decode()
 
     def hashes(self) -> Array:
-        return builders.hash_packed(self.data, self.offsets, np.arange(len(self.offsets) - 1))
+        return builders.hash_packed(self.data, self.offsets)
 
 
 RawIds = Array | Texts

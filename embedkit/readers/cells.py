@@ -11,7 +11,7 @@ import numpy as np
 from .._checks import require
 from .._checks.brevity import shown
 from .._checks.errors import RowError
-from ..batch.arrow import pyarrow, whole_decimals
+from ..batch.arrow import pyarrow
 from ..plugins.members import KINDS
 from . import lists, scalars
 from .options import Options
@@ -70,7 +70,8 @@ def _as_ids(texts: Any) -> Any:
     pa = pyarrow()
     decimals = texts.cast(pa.decimal128(38, 0))
     try:
-        return whole_decimals(decimals)
+        largest = pyarrow(".compute").max(decimals).as_py()
+        return decimals.cast(pa.uint64() if (largest or 0) >= 2**63 else pa.int64())
     except pa.ArrowInvalid:
         ids = [int(value or 0) for value in decimals.to_pylist()]
         place = max(range(len(ids)), key=lambda place: abs(ids[place]))

@@ -9,9 +9,9 @@ import numpy as np
 from .._checks import coerce
 from .._checks.coerce import Array
 from ..batch import Batch, reading, sources
-from ..batch.columns import Column, ids_or_numbers
+from ..batch.columns import Column
 from ..batch.flags import refuse_flags
-from ..batch.kinds import AsNumbers, Kind
+from ..batch.kinds import AsNumbers, Kind, ids_or_numbers
 
 _NO_ROW = -1  # what `top_k` puts in the places left over
 

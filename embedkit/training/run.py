@@ -12,6 +12,7 @@ from .._checks import faults, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.threads import fork_depth
+from ..batch.frames import rereadable
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
 from ..engine.change import Change
@@ -35,7 +36,6 @@ from .examples import ExampleMaker
 from .learners import Learners
 from .preparing import Preparer, changes_in_prepare
 from .row_states import RowStates, State
-from .sightings import rereadable
 
 T = TypeVar("T")
 KEPT_SELECTIONS = 64
@@ -327,7 +327,7 @@ class Run:
             prepared = self.model.view(names).intake.prepare(batch, shared)
             self.model.peers.agree("admitting nothing")
             return prepared
-        sources = rereadable(batch), rereadable(shared)
+        sources = rereadable(batch), rereadable(shared)  # text is read once for its hashes, and once to store it
         request = preparer.receive(*sources)
         call = Call(sources, request.sources, now, int(self.counters[1]), self.settings.init, self.optimizers)
         return self.change(partial(preparer.stage, request, call))

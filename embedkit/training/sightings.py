@@ -3,7 +3,7 @@
 Each process has the whole vocabulary. All plan with all processes' ids, and so admit the same ids to the same rows.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._peers import Peers
-from ..batch import Batch, arrow
+from ..batch import Batch
 from ..batch.jagged import kind_codes
 from ..batch.kinds import Kind, reject_kind
 from ..batch.raw_ids import PackedTexts, flat_values
@@ -73,12 +73,6 @@ def counted_once(sources: Sequence[Hashable], parts: Sequence[Batch]) -> Array:
             so_far[source] = np.concatenate([earlier, ids[further]])
             counted.append(further)
     return np.concatenate(counted)
-
-
-def rereadable(data: Any) -> Any:
-    """Text is read twice, once for its hashes and once to store it, and an Arrow stream gives it only once."""
-    is_frame = not (data is None or isinstance(data, Mapping | Batch)) and arrow.is_table(data)
-    return arrow.with_named_columns(data)[0] if is_frame else data
 
 
 def text_columns(keys: Sequence[str], sources: Sequence[Any], batches: Sequence[Batch]) -> list[Any]:

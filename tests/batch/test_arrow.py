@@ -74,9 +74,17 @@ def test_pandas_lists_beyond_int64():
     assert as_lists(ek.Batch.from_arrow(pd.DataFrame({"a": [[2**63], np.nan]}))) == [[2**63], []]
 
 
-def test_without_pyarrow(python):
-    code = "import sys; sys.modules['pyarrow'] = None; import embedkit as ek; ek.Batch.from_arrow({})"
+def test_polars_and_plain_pandas_need_no_pyarrow(python):
+    code = """
+        import sys
+        sys.modules["pyarrow"] = None
+        import decimal, pandas as pd, polars as pl, embedkit as ek
+        frame = pl.DataFrame({"a": [[1, 2], None], "b": [decimal.Decimal(7), None], "c": [None, "x"]})
+        print(ek.Batch.from_arrow(frame).lengths.tolist(), ek.Batch.from_arrow(pd.DataFrame({"a": [4]})).ids.tolist())
+        ek.Batch.from_arrow(pd.DataFrame({"a": pd.array([4, None])}))
+    """
     assert "pip install pyarrow" in python(code, fails=True)
+    assert python(code.rpartition("ek.Batch")[0]) == "[2, 0, 1, 0, 0, 1] [4]"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

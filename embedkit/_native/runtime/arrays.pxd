@@ -44,4 +44,5 @@ cdef ndarray shortened(ndarray vector, int64_t length)
 cpdef ndarray aligned_empty(tuple shape, dtype)
 cpdef bint has_infinite_half(ndarray array) except -1
 cpdef ndarray check_out(out, tuple shape, dtype)
+cdef int check_one_apart(ndarray out, ndarray array) except -1
 cpdef int check_apart(ndarray out, tuple inputs) except -1

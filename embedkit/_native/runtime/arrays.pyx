@@ -253,15 +253,21 @@ cdef inline (uintptr_t, uintptr_t) extent(ndarray array) noexcept:
     return low, high
 
 
-cpdef int check_apart(ndarray out, tuple inputs) except -1:
-    """Refuse an `out` that shares memory with any array among `inputs`."""
+cdef int check_one_apart(ndarray out, ndarray array) except -1:
+    """Refuse an `out` that shares memory with `array`, which may be None."""
     cdef uintptr_t low, high, input_low, input_high
-    low, high = extent(out)
+    if array is not None:
+        low, high = extent(out)
+        input_low, input_high = extent(array)
+        if input_low < high and low < input_high and np.shares_memory(out, array):
+            raise ValueError(f"out overlaps an input of shape {(<object>array).shape}; it must be separate memory")
+    return 0
+
+
+cpdef int check_apart(ndarray out, tuple inputs) except -1:
     for value in inputs:
         if cnp.PyArray_Check(value):
-            input_low, input_high = extent(<ndarray>value)
-            if input_low < high and low < input_high and np.shares_memory(out, value):
-                raise ValueError(f"out overlaps an input of shape {value.shape}; it must be separate memory")
+            check_one_apart(out, <ndarray>value)
     return 0
 
 
