@@ -1,11 +1,11 @@
 """The thread policy, and the only parallel loop. Without OpenMP everything runs serially."""
 
-from time import monotonic
-
 from cpython.exc cimport PyErr_CheckSignals
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport prange
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
+from posix.types cimport clockid_t
 
 from .abi cimport CACHE_LINE, NO_KERNEL
 
@@ -37,8 +37,9 @@ cdef enum:
     LONGEST_PART = 1_000_000  # nanoseconds, by an estimate that may be ten times too low
     PARTS_IN_FIRST_ROUND = 16  # for each thread
     MOST_PARTS = 1 << 20
+    SHORT_ROUND = 50_000_000  # nanoseconds
 
-cdef double SHORT_ROUND_SECONDS = 0.05
+include "contention.pxi"
 
 cdef int quota = min(cpu_quota() or MOST_THREADS, MOST_THREADS)
 openmp = EK_OPENMP
@@ -130,7 +131,7 @@ cdef Team team_for(int requested, double nanoseconds) noexcept:
     cdef double useful = nanoseconds / <double>NANOSECONDS_PER_THREAD
     cdef Team team = Team(threads=1, parts=1, interruptible=True)
     cdef int wanted
-    if useful >= 2 and requested != 1 and EK_OPENMP:
+    if useful >= 2 and requested != 1 and EK_OPENMP and (requested or threads_pay()):
         wanted = <int>min(useful, <double>(requested or default_threads()))
         team.threads = min(wanted, usable_cpus()) if requested else wanted
         team.parts = 1 if wanted == 1 else wanted * PARTS_PER_THREAD
@@ -147,49 +148,69 @@ cdef struct Call:
     int64_t scratch_bytes  # for each thread
 
 
-cdef inline int64_t run_part(const Call* call, int64_t index, int thread) noexcept nogil:
-    return call.function(
-        call.context,
-        Part(index=index, count=call.team.parts, thread=thread, scratch=call.scratch + thread * call.scratch_bytes),
+cdef struct Round:
+    int64_t next, last  # of its parts
+    int64_t total  # of their counts
+    int64_t failures  # a bit for each status
+    int64_t cpu_time  # of all its threads, without their waits for each other
+
+
+cdef void take_parts(const Call* call, Round* round, int thread) noexcept nogil:
+    cdef Part part = Part(
+        index=0, count=call.team.parts, thread=thread, scratch=call.scratch + thread * call.scratch_bytes
     )
+    cdef int64_t result, total = 0
+    while True:
+        part.index = fetch_and_add(&round.next, 1)
+        if part.index >= round.last:
+            break
+        result = call.function(call.context, part)
+        total += max(result, 0)
+        if result < 0:
+            set_bits(&round.failures, 1 << -result)
+    fetch_and_add(&round.total, total)
+
+
+cdef void take_parts_timed(const Call* call, Round* round, int thread) noexcept nogil:
+    cdef int64_t start = nanoseconds_on(CLOCK_THREAD_CPUTIME_ID)
+    take_parts(call, round, thread)
+    fetch_and_add(&round.cpu_time, nanoseconds_on(CLOCK_THREAD_CPUTIME_ID) - start)
 
 
 cdef int64_t run_round(const Call* call, int64_t first, int64_t last) noexcept nogil:
     """Returns the sum of the parts' counts, or the status of one that failed."""
-    cdef int64_t index, result, total = 0
-    cdef int64_t failures = 0  # a bit for each status, since prange can reduce by "or" but not by "min"
+    cdef Round round = Round(next=first, last=last, total=0, failures=0, cpu_time=0)
+    cdef int64_t start, status
+    cdef int thread
     if call.team.threads == 1:  # entering a parallel region costs 2 µs, even alone
-        for index in range(first, last):
-            result = run_part(call, index, 0)
-            total += max(result, 0)
-            failures |= 1 << max(-result, 0)
+        take_parts(call, &round, 0)
     else:
+        start = nanoseconds_on(CLOCK_MONOTONIC)
         # The count is per call: omp_set_num_threads would change PyTorch's too.
-        for index in prange(first, last, schedule="dynamic", num_threads=call.team.threads):
-            result = run_part(call, index, threadid())
-            total += max(result, 0)
-            failures |= 1 << max(-result, 0)
-    for result in range(NO_KERNEL, 0):
-        if failures >> -result & 1:
-            return result
-    return total
+        for thread in prange(call.team.threads, schedule="static", num_threads=call.team.threads):
+            take_parts_timed(call, &round, thread)
+        settle_up(round.cpu_time, start)
+    for status in range(NO_KERNEL, 0):
+        if round.failures >> -status & 1:
+            return status
+    return round.total
 
 
 cdef int64_t run_rounds(const Call* call) except? -2:
     """Python acts on Ctrl-C only between rounds. Each costs a wait for the GIL, so they grow while they are short."""
     cdef int64_t result, total = 0, first = 0, last, count = call.team.threads * PARTS_IN_FIRST_ROUND
-    cdef double start = 0
+    cdef int64_t start = 0
     while first < call.team.parts:
         last = min(first + count, call.team.parts) if call.team.interruptible else call.team.parts
         if first:
             PyErr_CheckSignals()
         if last < call.team.parts:
-            start = monotonic()
+            start = nanoseconds_on(CLOCK_MONOTONIC)
         with nogil:
             result = run_round(call, first, last)
         if result < 0:
             return result
-        if last < call.team.parts and monotonic() - start < SHORT_ROUND_SECONDS:
+        if last < call.team.parts and nanoseconds_on(CLOCK_MONOTONIC) - start < SHORT_ROUND:
             count *= 2
         first, total = last, total + result
     return total
