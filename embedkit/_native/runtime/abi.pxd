@@ -39,6 +39,7 @@ cdef enum:
     AHEAD = 96  # the most ids between a row's prefetch and its use
     OUT_AHEAD = 8  # the same for rows of the output, which can lie too far apart for the hardware prefetcher
     NEAR_TABLE_BYTES = 1 << 21
+    WIDE_ROW_BYTES = 320
     STAGED_BAGS = 64  # pooled in float32 at a time, on their way to a 16-bit output
 
 
@@ -92,17 +93,20 @@ cdef inline int64_t quantize_scratch_bytes(int64_t dim, bint optimize, int lanes
     return lanes * 4 * dim if optimize else 0
 
 
-cdef inline bint is_large(const Rows* table) noexcept nogil:
-    """Whether its rows come from afar, and so are prefetched early and only as far as the L2 cache."""
-    return table.count * table.row_bytes > NEAR_TABLE_BYTES
+cdef inline bint is_far(const Rows* table) noexcept nogil:
+    """Whether its rows are prefetched early, and only as far as the L2 cache, which can wait for more lines at once.
+
+    A few wide rows already keep the memory busy, and those are a tenth to a half quicker when they go to the L1 cache.
+    """
+    return table.count * table.row_bytes > NEAR_TABLE_BYTES and table.row_bytes <= WIDE_ROW_BYTES
 
 
 cdef inline int64_t ids_ahead(const Rows* table) noexcept nogil:
     """Fewer for wide rows, which would push each other out of the cache before their use."""
     cdef int64_t size = table.row_bytes
-    if is_large(table):
-        return AHEAD if size <= 100 else 64 if size <= 200 else 32 if size <= 600 else 16
-    return 32 if size <= 100 else 24 if size <= 256 else 16 if size <= 800 else 8
+    if is_far(table):
+        return AHEAD if size <= 100 else 64 if size <= 200 else 32
+    return 32 if size <= 100 else 24 if size <= 256 else 16 if size <= 600 else 12 if size <= 2048 else 8
 
 
 cdef inline uintptr_t address_of(const Rows* table, int64_t id) noexcept nogil:

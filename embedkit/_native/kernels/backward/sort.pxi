@@ -1,9 +1,10 @@
 # Bringing each row's terms together: a radix sort by row, from the lowest digit up.
 #
 # It is stable, so a row's terms are added in the order of the features and their ids, whoever adds them.
-# The digits are as few as cover the table's rows, so a small table takes one pass.
+# The digits are as few as cover the table's rows, so a small table with many terms takes one pass.
 
 cdef enum:
+    FEWEST_DIGIT_BITS = 6
     MOST_DIGIT_BITS = 11
     MOST_PASSES = 3
 
@@ -39,11 +40,15 @@ cdef void sort_terms(Gradient* gradient) noexcept nogil:
     cdef int bits = 1
     while gradient.table.count >> bits:
         bits += 1
-    if bits <= MOST_DIGIT_BITS:
+    # A pass costs about as much for each value of its digit as for each term, so few terms get narrow digits.
+    cdef int widest = FEWEST_DIGIT_BITS
+    while widest < MOST_DIGIT_BITS and gradient.term_count >> widest:
+        widest += 1
+    if bits <= widest:
         sort_in_passes(gradient, 1, bits)
-    elif bits <= 2 * MOST_DIGIT_BITS:
+    elif bits <= 2 * widest:
         sort_in_passes(gradient, 2, (bits + 1) // 2)
-    else:
+    elif gradient.term_count > 1:
         sort_in_passes(gradient, 3, (bits + 2) // 3)
 
 

@@ -31,7 +31,7 @@ cdef inline void start_runs(Pooler* pooler, const Pooling* feature, const Bags* 
     pooler.checked.skipped = 0
     run.rows = pooler.checked.addresses
     run.upcoming = run.rows + ids_ahead(table)
-    run.far = is_large(table)
+    run.far = is_far(table)
     run.weights = UNIT_WEIGHTS
     run.weighted = bags.weights != NULL
     run.stops = pooler.stops

@@ -14,7 +14,7 @@ cdef struct Run:
     int64_t dim
     int64_t codes_end  # bytes in a row before its trailer
     int64_t last_byte  # of a row; or 0, if the loops' usual prefetches reach it in every row
-    bint far  # the table `is_large`
+    bint far  # the table `is_far`
     bint stream  # each row of `out` is whole cache lines, to be written around the caches
     bint weighted
     bint divide  # each total by its bag's length, for a mean

@@ -18,7 +18,7 @@ cdef int64_t score_ids(
     checked.skipped = 0
     block.rows = rows
     block.dim, block.format, block.reach = table.dim, table.format, 0
-    if is_large(table):  # a row that does not start on a cache line can end in one more
+    if is_far(table):  # a row that does not start on a cache line can end in one more
         block.reach = table.row_bytes + (CACHE_LINE - 1 if (<uintptr_t>table.data | table.stride) % CACHE_LINE else 0)
     while start < stop:
         if not check_ids(&checked, table, every_id, bags, start, min(stop - start, <int64_t>MOST_CHECKED)):
