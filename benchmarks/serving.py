@@ -76,6 +76,22 @@ def start_up():
     }
 
 
+def start_up_in_bfloat16():
+    with tempfile.TemporaryDirectory() as folder:
+        for format in ("float32", "bfloat16"):
+            ek.save(engine_of(dlrm_tables(format)), f"{folder}/{format}")
+        rounds = [[_first_result(OURS, f"{folder}/{its}")[0] for its in ("float32", "bfloat16")] for _ in range(11)]
+    wide, narrow = zip(*rounds, strict=True)
+    ratio = Ratio.of(narrow, wide)
+    yield {
+        "Workload": "26 bfloat16 tables",
+        "embedkit": duration(statistics.median(narrow)),
+        "In float32": duration(statistics.median(wide)),
+        "Times as long (range)": ratio,
+        "Target": verdict(ratio.median, 1.1, at_most=True),
+    }
+
+
 def _frame(batch):
     return pa.table({key: pa.LargeListArray.from_arrays(batch[key].offsets, batch[key].ids) for key in batch.keys})
 

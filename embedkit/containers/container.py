@@ -111,11 +111,13 @@ class Container:
     def _mapped(self) -> Array:
         return self.file.map(0, self.file.size)
 
-    def array(self, name: str, *, mmap: bool = True) -> Array:
+    def array(self, name: str, *, mmap: bool = True, as_bits: bool = False) -> Array:
+        """With `as_bits`, bfloat16 values come as uint16."""
         tensor = self.tensors[name]
         if tensor.dtype not in DTYPES:
             raise ValueError(f"tensor {shown(name)} is {tensor.dtype}, which embedkit cannot read")
-        dtype = coerce.bfloat16() if tensor.dtype == "BF16" else np.dtype(DTYPES[tensor.dtype][0])
+        code = "U16" if as_bits and tensor.dtype == "BF16" else tensor.dtype
+        dtype = coerce.bfloat16() if code == "BF16" else np.dtype(DTYPES[code][0])
         if mmap:
             return self._mapped[tensor.offset : tensor.offset + tensor.nbytes].view(dtype).reshape(tensor.shape)
         return self.file.read_into(aligned_empty(tensor.shape, dtype), tensor.offset)

@@ -53,9 +53,9 @@ class ManifestFile:
             raise ValueError(f"the manifest does not list the tensor {shown(name)}")
         return self.container.tensors[name]
 
-    def array(self, name: str, *, mmap: bool = False) -> Array:
+    def array(self, name: str, *, mmap: bool = False, as_bits: bool = False) -> Array:
         self.tensor(name)
-        return self.container.array(name, mmap=mmap)
+        return self.container.array(name, mmap=mmap, as_bits=as_bits)
 
     def read_into(self, out: Array, name: str, held: HeldRows | None = None) -> None:
         """Fill `out` with a tensor, or with the rows of it that this process owns."""

@@ -17,7 +17,7 @@ from .._native.runtime.threads import check_threads
 from ..batch import Batch
 from ..plugins.protocols import Optimizer, Training, label
 from ..tables.formats import FORMATS
-from ..tables.table import checked_rows, storage_of
+from ..tables.table import checked_rows, untyped_storage_of
 from .feature import Feature, row_padding, tables_of
 from .layout import OutputLayout
 
@@ -55,7 +55,7 @@ def check_arguments(features: Sequence[Feature], bad_ids: str, threads: int | No
 def _grouped_lookup(features: Sequence[Feature], bad_ids: str, threads: int | None) -> Callable[[Batch, Any], int]:
     columns = output_columns(features)
     descriptors = [
-        PooledFeature(storage_of(f.table).block, str(f.pooling), row_padding(f), columns[f.name].start)
+        PooledFeature(untyped_storage_of(f.table).block, str(f.pooling), row_padding(f), columns[f.name].start)
         for f in features
     ]
     return GroupedLookup(descriptors, bad_ids == "skip", threads, partial(check_batch, features, bad_ids=bad_ids))

@@ -13,7 +13,7 @@ from ..engine.versions import Version
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
 from ..tables import formats
-from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described
+from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described, of_bfloat16_bits
 
 VERSION = 4
 ALWAYS_CHECKED_BYTES = 1 << 20  # an indexed processor's larger arrays are mapped and verified like tables
@@ -96,10 +96,12 @@ class ModelFile(ManifestFile):
 
     def _table(self, spec: TableSpec, mmap: bool) -> Table:
         name = f"tables.{spec.name}"
-        table = Table(spec.name, self.array(name, mmap=mmap), spec.format)
+        rows = self.array(name, mmap=mmap, as_bits=True)
         # A mapped table remembers its file, so that other processes can read its rows from there.
         place = FilePlace(self.container.file, self.tensor(name).offset) if mmap else None
-        return described(table, mapped_from=place, hints=self._hints[spec.name])
+        if spec.format == "bfloat16":
+            return of_bfloat16_bits(spec.name, rows, mapped_from=place, hints=self._hints[spec.name])
+        return described(Table(spec.name, rows, spec.format), mapped_from=place, hints=self._hints[spec.name])
 
     def bytes_of(self, processor: dict[str, Any]) -> int:
         """The size of the arrays of one of the manifest's processors."""

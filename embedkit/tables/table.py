@@ -22,6 +22,7 @@ from .held import AllRows, HeldRows
 from .random_rows import check_std, random_rows
 
 MOST_IDS_PER_SAMPLE = 1e12  # far above any real traffic, and low enough that the planner's products stay finite
+_BITS = np.dtype(np.uint16)
 
 
 def _ids_per_sample(value: Any) -> float:
@@ -299,7 +300,28 @@ class Table:
         return _unpickle, (self.name, storage_of(self).block.array, self.format, tuple(storage.hints), self._limit)
 
 
+def of_bfloat16_bits(name: str, bits: Array, **fields: Any) -> Table:
+    """A table over a file's uint16 rows, with these fields of its `Storage`.
+
+    Importing ml_dtypes takes most of a second, and lookups need only the bits. So the rows get their dtype later.
+    """
+    spec = TableSpec(name, *bits.shape, "bfloat16")
+    block = formats.LAYOUTS["bfloat16"].block(bits.view(), spec.dim)
+    return Table.__new__(Table)._hold(spec, Storage(block, bits, file=file_under(bits), **fields))  # noqa: SLF001
+
+
 def storage_of(table: Table) -> Storage:
+    if (storage := untyped_storage_of(table)).data.dtype is not _BITS:
+        return storage
+    data, layout = storage.data.view(coerce.bfloat16()), formats.LAYOUTS["bfloat16"]
+    with _making_rows.get():
+        if table._storage is storage:  # noqa: SLF001  another thread may have been quicker
+            table._storage = storage._replace(data=data, block=layout.block(data.view(), table.dim))  # noqa: SLF001
+    return storage_of(table)
+
+
+def untyped_storage_of(table: Table) -> Storage:
+    """For kernels that only read. The arrays of a bfloat16 table may be uint16."""
     storage = table._stored()  # noqa: SLF001
     if storage.loan is not None:
         storage.loan.check()

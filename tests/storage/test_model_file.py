@@ -201,3 +201,15 @@ def test_serving_imports_nothing_heavy(tmp_path, python):
 def test_random_damage_is_refused_or_harmless(tmp_path):
     assert sum(fuzz_reader.try_one(seed, tmp_path / "m") for seed in range(1000)) > 700
     assert sum(fuzz_reader.try_a_delta(seed, tmp_path / "d") for seed in range(400)) > 300
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_bfloat16_model_answers_before_ml_dtypes_is_imported(python, tmp_path, mmap):
+    ek.save(ek.Engine([ek.Feature("k", ek.Table("t", [[1.0], [2.5]]).astype("bfloat16"))]), tmp_path / "model")
+    code = f"""
+        import sys, embedkit as ek
+        engine = ek.load({str(tmp_path / "model")!r}, mmap={mmap})
+        print(engine.lookup({{"k": [[0, 1]]}}).item(), "ml_dtypes" in sys.modules)
+        print((data := engine.tables["t"].data).dtype, data.flags.writeable, engine.lookup({{"k": [1]}}).item())
+    """
+    assert python(code).split() == ["3.5", "False", "bfloat16", str(not mmap), "2.5"]
