@@ -370,3 +370,27 @@ def with_keys_from(Jagged batch not None, list others not None):
 def renamed(Jagged batch not None, tuple keys not None, list places not None):
     """A view whose key `keys[i]` is the batch's key number `places[i]`."""
     return view((batch,), Selection(keys, [(0, range(len(batch.keys))[place]) for place in places]), batch.size)
+
+
+def each_key(Jagged batch not None):
+    """A view of each key by itself."""
+    cdef Py_ssize_t key
+    cdef Selection selection
+    cdef tuple sources = (batch,) if batch.selection is None else batch.sources
+    views = []
+    for key in range(len(batch.keys)):
+        selection = Selection.__new__(Selection, (batch.keys[key],), None)
+        selection.origins[0] = Origin(0, key) if batch.selection is None else batch.selection.origins[key]
+        views.append(view(sources, selection, batch.size))
+    return views
+
+
+def side_by_side(tuple keys not None, list batches not None):
+    """A view whose key `keys[i]` is the first key of `batches[i]`. All have the same number of samples."""
+    cdef Selection selection = Selection.__new__(Selection, keys, None)
+    cdef Py_ssize_t key
+    if len(batches) != len(keys) or len({(<Jagged?>batch).size for batch in batches}) != 1:
+        raise ValueError("there must be a batch for each key, and all of one size")
+    for key in range(len(keys)):
+        selection.origins[key].source = key
+    return view(tuple(batches), selection, (<Jagged>batches[0]).size)

@@ -1,7 +1,6 @@
 """Finds the id maps that give a model's rows to raw ids, and checks prepared batches against their changes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,17 +15,14 @@ from .feature import Feature
 from .preparation import PreparedBatch, Recipe
 
 
-class Live(NamedTuple):
+class Live:
     """A `Remap` or a `Vocabulary`, with the features and tables that get their rows from it."""
 
-    processor: IdMapping
-    features: tuple[str, ...]
-    tables: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        """Its name in a tracker and in a checkpoint."""
-        return f"vocabularies.{self.features[0]}"
+    def __init__(self, processor: IdMapping, features: tuple[str, ...], tables: tuple[str, ...]) -> None:
+        self.processor, self.features, self.tables = processor, features, tables
+        self.name = f"vocabularies.{features[0]}"  # in a tracker and in a checkpoint
+        self.is_vocabulary = isinstance(processor, Vocabulary)
+        self.grows = isinstance(processor, Vocabulary) and processor.capacity is None
 
     @property
     def entries(self) -> Entries:
@@ -35,16 +31,7 @@ class Live(NamedTuple):
     @property
     def admissions(self) -> Admissions:
         """The entries of a `Vocabulary`."""
-        return cast(Admissions, self.entries)
-
-    @property
-    def is_vocabulary(self) -> bool:
-        return isinstance(self.processor, Vocabulary)
-
-    @property
-    def grows(self) -> bool:
-        """Whether it is a `Vocabulary` without a capacity."""
-        return isinstance(self.processor, Vocabulary) and self.processor.capacity is None
+        return entries_of(self.processor)  # type: ignore[return-value]
 
 
 def map_place(feature: Feature) -> int | None:
@@ -82,7 +69,7 @@ def each_once(found: Iterable[Live]) -> list[Live]:
 
 
 def stamps_of(live: Mapping[str, Live]) -> dict[str, object]:
-    return {name: its.entries.stamp() for name, its in live.items()}
+    return {name: entries_of(its.processor).stamp() for name, its in live.items()}
 
 
 def require_fresh(live: Mapping[str, Live], recipe: Recipe, prepared: PreparedBatch) -> None:

@@ -11,7 +11,7 @@ from .._peers import peers_of
 from .._system.files import OpenFile, file_under
 from ..plugins.members import can_train
 from ..plugins.protocols import Backend
-from ..tables.table import Storage, source_of, storage_of
+from ..tables.table import Storage, source_of, untyped_storage_of
 from .adapting import compile_for
 from .feature import Feature, tables_of
 from .layout import OutputLayout
@@ -78,12 +78,16 @@ class Intake:
             _mapped_files(features, self.live),
         )
 
-    def process(self, request: Request, *, owning: bool = True) -> PreparedBatch:
-        """Without `owning`, the result may view the caller's ids."""
-        trace, moment = list[Any](), self._context.recipe.moment()
-        stamps = (stamps_of(self.live),) if self.live else ()
+    def process(
+        self, request: Request, *, owning: bool = True, stamps: Mapping[str, Any] | None = None
+    ) -> PreparedBatch:
+        """Without `owning`, the result may view the caller's ids. `stamps` are the id maps', if a change is staged."""
+        trace: list[Any] = []
+        moment = self._context.recipe.moment()
+        stamps = stamps_of(self.live) if stamps is None else stamps
         self.preparer.process(request, trace)
-        preparation = Preparation(self._context.recipe, self._reweighter.inputs_in(trace, self.names), moment, stamps)
+        inputs = self._reweighter.inputs_in(trace, self.names)
+        preparation = Preparation(self._context.recipe, inputs, moment, (stamps,) if stamps else ())
         return preparation.mark(request.batch.take(slice(None)) if owning else request.batch)
 
     def prepare(self, batch: object, shared: object, *, counted: bool = True, owning: bool = True) -> PreparedBatch:
@@ -102,7 +106,7 @@ def _bind(features: Sequence[Feature], context: Context, earlier: Binding | None
     backend, tables = context.backend, tables_of(features).values()
     if earlier is not None and (not can_train(backend) or all(map(is_, map(source_of, tables), earlier.sources))):
         return earlier
-    held = [storage_of(table) for table in tables] if peers_of(backend).whole_tables else []
+    held = [untyped_storage_of(table) for table in tables] if peers_of(backend).whole_tables else []
     sources = tuple(map(source_of, tables))  # before compiling, in case a table moves meanwhile
     compiled = compile_for(backend, features, context.bad_ids, context.threads)
     return Binding(*compiled, tuple(its.data for its in held), tuple(its.loan for its in held if its.loan), sources)

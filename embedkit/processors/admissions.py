@@ -1,11 +1,12 @@
 """A `Vocabulary`'s policy: which ids get rows, and which lose them.
 
-Rows are ordered by the time at which they were last seen, and then by the call. To find victims, the boundary of the
-oldest quarter is computed once, and later calls go on with one pass over the rows until that quarter is used up.
+Rows are ordered by the time at which they were last seen, and then by the call. To find victims, a boundary within the
+oldest quarter is computed once, and later calls go on with one pass over the rows for as long as that finds enough.
+A large vocabulary takes the boundary from a sample of its rows, so that no call takes time in proportion to its size.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Real
 from operator import setitem
@@ -19,7 +20,7 @@ from .._checks.coerce import Array
 from .._native.runtime.pages import zeros_on_huge_pages
 from .._system.files import private_copy
 from .._system.room import with_room
-from ..batch import id_map
+from ..batch import Batch, id_map
 from ..tables.held import Action
 from .entries import Entries, Staged
 from .id_store import Store, Usage
@@ -30,6 +31,10 @@ FEWEST_BUCKETS = 1024  # so that a small vocabulary still remembers the ids of a
 FEWEST_BUCKETS_WHILE_GROWING = 2**15  # its size says nothing yet of how many ids are to come
 WAYS = 5  # the ids in a bucket, as in id_usage.pxi
 NO_CLOCK, UNSTATED_CLOCK, STEP_CLOCK, USER_CLOCK = range(4)  # release 0.2.0 did not store which clock it was on
+
+SAMPLED_ROWS = 4096  # the oldest sixth of so many passes the true quarter by chance less than once in 10**30
+ROWS_FOR_EACH_VICTIM = 64  # a pass that finds fewer victims than this has left the old rows behind
+MOST_FRESH_STARTS = 8
 
 Search = tuple[float, int, int, int]  # as `Usage.search`
 NO_SEARCH = (0.0, 0, 0, 2**62)  # a pass that is over
@@ -104,7 +109,7 @@ class Admissions(Entries):
 
     def arrays(self) -> dict[str, Array]:
         """All of the policy's state, as int64 arrays that may be overwritten in place."""
-        usage = self._usage_for()
+        (usage := self._usage_for()).forget_floors()
         last_seen = usage.last_seen[: self.store.size]
         return {"last_seen": last_seen, "counts": usage.counts, "progress": usage.progress, "latest_step": self._steps}
 
@@ -140,6 +145,16 @@ class Admissions(Entries):
             return [count]
         return [partial(self._usage_for().see, int(self._steps[0]), rows, _NOTHING), count]
 
+    def stage_sighting(self, known: Sequence[Batch], now: float | None) -> Action | None:
+        """All that a call changes if it has only these known rows; or None if it must start or refuse a clock."""
+        usage = self._usage
+        if usage is None or not (usage.clock == USER_CLOCK or (usage.clock == STEP_CLOCK and now is None)):
+            return None
+        if now is None:
+            now = usage.latest if usage.clock == USER_CLOCK else self._steps.item()
+        rows = known[0].ids if len(known) == 1 else np.concatenate([part.ids for part in known])
+        return partial(usage.see, now, rows, _NOTHING)
+
     def plan(self, bits: Array, is_sighting: Array | bool, min_count: int | None = None) -> Plan:
         """What these ids would do in one call. Only sightings count towards admission. Nothing changes."""
         known_rows, min_count = self.rows_of(bits), min_count or self._min_count
@@ -166,31 +181,47 @@ class Admissions(Entries):
         if not (wanted := min(wanted - len(free), store.count)):
             return free, usage.search
         occupied = self.occupied()
-        victims, search = usage.victims(usage.search, wanted, spared, occupied)
-        if len(victims) < wanted and wanted <= store.count // 4:
-            quarter = self._search_of_oldest(store.count // 4, occupied != 0)
-            victims, search = usage.victims(quarter, wanted, spared, occupied)
-        if len(victims) < wanted:  # the quarter is not enough, so exactly the oldest go
-            eligible = occupied != 0
-            eligible[spared[spared >= 0]] = False
-            victims, search = (
-                usage.victims(self._search_of_oldest(wanted, eligible), wanted, spared, occupied)[0],
-                NO_SEARCH,
-            )
-        return np.concatenate([free, victims]), search
+        reach = 4 * SAMPLED_ROWS + ROWS_FOR_EACH_VICTIM * wanted
+        for search in self._searches(wanted, occupied):
+            victims, search = usage.victims(search, wanted, spared, occupied, reach)
+            if len(victims) == wanted:
+                return np.concatenate([free, victims]), search
+        eligible = occupied != 0  # the quarter is not enough, so exactly the oldest go
+        eligible[spared[spared >= 0]] = False
+        search = self._search_of_oldest(wanted, np.flatnonzero(eligible))[0]
+        return np.concatenate([free, usage.victims(search, wanted, spared, occupied, store.size)[0]]), NO_SEARCH
 
-    def _search_of_oldest(self, count: int, eligible: Array) -> Search:
-        """A new pass over the `count` oldest of the eligible rows. Of rows that tie, the lowest come first."""
-        last_seen = self._usage_for().last_seen[: len(eligible)]
-        times = np.where(eligible, last_seen[:, 0].view(np.float64), np.inf)
-        time = np.partition(times, count - 1)[count - 1]
-        if not np.isfinite(time):  # fewer rows are eligible, so all of them go
-            return math.inf, 0, 0, 0
-        tied, count = np.flatnonzero(times == time), count - int(np.count_nonzero(times < time))
-        orders = last_seen[tied, 1]
-        order = np.partition(orders, count - 1)[count - 1]
-        last_tie = tied[orders == order][count - int(np.count_nonzero(orders < order)) - 1]
-        return float(time), int(order), int(last_tie), 0
+    def _searches(self, wanted: int, occupied: Array) -> Iterator[Search]:
+        """Passes to try: the one under way, and then new ones, which in a large vocabulary start at an old row."""
+        usage, size = self._usage_for(), self.store.size
+        yield usage.search
+        if wanted > self.store.count // 4:
+            return
+        if size <= 4 * SAMPLED_ROWS:
+            yield self._search_of_oldest(self.store.count // 4, np.flatnonzero(occupied))[0]
+            return
+        # Steps of the golden ratio spread evenly over any pattern of rows, and are the same in every process.
+        fractions = (np.arange(SAMPLED_ROWS) + usage.calls % 2**20 * SAMPLED_ROWS) * 0.6180339887498949 % 1
+        sample = np.unique((fractions * size).astype(np.int64))
+        sample = sample[occupied[sample] != 0]
+        (*boundary, _), old = self._search_of_oldest(len(sample) // 6, sample)
+        old = np.roll(old, -np.searchsorted(old, usage.search[3]))
+        for row in old[:: len(old) // MOST_FRESH_STARTS + 1].tolist():
+            yield (*boundary, row)  # type: ignore[misc]
+
+    def _search_of_oldest(self, count: int, rows: Array) -> tuple[Search, Array]:
+        """A new pass that ends with the `count` oldest of these rising rows, and those rows. Of ties, low rows go."""
+        if not 0 < count <= len(rows):
+            return (math.inf, 0, 0, 0), rows[:0]
+        last_seen = self._usage_for().last_seen[rows]
+        times, orders = last_seen[:, 0].view(np.float64), last_seen[:, 1]
+        is_old = times < (time := np.partition(times, count - 1)[count - 1])
+        tied = times == time
+        order = np.partition(orders[tied], place := count - np.count_nonzero(is_old) - 1)[place]
+        is_old |= tied & (orders < order)
+        ties = np.flatnonzero(tied & (orders == order))[: count - np.count_nonzero(is_old)]
+        is_old[ties] = True
+        return (float(time), int(order), int(rows[ties[-1]]), 0), rows[is_old]
 
     def stage_plan(self, plan: Plan, new_ids: RawIds, time: Time) -> Staged:
         """Carry out the latest plan. `new_ids` are `plan.new_ids` in their raw form."""
@@ -240,5 +271,5 @@ class Admissions(Entries):
                 f"its clock counts steps and stands at {self._steps[0]}, so {before} is on another clock; "
                 "to use your own, give now to prepare from the start"
             )
-        rows = self._usage_for().seen_before(before, self.occupied())
+        rows = self._usage_for().seen_before(before, self.store.occupied, self.store.size)
         return self.stage(Listing.freeing(rows, rows))

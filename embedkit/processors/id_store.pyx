@@ -10,6 +10,7 @@ section. Staging needs no such guard against other writers, because it runs unde
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t, uintptr_t
 from libc.string cimport memchr, memcpy, memset
 from numpy cimport ndarray

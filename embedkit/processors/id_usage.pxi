@@ -6,6 +6,7 @@
 cdef enum:
     WAYS = 5
     CALL_BITS = 48
+    BLOCK_ROWS = 512  # that share a floor
 
 
 cdef struct Moment:  # compared by `time`, and then by `order`
@@ -91,6 +92,7 @@ cdef class Usage:
 
     cdef readonly ndarray last_seen, counts, progress
     cdef ndarray marks  # a bit for each row, which is clear between calls
+    cdef ndarray floors  # for each block, a time before which none of its ids was last seen
     cdef Moment* seen
     cdef Bucket* buckets
     cdef Progress* state
@@ -103,6 +105,10 @@ cdef class Usage:
         self.state = <Progress*>integers_in(progress, "progress", sizeof(Progress) // 8)
         self.last_seen, self.counts, self.progress = last_seen, counts, progress
         self.marks = np.zeros(self.room // 8 + 1, np.uint8)
+        self.forget_floors()
+
+    cpdef forget_floors(self):
+        self.floors = np.full(self.room // BLOCK_ROWS + 1, -np.inf)
 
     cdef const uint8_t* flags_in(self, ndarray occupied) except? NULL:
         return <const uint8_t*>checked_data(occupied, cnp.NPY_UINT8, min(len(occupied), self.room), "occupied")
@@ -117,6 +123,10 @@ cdef class Usage:
     @clock.setter
     def clock(self, int64_t clock):
         self.state.clock = clock
+
+    @property
+    def calls(self):
+        return self.state.calls
 
     @property
     def latest(self):
@@ -145,13 +155,13 @@ cdef class Usage:
             totals[i] = more[i] + count_in(self.bucket_of(bits[i]), bits[i])
         return result
 
-    def victims(self, tuple search, int64_t wanted, ndarray spared, ndarray occupied):
-        """Up to `wanted` more rows of a pass, leaving out the `spared` rows, and the pass as it then stands."""
+    def victims(self, tuple search, int64_t wanted, ndarray spared, ndarray occupied, int64_t reach):
+        """Up to `wanted` more rows of a pass, within `reach` rows and not `spared`, and the pass as it then stands."""
         cdef Moment cut = Moment(search[0], search[1])
         cdef int64_t i, found = 0, last_tie = search[2], row = max(<int64_t>search[3], 0)
         cdef const int64_t* kept = integers_in(spared, "spared")
         cdef const uint8_t* taken = self.flags_in(occupied)
-        cdef int64_t size = occupied.shape[0]
+        cdef int64_t size = occupied.shape[0], end = size if reach >= size - row else row + reach
         cdef uint8_t* marks = <uint8_t*>data_of(self.marks)
         cdef ndarray result = new_vector(wanted, cnp.NPY_INT64)
         cdef int64_t* rows = <int64_t*>data_of(result)
@@ -159,7 +169,7 @@ cdef class Usage:
         for i in range(cnp.PyArray_SIZE(spared)):
             if 0 <= kept[i] < size:
                 marks[kept[i] >> 3] |= 1 << (kept[i] & 7)
-        while found < wanted and row < size:
+        while found < wanted and row < end:
             seen, rows[found] = self.seen[row], row
             # Without branches, because one row in four passes and nothing predicts which.
             found += (
@@ -173,18 +183,27 @@ cdef class Usage:
                 marks[kept[i] >> 3] = 0
         return result[:found], (cut.time, cut.order, last_tie, row)
 
-    def seen_before(self, time, ndarray occupied):
-        """The occupied rows that were last seen before `time`."""
+    def seen_before(self, time, ndarray occupied, int64_t size):
+        """Of the first `size` rows, those that were last seen before `time`. With no `occupied`, all have ids."""
         cdef Moment limit = moment_of(time)
-        cdef const uint8_t* taken = self.flags_in(occupied)
-        cdef int64_t size = occupied.shape[0]
-        cdef ndarray mask = np.zeros(size, np.bool_)
-        cdef uint8_t* is_old = <uint8_t*>data_of(mask)
-        cdef int64_t row
-        if self.state.clock:
-            for row in range(size):
-                is_old[row] = taken[row] != 0 and is_before(self.seen[row], limit)
-        return np.flatnonzero(mask)
+        cdef const uint8_t* taken = NULL
+        cdef double* floors = <double*>data_of(self.floors)
+        cdef int64_t[BLOCK_ROWS] old
+        cdef int64_t block, row, count
+        cdef bytearray found = bytearray()
+        if occupied is not None:
+            taken, size = self.flags_in(occupied[:size]), min(size, occupied.shape[0])
+        size = min(size, self.room)
+        for block in range((size + BLOCK_ROWS - 1) // BLOCK_ROWS if self.state.clock else 0):
+            if floors[block] > limit.time:
+                continue
+            floors[block], count = INFINITY, 0
+            for row in range(block * BLOCK_ROWS, min((block + 1) * BLOCK_ROWS, size)):
+                if taken == NULL or taken[row]:
+                    floors[block], old[count] = min(floors[block], self.seen[row].time), row
+                    count += is_before(self.seen[row], limit)
+            found += (<char*>old)[:8 * count]
+        return np.frombuffer(found, np.int64)
 
     # The other methods are actions: they cannot fail, given contiguous int64 arrays.
 
@@ -197,6 +216,7 @@ cdef class Usage:
             if taken[row]:
                 self.seen[row] = in_call(self.state.latest, self.seen[row].order)
         self.state.search.next_row = self.room
+        self.floors.fill(-INFINITY)
 
     def see(self, time, ndarray known_rows, ndarray new_rows):
         """Count a call at this time. It saw the ids of `known_rows`, and brought those of `new_rows`."""
@@ -211,9 +231,11 @@ cdef class Usage:
             if 0 <= rows[i] < self.room:  # a late event must not make a row look older
                 self.seen[rows[i]] = in_call(later_of(self.seen[rows[i]], now), self.state.calls)
         rows = integers_in(new_rows, "rows")
+        cdef double* floors = <double*>data_of(self.floors)
         for i in range(cnp.PyArray_SIZE(new_rows)):
             if 0 <= rows[i] < self.room:
                 self.seen[rows[i]] = now
+                floors[rows[i] // BLOCK_ROWS] = min(floors[rows[i] // BLOCK_ROWS], now.time)
 
     def go_on_from(self, tuple search):
         self.state.search = Search(Moment(search[0], search[1]), search[2], search[3])

@@ -105,3 +105,22 @@ cdef class RemapKernel(ProcessorKernel):
             if misses.count:
                 add_to_tally(out.batch, UNKNOWN_IDS, key, misses.count)
         return out.finish()
+
+
+def rows_if_all_known(Store store not None, Jagged batch not None):
+    """The first key's bags with rows for its ids; or None if it has an unknown id, or a kind that the store has not."""
+    cdef Bags bags
+    batch.bags(0, &bags)
+    cdef ndarray ids = new_vector(bags.end - bags.begin, cnp.NPY_INT64)
+    cdef ndarray weights = None if bags.weights == NULL else new_vector(bags.end - bags.begin, cnp.NPY_FLOAT32)
+    cdef ndarray offsets = new_vector(batch.size + 1, cnp.NPY_INT64)
+    cdef Clean out = clean_of(ids, offsets, weights)
+    cdef Misses misses = Misses(0, 0)
+    cdef int64_t done = BAD_INPUT
+    out.offsets[0] = 0
+    with cython.critical_section(store):
+        if bags.kind == TEXT if store.kind == TEXT_IDS else holds_ids(&bags):
+            done = remap_bags(out, &misses, bags, batch.size, Mapping(store.id_map.table, RAISE, 0, NULL))
+    if done != batch.size or out.offsets[batch.size] != ids.shape[0]:
+        return None
+    return batch.derive(ids, offsets, weights, None) if len(batch.keys) == 1 else None

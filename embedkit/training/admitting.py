@@ -1,6 +1,7 @@
 """Giving rows to the new ids of a batch, and taking rows away."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..engine.model import Model
 from ..plugins import members
 from ..processors.entries import Staged, Stamp
 from ..processors.id_mapping import unknown_of
+from ..processors.kernels import rows_if_all_known
 from ..processors.remap import Remap
 from ..tables import formats
 from ..tables.random_rows import random_rows
@@ -34,12 +36,12 @@ class Call(NamedTuple):
     seed: int  # with `std`, for the rows of new ids
     std: float
     trained_tables: Mapping[str, object]
+    has_batch: bool  # whether a source is a `Batch`, which has only the hashes of its text
 
 
-class Admitted(NamedTuple):
-    rows: list[Batch]  # for each feature, what the vocabulary will make of its ids
-    unknown: list[int]  # for each feature, how many of its ids will still have no row
-    stamp: Stamp
+Admitted = tuple[
+    Sequence[Batch], Stamp
+]  # for each feature, what the vocabulary will make of its ids; and its stamp then
 
 
 def _gives_rows_in(feature: Feature, rows: slice) -> bool:
@@ -120,8 +122,23 @@ def _with_rows(live: Live, part: Batch, rows: Array) -> Batch:
 def admit(change: Change, live: Live, features: Sequence[Feature], own: Sequence[Batch], call: Call) -> Admitted:
     """Stage what a vocabulary makes of the batches that arrive for these features."""
     peers, admissions = change.model.peers, live.admissions
-    time = admissions.time_of_call(call.now)
     parts = [part for its in peers.gather_batches(live.name, own) for part in its]
+    # In most calls every id is known, and only the time of its row changes.
+    known: list[Any] = [rows_if_all_known(admissions.store, part) for part in parts]
+    lacks_text = call.has_batch and admissions.kind == "text"
+    if None not in known and not lacks_text and (seeing := admissions.stage_sighting(known, call.now)):
+        change.actions.append(seeing)
+        return peers.share_of(known), admissions.stamp()
+    with blaming(f"the Vocabulary of feature {shown(live.features[0])}"):
+        return _admit_new(change, live, features, own, parts, call)
+
+
+def _admit_new(
+    change: Change, live: Live, features: Sequence[Feature], own: Sequence[Batch], parts: Sequence[Batch], call: Call
+) -> Admitted:
+    """`parts` has the batches of all processes."""
+    model, peers, admissions = change.model, change.model.peers, live.admissions
+    time = admissions.time_of_call(call.now)
     kind, bits = common_kind(parts, admissions.kind), [part.ids.astype(np.int64, copy=False) for part in parts]
     is_sighting: Array | bool = False  # a new id's row in a table that is not trained would stay random
     if all(table in call.trained_tables for table in live.tables):
@@ -134,11 +151,12 @@ def admit(change: Change, live: Live, features: Sequence[Feature], own: Sequence
     new_ids = texts_of(plan.new_ids, columns, peers) if has_new_text else as_integers_came(plan.new_ids, parts)
     change.edit(live, staged := admissions.stage_plan(plan, new_ids, time))
     for name in live.tables if len(plan.new_rows) else ():
-        dim, threads = change.table(name).dim, change.model.options.threads
+        dim, threads = change.table(name).dim, model.options.threads
         _start_rows(
             change, name, plan.new_rows, random_rows(call.seed, name, plan.new_ids, dim, call.std, threads=threads)
         )
 
     rows = peers.share_of(np.split(plan.rows, np.cumsum([len(its) for its in bits[:-1]], dtype=int)))
-    results = [_with_rows(live, part, its) for part, its in zip(own, rows, strict=True)]
-    return Admitted(results, [int(np.count_nonzero(its < 0)) for its in rows], staged.stamp)
+    for feature, its in zip(features, rows, strict=True):
+        change.actions.append(partial(model.counts.add_unknown, model.places[feature.name], np.count_nonzero(its < 0)))
+    return [_with_rows(live, part, its) for part, its in zip(own, rows, strict=True)], staged.stamp

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import faults
-from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._native.drivers.backward import run_together
 from ..batch import Batch
-from ..batch.jagged import renamed
+from ..batch.jagged import each_key, renamed, side_by_side
 from ..engine.chains import after_chains, place_of
 from ..engine.change import Change
 from ..engine.cpu import check_batch
 from ..engine.feature import Feature, changed
-from ..engine.live import map_place, stamps_of
+from ..engine.live import Live, map_place, stamps_of
 from ..engine.model import Model
 from ..engine.preparation import PreparedBatch
 from ..engine.request import Request, has_bad_ids
 from ..engine.states import becoming, copied, observes
 from ..engine.view import Intake
 from ..plugins.members import member, parameters_of
+from ..plugins.protocols import Processor
 from ..processors.vocabulary import Vocabulary
 from ..tables.table import Table
 from .admitting import Call, admit
@@ -38,17 +38,40 @@ def changes_in_prepare(processor: object) -> bool:
 
 
 class _Tap:
-    """Where one feature's chain is cut. `record` ends one round's chain, and `replay` begins the next round's."""
+    """Where one feature's chain is cut: it ends one round's chain, and keeps the batch that arrives."""
 
     def __init__(self) -> None:
         self.batch: Any = None
 
-    def record(self, batch: Batch) -> Batch:
+    def __call__(self, batch: Batch) -> Batch:
         self.batch = batch
-        return Batch(batch.keys[:1], np.empty(0, np.int64), np.zeros(batch.size + 1, np.int64))
+        return _no_ids(batch.keys[:1], batch.size)
 
-    def replay(self, _: Batch) -> Any:
-        return self.batch
+    @classmethod
+    def merged(cls, taps: Sequence["_Tap"]) -> Processor:
+        def keep_each(batch: Batch) -> Batch:
+            for tap, its in zip(taps, each_key(batch), strict=True):
+                tap.batch = its
+            return _no_ids(batch.keys, batch.size)
+
+        return keep_each
+
+
+class _Replay(NamedTuple):
+    """Begins the next round's chain with what a tap holds by then."""
+
+    tap: _Tap
+
+    def __call__(self, _: Batch) -> Any:
+        return self.tap.batch
+
+    @classmethod
+    def merged(cls, replays: Sequence["_Replay"]) -> Processor:
+        return lambda batch: side_by_side(batch.keys, [replay.tap.batch for replay in replays])
+
+
+def _no_ids(keys: tuple[str, ...], size: int) -> Batch:
+    return Batch(keys, np.empty(0, np.int64), np.zeros(len(keys) * size + 1, np.int32))
 
 
 class _Stop(NamedTuple):
@@ -58,6 +81,7 @@ class _Stop(NamedTuple):
     features: list[Feature]
     taps: list[_Tap]
     twin: Any  # for a plugin, the copy that observes, and that later rounds run in its place
+    live: Live | None  # for a vocabulary
 
 
 class _Round(NamedTuple):
@@ -96,59 +120,64 @@ class Preparer:
             for feature in (f for f in self._features if f.name in ahead and id(ahead[f.name][0]) not in later):
                 processor, tap, remaining = ahead[feature.name][0], _Tap(), rest[feature.name]
                 if id(processor) not in stops:
-                    stops[id(processor)] = _Stop(processor, [], [], observes(processor) and copied(processor, {}))
+                    live = model.live[feature.name] if isinstance(processor, Vocabulary) else None
+                    stops[id(processor)] = _Stop(processor, [], [], observes(processor) and copied(processor, {}), live)
                 stop, place = stops[id(processor)], [id(its) for its in remaining].index(id(processor))
                 stop.features.append(feature)
                 stop.taps.append(tap)
                 before, rest[feature.name] = [*done[feature.name], *remaining[:place]], remaining[place + 1 :]
-                chains.append(changed(feature, processors=(*before, tap.record), pooling="sum", length=None))
+                chains.append(changed(feature, processors=(*before, tap), pooling="sum", length=None))
                 if isinstance(processor, Vocabulary):
-                    done[feature.name] = [tap.replay]
+                    done[feature.name] = [_Replay(tap)]
                 else:  # running pure processors again keeps their counts of unknown ids, and what learners were given
                     can_rerun = all(member(its, "pure") for its in before)
-                    done[feature.name] = [*(before if can_rerun else [tap.replay]), stop.twin]
+                    done[feature.name] = [*(before if can_rerun else [_Replay(tap)]), stop.twin]
             if not stops:
                 raise ValueError("processors that observe or admit ids must come in the same order in every chain")
             self._rounds.append(_Round(Intake(tuple(chains), model.context), list(stops.values())))
         last = tuple(changed(f, processors=(*done[f.name], *rest[f.name])) for f in self._features)
         self._last, self._pooled = Intake(last, model.context), after_chains(self._features)
+        every_stop = [stop for _, stops in self._rounds for stop in stops]
+        self._taps, admitting = (
+            [tap for stop in every_stop for tap in stop.taps],
+            [its for its in every_stop if its.live],
+        )
+        self._doubtful = {
+            f.name: its for stop in admitting for f in stop.features if (its := _first_doubtful(f)) is not None
+        }
 
     def receive(self, batch: Any, shared: Any) -> Request:
         return self._whole.preparer.receive(batch, shared)
 
     def stage(self, request: Request, call: Call, change: Change) -> PreparedBatch:
         model, stamps = change.model, stamps_of(self._whole.live)
-        given_rows: list[tuple[Feature, Batch]] = []
+        given_rows: dict[str, Batch] = {}
         try:
             for intake, stops in self._rounds:
                 intake.preparer.process(request)
                 for stop in stops:
-                    if not isinstance(stop.processor, Vocabulary):
+                    if stop.live is None:
                         _observe(change, stop)
                         continue
-                    live = model.live[stop.features[0].name]
-                    with blaming(f"the Vocabulary of feature {shown(live.features[0])}"):
-                        admitted = admit(change, live, stop.features, [tap.batch for tap in stop.taps], call)
-                    for feature, tap, rows, unknown in zip(stop.features, stop.taps, *admitted[:2], strict=True):
-                        tap.batch, stamps[feature.name] = rows, admitted.stamp
-                        given_rows.append((feature, rows))
-                        change.actions.append(partial(model.counts.add_unknown, model.places[feature.name], unknown))
-            prepared = self._last.process(request)
+                    admitted = admit(change, stop.live, stop.features, [tap.batch for tap in stop.taps], call)
+                    for feature, tap, rows in zip(stop.features, stop.taps, admitted[0], strict=True):
+                        tap.batch = given_rows[feature.name] = rows
+                        stamps[feature.name] = admitted[1]
+            prepared = self._last.process(request, stamps=stamps)
         finally:  # the batches must not outlive the call: they may hold ids that are later forgotten
-            for tap in (tap for _, stops in self._rounds for stop in stops for tap in stop.taps):
+            for tap in self._taps:
                 tap.batch = None
-        for feature, rows in given_rows:
-            _require_same_rows(feature, rows, prepared.plain)
+        for name, processor in self._doubtful.items():
+            if not np.isin(prepared.plain[name].ids, given_rows[name].ids).all():
+                raise ValueError(f"{place_of(processor, [name])} changes the rows that its Vocabulary gave")
         if model.options.bad_ids == "raise" and has_bad_ids(prepared.plain, self._pooled):
             check_batch(self._pooled, prepared.plain)
             faults.reject_changed()
         change.actions.append(partial(self._last.preparer.count, request))
-        return prepared.preparation._replace(stamps=(stamps,) if stamps else ()).mark(prepared.plain)
+        return prepared
 
 
-def _require_same_rows(feature: Feature, given: Batch, prepared: Batch) -> None:
-    """Raise if a processor after the vocabulary changed its rows. Processors that state `keeps_ids` are trusted."""
-    later: Sequence[Any] = feature.processors[(map_place(feature) or 0) + 1 :]
-    doubtful = [processor for processor in later if not member(processor, "keeps_ids")]
-    if doubtful and not np.isin(prepared[feature.name].ids, given.ids).all():
-        raise ValueError(f"{place_of(doubtful[0], [feature.name])} changes the rows that its Vocabulary gave")
+def _first_doubtful(feature: Feature) -> Processor | None:
+    """The first processor after the vocabulary that might change its rows. One that states `keeps_ids` is trusted."""
+    later = feature.processors[(map_place(feature) or 0) + 1 :]
+    return next((processor for processor in later if not member(processor, "keeps_ids")), None)

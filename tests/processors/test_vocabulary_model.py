@@ -144,3 +144,30 @@ def test_a_vocabulary_agrees_with_a_plain_model(seed):
 def test_a_vocabulary_agrees_with_a_plain_model_over_long_histories():
     for seed in range(100, 115):
         Run(seed).play(300)
+
+
+@pytest.mark.parametrize("order", ["as admitted", "shuffled", "every eighth is old", "all at once"])
+def test_a_large_vocabulary_evicts_from_its_oldest_quarter_and_expires_exactly(rng, order):
+    """Its boundary comes from a sample, and `expire` passes over blocks of rows."""
+    capacity = 40_000
+    vocabulary, ids = Vocabulary(capacity), np.arange(capacity)
+    trainer = Trainer(ek.Engine([ek.Feature("k", ek.Table.random("t", capacity, 1), processors=[vocabulary])]), SGD(1))
+    trainer.prepare({"k": ids}, now=0)
+    seen = np.zeros(2 * capacity)
+    again = {"shuffled": rng.permutation(ids), "every eighth is old": ids[np.argsort(ids % 8)], "all at once": ids[:0]}
+    for time, part in enumerate(np.array_split(again.get(order, ids), 100), 1):
+        trainer.prepare({"k": part}, now=time)
+        seen[part] = time
+    for time in range(101, 161):
+        new = capacity + (time - 101) * 300 + np.arange(300)
+        trainer.prepare({"k": np.concatenate([new, refreshed := rng.choice(ids, 200)])}, now=time)
+        after = vocabulary.ids_of(np.arange(capacity))
+        victims = np.setdiff1d(ids, after, assume_unique=True)
+        assert len(victims) == 300 and seen[victims].max() <= np.quantile(seen[ids], 0.25, method="lower")
+        seen[new], seen[refreshed], ids = time, time, after
+    for before in (-1, 50, 50, 120):
+        assert trainer.expire(before) == np.count_nonzero(seen[ids] < before)
+        ids = ids[seen[ids] >= before]
+        trainer.prepare({"k": [10**9]}, now=before)  # a late event, in a block that has been looked at
+        assert trainer.expire(before + 0.5) == np.count_nonzero(seen[ids] <= before) + 1
+        ids = ids[seen[ids] > before]
