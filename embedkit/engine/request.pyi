@@ -126,3 +126,16 @@ class Runner:
 def has_bad_ids(batch: Batch, features: Sequence[Feature]) -> bool: ...
 def hides_unsigned_ids(batch: Batch) -> bool: ...
 def split_shared(batch: Batch) -> tuple[Batch, Batch | None]: ...
+
+STAMP_BLOCK: int
+
+@final
+class Stamping:
+    def __new__(
+        cls,
+        changed: dict[str, Array],
+        stamp: int,
+        known: dict[str, tuple[Array, Array]],
+        arrays_for: Callable[[str, int], tuple[Array, Array]],
+    ) -> Stamping: ...
+    def __call__(self) -> None: ...

@@ -5,11 +5,11 @@ A `Runner` checks `out` and calls the backend. Both are compiled because at batc
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 from posix.unistd cimport usleep
 
-from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, read_integer
+from .._native.runtime.abi cimport TEXT, UNSIGNED_IDS, Bags, holds_ids, id_at, prefetch_far, read_integer
 from .._native.runtime.arrays cimport FixedInputs, check_out, data_of, has_infinite_half
 from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
@@ -30,6 +30,7 @@ cnp.import_array()
 
 include "sharing.pxi"
 include "stages.pxi"
+include "stamping.pxi"
 
 cdef extern from * nogil:
     """

@@ -9,7 +9,6 @@ import os
 import re
 from collections import defaultdict
 from functools import partial
-from operator import setitem
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,6 +20,7 @@ from .._native.runtime.threads import fork_depth
 from .._system.room import with_room
 from ..tables.held import Action
 from .change import Change
+from .request import STAMP_BLOCK, Stamping
 
 _TEXT = re.compile(r"([0-9a-f]{16})-(0|[1-9][0-9]{0,17})")
 MOST_TRACKED_CHANGES = 2**32 - 1
@@ -51,7 +51,7 @@ class Version(NamedTuple):
 
     @property
     def number(self) -> int:
-        return parse(self.ends[-1])[1]
+        return int(self.ends[-1][17:])  # after the branch and the dash
 
     def includes(self, text: str) -> bool:
         """Whether that version is this one, or one that led to it."""
@@ -82,7 +82,7 @@ class VersionCell:
 
     def after_change(self, by: object, new_branch: str | None = None) -> "VersionCell":
         ends, writer = self.settle().ends, (by, fork_depth())
-        branch, number = parse(ends[-1])
+        branch, number = ends[-1][:16], self.settle().number
         if writer == self._writer:
             return VersionCell(Version((*ends[:-1], f"{branch}-{number + 1}")), writer)
         return VersionCell(Version((*ends, f"{new_branch or os.urandom(8).hex()}-{number + 1}")), writer)
@@ -97,10 +97,33 @@ class Tracker:
     def __init__(self, start: int) -> None:
         self.start = start
         self.stamps: dict[str, Array] = {}  # a row past an array's end has not changed
+        self._with_peaks: dict[str, tuple[Array, Array]] = {}  # they let a delta pass over blocks without changes
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"start": self.start, "stamps": self.stamps}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _with_peaks={})
 
     def stamps_of(self, name: str, rows: int) -> Array:
+        """The stamps of the first rows, which the caller may overwrite."""
+        self._with_peaks.pop(name, None)
         self.stamps[name] = with_room(self.stamps.get(name, np.empty(0, np.uint32)), rows)
         return self.stamps[name][:rows]
+
+    def _arrays_for(self, name: str, rows: int) -> tuple[Array, Array]:
+        self.stamps_of(name, rows)
+        stamps = self.stamps[name]
+        self._with_peaks[name] = stamps, np.maximum.reduceat(stamps, np.arange(0, len(stamps), STAMP_BLOCK))
+        return self._with_peaks[name]
+
+    def _later_than(self, stamp: int, name: str) -> Array:
+        stamps, peaks = self._with_peaks.get(name) or self._arrays_for(name, 0)
+        if 4 * len(blocks := np.flatnonzero(peaks > stamp)) >= len(peaks):
+            return np.flatnonzero(stamps > stamp)
+        places = (blocks[:, None] * STAMP_BLOCK + np.arange(STAMP_BLOCK)).reshape(-1)
+        places = places[: np.searchsorted(places, len(stamps))]
+        return places[stamps[places] > stamp]
 
     def stamp_for(self, version: Version) -> int:
         if (stamp := version.number - self.start) > MOST_TRACKED_CHANGES:
@@ -113,11 +136,7 @@ class Tracker:
         changed = {f"tables.{name}": places for name, places in change.rows().items()} | change.entries
         if change.alters_parameters:
             changed[PARAMETERS] = np.zeros(1, np.int64)
-        stamp = self.stamp_for(change.version.settle())
-        return [
-            partial(setitem, self.stamps_of(name, int(places.max(initial=-1)) + 1), places, stamp)
-            for name, places in changed.items()
-        ]
+        return [Stamping(changed, self.stamp_for(change.version.settle()), self._with_peaks, self._arrays_for)]
 
     def changed_since(self, since: str, now: Version) -> defaultdict[str, Array]:
         """By name, the places that changed after that version."""
@@ -125,5 +144,5 @@ class Tracker:
             raise ValueError(f"version {since} did not lead to this model's version, {now}; export the whole model")
         if (number := parse(since)[1]) < self.start:
             raise ValueError(f"version {since} is from before changes were tracked; export the whole model")
-        changed = {name: np.flatnonzero(stamps > number - self.start) for name, stamps in self.stamps.items()}
+        changed = {name: self._later_than(number - self.start, name) for name in list(self.stamps)}
         return defaultdict(partial(np.empty, 0, np.int64), changed)

@@ -8,9 +8,11 @@ from example_plugins import SortedIds
 from live_models import answers, contents, learn, live_trainer
 
 import embedkit as ek
+from embedkit.engine.engine import model_of
 from embedkit.processors import Cross, PositionWeighted, Remap, Truncate, Vocabulary
 from embedkit.sharding import ShardedBackend, Worker, plan
 from embedkit.training import SGD, Adagrad, Trainer
+from embedkit.training.deltas import gather
 
 pytestmark = pytest.mark.usefixtures("example_plugins")
 DAY, NOW = 86_400, 1.7e9
@@ -304,3 +306,14 @@ def test_a_remap_takes_ids_that_were_made_to_collide():
     crafted = colliding_ids(1500, 3001)
     assert Remap(crafted)(ek.Batch.from_lists({"x": crafted})).ids.tolist() == list(range(1500))
     assert Remap.fit(crafted).ids_of(np.arange(1500)).tolist() == crafted.tolist()
+
+
+def test_a_delta_of_a_few_rows_of_a_large_table_has_just_those(rng):
+    engine = ek.Engine([ek.Feature("k", ek.Table("t", np.zeros((100_001, 1), np.float32)))])
+    trainer, history = Trainer(engine, SGD(1), track_changes=True), []
+    for rows in ([5], [100_000, 255, 256], rng.integers(0, 100_001, 20), rng.integers(0, 100_001, 9000), [0]):
+        history.append((engine.version, set()))
+        trainer.step({"k": rows}, np.ones((len(rows), 1)))
+        for since, changed in history:
+            changed.update(np.asarray(rows).tolist())
+            assert gather(model_of(engine), since, None).tables[0].rows.tolist() == sorted(changed)
