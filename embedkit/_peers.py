@@ -8,6 +8,7 @@ from ._checks.coerce import Array
 from .batch import Batch
 
 T = TypeVar("T")
+_NO_CONTEXT = nullcontext()
 
 
 class Peers:
@@ -22,7 +23,7 @@ class Peers:
 
     def operation(self, method: str) -> AbstractContextManager[None]:
         """Wraps a public method, so that an error in one process is raised in all. Enter it before any lock."""
-        return nullcontext()
+        return _NO_CONTEXT
 
     def as_operation(self, method: str, function: Callable[..., T]) -> Callable[..., T]:
         """`function` inside `operation`, for calls that are too quick to pay for an empty `with`."""

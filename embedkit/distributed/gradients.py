@@ -16,7 +16,7 @@ from .._checks import faults
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers.backward import Backward
-from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.drivers.descriptors import WRITE_OUT, PooledFeature
 from ..batch import Batch
 from ..engine.feature import Feature, row_padding
 from ..engine.layout import OutputLayout
@@ -120,11 +120,11 @@ class GradientSender:
         feature, rows, values, bags, grad, weight_grads = fetched
         pooled = PooledFeature(FLOAT32.block(values, feature.table.dim), str(feature.pooling), _LEFT_OUT)
         backward, trained = Backward(1), feature.table.name in self._first_blocks
-        if backward.collect([TableUses([FeatureUse(pooled, bags, 0, grad, weight_grads)], trained)], False) is None:
+        if backward.collect([([(pooled, bags, 0, grad, weight_grads)], trained, None)], False) is None:
             faults.reject_changed()
         if trained:
             grads = np.empty_like(values)
-            backward.apply([TableUpdate("write out", (grads,), rows=np.empty_like(rows))])
+            backward.apply([(WRITE_OUT, (grads,), 0, np.empty_like(rows))])
             require_finite(grads, f"the summed gradient of table {shown(feature.table.name)}")
             self._route(messages, self._layouts[feature.table.name], one_id_bags(rows), 0, None, grads)
 

@@ -16,11 +16,11 @@ from .._checks import faults
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
-from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.drivers.descriptors import ASSIGN, FeatureUse, PooledFeature, TableUpdate
 from .._native.runtime.arrays import RowBlock
 from ..engine.cpu_training import bitmap, require_small_sums, rounding_seed, sum_of_squares, written_out
 from ..engine.feature import Feature, tables_of
-from ..engine.overflow import LARGEST_VALUES, fused_update
+from ..engine.overflow import LARGEST_VALUES, fused_rule, stays_in_range
 from ..plugins import optimizing
 from ..plugins.protocols import Example, Optimizer
 from ..tables.formats import FLOAT32
@@ -115,8 +115,8 @@ class DistributedTraining:
             for parcel in parcels:
                 batch, labels = parcel.batch(), parcel.labels.tobytes()
                 for key, (number, feature) in enumerate(kept(self._described, labels, self._describe, labels)):
-                    uses.setdefault(number, []).append(FeatureUse(feature, batch, key, parcel.matrix))
-            tables = [TableUses(its, True, self.blocks[number].fixed) for number, its in uses.items()]
+                    uses.setdefault(number, []).append((feature, batch, key, parcel.matrix, None))
+            tables = [(its, True, self.blocks[number].fixed) for number, its in uses.items()]
             if (counts := self._backward.collect(tables, True)) is None:  # the senders found nothing wrong
                 faults.reject_changed()
             self._touched = dict(zip(uses, counts, strict=True))
@@ -150,11 +150,14 @@ class DistributedTraining:
                     name = block.layout.spec.name
                     # The kernel adds the row's number within the block. The sum is its number in the table.
                     noise = ((of_step ^ self._places[name] << 32) + block.rows.start) % 2**64
-                    where = self._backward, index, block.values.array, block.layout.spec.format
-                    if not block.layout.by_columns and (
-                        update := fused_update(self._optimizers[name], block.state, step, noise, *where)
+                    spec, rows = block.layout.spec, block.values.array
+                    rule, is_harmless = fused_rule(self._optimizers[name], step, self._backward, spec)
+                    if (
+                        rule
+                        and not block.layout.by_columns
+                        and (is_harmless or stays_in_range(rule, self._backward, index, rows, spec.format))
                     ):
-                        updates[number] = update
+                        updates[number] = rule, rule.arrays_in(block.state), noise, None
                     else:
                         in_python[number] = noise
             stores, messages = self._update_in_python(in_python, step, updates)
@@ -187,7 +190,7 @@ class DistributedTraining:
                 optimizing.run_update(optimizer, new, grads, touched, step, rows + block.rows.start, largest)
             stores += [partial(setitem, block.state[name], rows, array) for name, array in touched.items()]
             if not block.layout.by_columns:
-                updates[number] = TableUpdate("assign", (new,), noise=noises[number])
+                updates[number] = ASSIGN, (new,), noises[number], None
                 continue
             if spec.format != FLOAT32.name:
                 round_rows(new, rows, noises[number], spec.format == "bfloat16")

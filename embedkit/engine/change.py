@@ -14,7 +14,7 @@ from ..processors.entries import Staged
 from ..tables.held import Action
 from ..tables.memory import writable_with
 from ..tables.table import Table, handovers_of, held_rows, limited
-from .claims import is_claimed_by_another
+from .claims import has_claims, is_claimed_by_another
 from .live import Live
 from .request import outdatings, processor_swaps, table_moves
 from .states import becoming
@@ -100,7 +100,7 @@ class Change:
 
     def train(self, tables: Collection[str], training: Training, step: int, seed: int) -> None:
         """Add the update of these tables from the gradient that a backend holds."""
-        for table in tables:
+        for table in tables if has_claims() else ():
             self._require_own(table)
         try:
             self.actions.append(training.stage(step, seed))

@@ -13,6 +13,10 @@ def claim(thing: object, model: object) -> WeakSet[object]:
     return claimants
 
 
+def has_claims() -> bool:
+    return bool(_claims)
+
+
 def _others(thing: object, model: object) -> bool:
     claimants = _claims.get(id(thing), ())
     return len(claimants) > (model in claimants)

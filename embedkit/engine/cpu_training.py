@@ -14,7 +14,7 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward, run_together
-from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.drivers.descriptors import ASSIGN, WRITE_OUT, FeatureUse, PooledFeature, Rule, TableUpdate
 from .._native.runtime.forks import PerProcess
 from ..batch import Batch
 from ..ops.gradients import as_gradient, require_finite
@@ -25,7 +25,7 @@ from ..tables.overlap import overlapping_pairs
 from ..tables.table import Table, storage_of
 from .feature import Feature, row_padding, tables_of
 from .layout import OutputLayout
-from .overflow import LARGEST_VALUES, fused_update
+from .overflow import LARGEST_VALUES, fused_rule, stays_in_range
 
 LARGEST_SUM = 1e17  # for the largest gradient, times the largest weight, times the number of a table's ids
 KEPT_LAYOUTS = 64
@@ -77,7 +77,7 @@ def written_out(
     arrays, updates = {}, dict[_Key, TableUpdate]()
     for key, dim in dims.items():
         rows, grads = arrays[key] = np.empty(touched[key], np.int64), np.empty((touched[key], dim), np.float32)
-        updates[key] = TableUpdate("write out", (grads,), rows=rows)
+        updates[key] = WRITE_OUT, (grads,), 0, rows
     if dims:
         backward.apply([updates.get(key) for key in touched])
     return arrays
@@ -108,8 +108,12 @@ class CpuTraining:
         self.state: Mapping[str, Mapping[str, Array]] = {
             name: self._state_for(self._tables[name], state.get(name)) for name in optimizers
         }
+        # A table's place goes into its rounding noise, above the row number that the kernel adds.
         self._places = {name: place for place, name in enumerate(self._tables)}
-        self._rows = {name: (table.data, table.format) for name, table in self._tables.items()}
+        self._alike = {
+            name: (id(its), self._tables[name].dim, self._tables[name].format) for name, its in optimizers.items()
+        }
+        self._rounds = any(self._tables[name].format != "float32" for name in optimizers)
         self._loans = [loan for table in self._tables.values() if (loan := storage_of(table).loan)]
         self._layouts: dict[tuple[str, ...], tuple[list[tuple[str, PooledFeature]], int]] = {}
         # A child that is forked during a step needs scratch memory that is not half written.
@@ -139,18 +143,18 @@ class CpuTraining:
     def collect(self, examples: Sequence[Example]) -> list[dict[str, Array]]:
         for loan in self._loans:
             loan.check()
-        uses, weight_grads = dict[str, list[FeatureUse]](), list[dict[str, Array]]()
+        uses: dict[str, list[FeatureUse]] = {}
+        weight_grads = []
         for batch, given, weighted in examples:
             described, width = self._layout(batch.keys)
             grad, by_key = as_gradient(given, (batch.size, width)), {}
             for key in weighted:
                 by_key[key] = np.empty(len(batch[key].ids), np.float32)
             for place, (table, feature) in enumerate(described):
-                uses.setdefault(table, []).append(
-                    FeatureUse(feature, batch, place, grad, by_key.get(batch.keys[place]))
-                )
+                use = feature, batch, place, grad, by_key.get(batch.keys[place]) if by_key else None
+                uses.setdefault(table, []).append(use)
             weight_grads.append(by_key)
-        tables = [TableUses(its, name in self._optimizers, self._fixed.get(name)) for name, its in uses.items()]
+        tables = [(its, name in self._optimizers, self._fixed.get(name)) for name, its in uses.items()]
         counts = self._backward.get().collect(tables, self._bad_ids == "skip")
         if counts is None:
             for batch, grad, _ in examples:
@@ -174,26 +178,29 @@ class CpuTraining:
     def stage(self, step: int, seed: int) -> Callable[[], object]:
         backward = self._backward.get()
         require_small_sums(backward)
-        of_step = rounding_seed(step, seed)
-        updates, in_python = dict[str, TableUpdate](), dict[str, int]()
+        of_step = rounding_seed(step, seed) if self._rounds else 0
+        updates: dict[str, TableUpdate] = {}
+        in_python = {}  # by table, the noise of those that the kernels cannot update by themselves
+        rules: dict[object, tuple[Rule | None, bool]] = {}  # tables that are alike have one rule and one bound
         for index, (name, count) in enumerate(self._touched.items()):
-            if count:
-                noise = of_step ^ self._places[name] << 32  # the kernel adds a row number, which is below 2**32
-                rows, format = self._rows[name]
-                if update := fused_update(
-                    self._optimizers[name], self.state[name], step, noise, backward, index, rows, format
-                ):
-                    updates[name] = update
-                else:
-                    in_python[name] = noise
+            if not count:
+                continue
+            optimizer, noise, table = self._optimizers[name], of_step ^ self._places[name] << 32, self._tables[name]
+            if (found := rules.get(alike := self._alike[name])) is None:
+                found = rules[alike] = fused_rule(optimizer, step, backward, table.spec)
+            rule, is_harmless = found
+            if rule is not None and (is_harmless or stays_in_range(rule, backward, index, table.data, table.format)):
+                updates[name] = rule, rule.arrays_in(self.state[name]), noise, None
+            else:
+                in_python[name] = noise
         stores: list[Callable[[], object]] = []
-        for name, (rows, grads) in self._written_out(list(in_python)).items():
+        for name, (rows, grads) in self._written_out(list(in_python)).items() if in_python else ():
             table, state = self._tables[name], self.state[name]
             values, touched = table.data[rows].astype(np.float32, copy=False), {n: a[rows] for n, a in state.items()}
             with blaming(f"table {name!r}"):
                 optimizer, largest = self._optimizers[name], LARGEST_VALUES[table.format]
                 optimizing.run_update(optimizer, values, grads, touched, step, rows, largest)
-            updates[name] = TableUpdate("assign", (values,), noise=in_python[name])
+            updates[name] = ASSIGN, (values,), in_python[name], None
             stores += [partial(setitem, state[n], rows, array) for n, array in touched.items()]
-        apply = partial(backward.apply, [updates.get(name) for name in self._touched])
+        apply = partial(backward.apply, list(map(updates.get, self._touched)))
         return partial(run_together, [apply, *stores, backward.release])

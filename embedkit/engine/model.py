@@ -5,7 +5,7 @@
     to read it between two changes       with model.lock: ...
     to read it without waiting           model.gate.read(function), which sees every change but a step whole
     to change it                         model.change(stage), where stage(change) fills in a `Change`
-    to follow its changes                model.listeners.add(listener)
+    to follow its changes                model.listen(listener)
 """
 
 import threading
@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from .._checks import require
 from .._checks.brevity import shown
@@ -70,7 +70,7 @@ class Model:
         self.id_maps = each_once(self.live.values())
         self.vocabularies = [live for live in self.id_maps if live.is_vocabulary]
         self.metadata: Mapping[str, str] = {}
-        self.version, self.listeners = self._unrelated_version(), WeakSet[Listener]()
+        self.version, self._listeners = self._unrelated_version(), list[ref[Listener]]()
         self.tracker: Tracker | None = None
         self.writes_when_pickled = 0
         self._exported: tuple[VersionCell | None, dict[str, int]] = None, {}  # with the processors' fingerprints then
@@ -121,8 +121,16 @@ class Model:
         if change.version is None and self.tracker is not None:
             change.version = self.version.after_change(self.recipe, self.peers.new_branch())
         version = partial(setattr, self, "version", change.version or self._unrelated_version())
-        actions = [action for listener in self.listeners for action in listener.stage(change)]
+        actions = []
+        for reference in self._listeners:
+            if (listener := reference()) is not None:
+                actions += listener.stage(change)
         return [*actions, *change.actions, version], change.whole, result
+
+    def listen(self, listener: Listener) -> None:
+        """Tell it of every change, for as long as something else keeps it alive."""
+        with self.lock:
+            self._listeners = [*(its for its in self._listeners if its() is not None), ref(listener)]
 
     def _unrelated_version(self) -> VersionCell:
         return VersionCell(None if (branch := self.peers.new_branch()) is None else Version.first(branch))
@@ -136,7 +144,7 @@ class Model:
                 self._claims += [claim(its, self) for its in (*learners, *self.tables.values())]
                 for table in self.tables.values():
                     lock(table, claim(table, self))
-                self.listeners.add(tracker := tracker or Tracker(start))
+                self.listen(tracker := tracker or Tracker(start))
                 self.tracker = tracker
 
     def version_for_export(self, features: Sequence[Feature]) -> VersionCell:

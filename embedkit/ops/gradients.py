@@ -10,7 +10,7 @@ from .._checks import coerce, faults, require
 from .._checks.coerce import Array
 from .._native.drivers import lookup
 from .._native.drivers.backward import Backward
-from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.drivers.descriptors import WRITE_OUT, FeatureUse, PooledFeature
 from .._native.runtime.arrays import RowBlock
 from ..batch import Batch
 from ..tables import formats
@@ -42,11 +42,11 @@ def _valueless_table(rows: int, dim: int) -> RowBlock:
 def _row_gradients(uses: Sequence[FeatureUse], dim: int, threads: int | None) -> list[tuple[Array, Array]] | None:
     """For each use separately, the distinct rows and their gradients. None for bad input."""
     backward = Backward(threads)
-    counts = backward.collect([TableUses([use]) for use in uses], False)
+    counts = backward.collect([([use], True, None) for use in uses], False)
     if counts is None:
         return None
     results = [(np.empty(count, np.int64), np.empty((count, dim), np.float32)) for count in counts]
-    backward.apply([TableUpdate("write out", (grads,), rows=rows) for rows, grads in results])
+    backward.apply([(WRITE_OUT, (grads,), 0, rows) for rows, grads in results])
     return results
 
 
@@ -93,7 +93,7 @@ def embedding_bag_backward(
     ids, offsets, weights, bags = lookup.check_bags(ids, offsets, weights)
     batch, grad = Batch(["ids"], ids, offsets, weights), as_gradient(grad, (bags, dim))
     weight_grads = None if weights is None else np.empty(weights.size, np.float32)
-    use = FeatureUse(PooledFeature(block, pooling, padding_id), batch, 0, grad, weight_grads)
+    use = PooledFeature(block, pooling, padding_id), batch, 0, grad, weight_grads
     if (results := _row_gradients([use], dim, threads)) is None:
         require_finite(grad)
         faults.check_ids(batch.ids, batch.offsets, count, padding_id, "", "the table")
@@ -138,7 +138,7 @@ def unary_embedding_bag_backward(
     # To the kernels, each table has a column for each task.
     by_table, batch = np.ascontiguousarray(grad.T), Batch([f"{t}" for t in range(tables)], call.ids, call.offsets)
     uses = [
-        FeatureUse(PooledFeature(_valueless_table(int(rows), tasks), "sum"), batch, table, by_table[table])
+        (PooledFeature(_valueless_table(int(rows), tasks), "sum"), batch, table, by_table[table], None)
         for table, rows in enumerate(np.diff(call.table_offsets) if tasks else [])
     ]
     if (results := _row_gradients(uses, tasks, threads)) is None:

@@ -33,14 +33,14 @@ class ExampleMaker:
         `weighted` names the features whose weights need gradients.
         """
         own, shared = split_shared(batch)
-        parts = [(own, grad)]
+        keys = [slot for name in weighted for slot in self._slots[name]] if weighted else []
+        examples = [Example(own if self._spread is None else self._spread(own), grad, keys)]
         if shared is not None:
             require_finite(grad)
             total = as_gradient(grad.sum(axis=0, dtype=np.float64, keepdims=True), (1, grad.shape[1]))
             require_finite(total, "the sum over the samples of grad")
-            parts.append((shared, total))
-        keys = [slot for name in weighted for slot in self._slots[name]]
-        return [Example(bags if self._spread is None else self._spread(bags), its, keys) for bags, its in parts]
+            examples.append(Example(shared if self._spread is None else self._spread(shared), total, keys))
+        return examples
 
     def weight_grads(
         self, feature: Feature, batch: Batch, results: Sequence[Mapping[str, Array]]

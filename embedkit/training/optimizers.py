@@ -1,7 +1,7 @@
 """The built-in optimizers, and finding any optimizer by name. The built-ins' arithmetic is in the kernels."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import blaming
 from .._native.drivers.backward import Backward
-from .._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from .._native.drivers.descriptors import PooledFeature, Rule
 from .._native.runtime.arrays import aligned_empty
 from ..batch import Batch
 from ..ops.gradients import as_gradient, require_finite
@@ -55,16 +55,16 @@ class FusedOptimizer:
         """The shapes of the state's arrays, in the order in which the kernel takes them."""
         return {}
 
-    def _kernel_update(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate:
+    def _kernel_rule(self, step: int) -> Rule:
         rate, betas = self.lr, getattr(self, "betas", (0.0, 0.0))
-        rate *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
-        arrays, keep = tuple(state[name] for name in self._state_shapes(0, 0)), 1 - self.lr * self.weight_decay
-        return TableUpdate(self._rule, arrays, rate, keep, getattr(self, "eps", 0.0), betas, noise, l2=self.l2)
+        corrected = rate * (math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step))
+        names, eps = tuple(self._state_shapes(0, 0)), getattr(self, "eps", 0.0)
+        return Rule(self._rule, names, corrected, 1 - rate * self.weight_decay, eps, betas, self.l2)
 
-    def __kernel_update__(self, state: Mapping[str, Array], step: int, noise: int) -> TableUpdate | None:
-        """The update for the CPU backend to fuse with its backward pass; None if a subclass has its own arithmetic."""
+    def __kernel_rule__(self, step: int) -> Rule | None:
+        """The rule for the CPU backend to fuse with its backward pass; None if a subclass has its own arithmetic."""
         if type(self).update is FusedOptimizer.update and type(self).initial_state is FusedOptimizer.initial_state:
-            return self._kernel_update(state, step, noise)
+            return self._kernel_rule(step)
         return None
 
     def initial_state(self, count: int, dim: int) -> dict[str, Array]:
@@ -86,9 +86,12 @@ class FusedOptimizer:
             raise ValueError(f"{type(self).__name__} has its own state, so it needs its own update()")
         require_finite(grads, "grads")
         every_row = Batch(["row"], np.arange(count)[:, None], None)
-        use = FeatureUse(PooledFeature(FLOAT32.block(values, dim), "sum"), every_row, 0, grads)
-        backward.collect([TableUses([use])], False)
-        backward.apply([self._kernel_update(state, step, 0)])
+        use, rule = (
+            (PooledFeature(FLOAT32.block(values, dim), "sum"), every_row, 0, grads, None),
+            self._kernel_rule(step),
+        )
+        backward.collect([([use], True, None)], False)
+        backward.apply([(rule, rule.arrays_in(state), 0, None)])
 
     def settings(self) -> tuple[str, dict[str, Any]]:
         """Its registered name and its options, for a checkpoint."""

@@ -12,6 +12,7 @@ from .._checks import faults, require
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.runtime.threads import fork_depth
+from ..batch import Batch
 from ..batch.frames import rereadable
 from ..engine.adapting import as_backend_features
 from ..engine.chains import after_chains, place_of
@@ -122,8 +123,7 @@ class Run:
             require_admissible(model, live, self._fixed_rows)
         self._makers: dict[tuple[str, ...], ExampleMaker] = {}
         self._preparers: dict[tuple[str, ...], Preparer | None] = {}
-        with model.lock:
-            model.listeners.add(self.states)
+        model.listen(self.states)
 
     def _compile(self, state: Mapping[str, State]) -> None:
         model, features = self.model, self._view.features
@@ -151,7 +151,7 @@ class Run:
         self._seen = moves, swaps, self.states.moves
 
     def _maker(self, names: tuple[str, ...]) -> ExampleMaker:
-        return _kept(
+        return self._makers.get(names) or _kept(
             self._makers, names, lambda: ExampleMaker(after_chains(list(map(self.model.feature, names))), self._slots)
         )
 
@@ -236,7 +236,8 @@ class Run:
     def _collect(self, observations: Sequence[Observation]) -> bool:
         """Leave the summed gradients with the backend and with the learners. Returns whether any process had some."""
         self._follow_model()
-        learners, examples, described = self.learners, list[Example](), []
+        examples: list[Example] = []
+        learners, described = self.learners, []
         for batch, grad in observations:
             maker = self._maker(batch.keys)
             weighted = [name for name in batch.keys if name in learners.chains] if learners else []
@@ -329,7 +330,8 @@ class Run:
             return prepared
         sources = rereadable(batch), rereadable(shared)  # text is read once for its hashes, and once to store it
         request = preparer.receive(*sources)
-        call = Call(sources, request.sources, now, int(self.counters[1]), self.settings.init, self.optimizers)
+        seed, has_batch = int(self.counters[1]), isinstance(batch, Batch) or isinstance(shared, Batch)
+        call = Call(sources, request.sources, now, seed, self.settings.init, self.optimizers, has_batch)
         return self.change(partial(preparer.stage, request, call))
 
     def facts(self) -> dict[str, str]:

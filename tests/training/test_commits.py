@@ -259,7 +259,7 @@ def test_a_listener_hears_of_every_row_that_changes():
         def stage(self, change):
             return [partial(heard.append, {name: sorted(set(rows.tolist())) for name, rows in change.rows().items()})]
 
-    run_of(trainer).model.listeners.add(listener := Listener())
+    run_of(trainer).model.listen(listener := Listener())
     trainer.step(trainer.engine.select("tag").prepare({"tag": ["y"]}), np.ones((1, 4)))
     trainer.assign("user", ["cy"], np.ones((1, 4)))
     trainer.forget("item", [2])

@@ -23,7 +23,7 @@ from .lookup cimport describe
 import numpy as np
 
 from ..runtime.pages import HUGE_PAGE, zeros_on_huge_pages
-from . import descriptors
+from .descriptors import RULES
 
 cnp.import_array()
 
@@ -116,10 +116,11 @@ cdef int64_t update_part(const void* context, Part part) noexcept nogil:
 
 
 cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:
-    cdef ndarray grad = use.grad, weight_grads = use.weight_grads
-    cdef KeyedBags batch = use.batch
-    described.feature = describe(use.feature, skip_bad_ids)
-    batch.bags(use.key, &described.bags)
+    cdef ndarray grad, weight_grads
+    cdef KeyedBags batch
+    feature, batch, key, grad, weight_grads = use
+    described.feature = describe(feature, skip_bad_ids)
+    batch.bags(key, &described.bags)
     described.grad = rows_of(grad, FLOAT32, grad.shape[1])
     described.weight_grads = <float*>data_of(weight_grads)
     if (
@@ -133,12 +134,12 @@ cdef int describe_use(Use* described, use, bint skip_bad_ids) except -1:
 cdef Update describe_update(update) except *:
     cdef Update described
     cdef int which
-    described.rule = descriptors.RULES.index(update.rule)
-    described.rate, described.keep, described.eps, described.noise = update.rate, update.keep, update.eps, update.noise
-    described.l2, described.rows = update.l2, <int64_t*>data_of(update.rows)
+    rule, state, described.noise, rows = update
+    name, _, described.rate, described.keep, described.eps, betas, described.l2 = rule
+    described.rule, described.rows = RULES.index(name), <int64_t*>data_of(rows)
     for which in range(2):
-        described.betas[which], described.one_minus_betas[which] = update.betas[which], 1 - update.betas[which]
-        described.state[which] = <float*>data_of(update.state[which]) if which < len(update.state) else NULL
+        described.betas[which], described.one_minus_betas[which] = betas[which], 1 - <double>betas[which]
+        described.state[which] = <float*>data_of(state[which]) if which < len(state) else NULL
     return described
 
 
@@ -193,15 +194,15 @@ cdef class Backward:
         PyMem_Free(self.call.tables)
         PyMem_Free(self.uses)
         self.call.tables, self.call.count = <Table*>PyMem_Calloc(2 * len(tables), sizeof(Table)), len(tables)
-        self.uses = use = <Use*>PyMem_Calloc(sum([len(table.uses) for table in tables]), sizeof(Use))
+        self.uses = use = <Use*>PyMem_Calloc(sum([len(table[0]) for table in tables]), sizeof(Use))
         if self.call.tables == NULL or self.uses == NULL:
             raise MemoryError
         cdef Table* unsorted = self.call.tables + len(tables)
-        for index, table in enumerate(tables):
+        for index, (uses, wanted, fixed) in enumerate(tables):
             gradient, unsorted[index].index = &unsorted[index].gradient, index
-            gradient.uses, gradient.use_count, gradient.wanted = use, len(table.uses), table.wanted
-            gradient.fixed = <const uint8_t*>data_of(table.fixed)
-            for given in table.uses:
+            gradient.uses, gradient.use_count, gradient.wanted = use, len(uses), wanted
+            gradient.fixed = <const uint8_t*>data_of(fixed)
+            for given in uses:
                 describe_use(use, given, skip_bad_ids)
                 gradient.table = use.feature.table
                 gradient.term_count += use.bags.end - use.bags.begin
@@ -320,7 +321,7 @@ cdef class Backward:
         """The distinct rows of one table whose gradients may hold a value above `least`, and a bound for each."""
         cdef const Table* table
         cdef const Gradient* share
-        cdef int64_t index, which, j, count = 0
+        cdef int64_t index, which, j
         cdef double term, bound
         if not (self.collected and 0 <= wanted < self.call.count):
             raise ValueError("there is no such collected gradient")
@@ -329,16 +330,15 @@ cdef class Backward:
             if table.index == wanted:
                 break
         term = largest_term(&table.gradient)
-        cdef ndarray rows = new_vector(table.gradient.row_count, cnp.NPY_INT64)
-        cdef ndarray bounds = new_vector(table.gradient.row_count, cnp.NPY_FLOAT64)
+        cdef bytearray rows = bytearray(), bounds = bytearray()
         for which in range(table.range_count):
             share = table.ranges + which
             for j in range(share.row_count):
                 bound = term * (share.starts[j + 1] - share.starts[j])
                 if bound > least:
-                    (<int64_t*>data_of(rows))[count], (<double*>data_of(bounds))[count] = share.rows[j], bound
-                    count += 1
-        return rows[:count], bounds[:count]
+                    rows += (<char*>(share.rows + j))[:4]
+                    bounds += (<char*>&bound)[:8]
+        return np.frombuffer(rows, np.uint32), np.frombuffer(bounds, np.float64)
 
     def apply(self, list updates not None):
         """Run a `TableUpdate`, or for None nothing, on each table's gradient. Ctrl-C does not interrupt it."""

@@ -7,7 +7,12 @@ from reference import POOLINGS
 
 import embedkit as ek
 from embedkit._native.drivers.backward import Backward
-from embedkit._native.drivers.descriptors import FeatureUse, PooledFeature, TableUpdate, TableUses
+from embedkit._native.drivers.descriptors import (
+    ASSIGN,
+    WRITE_OUT,
+    PooledFeature,
+    Rule,
+)
 from embedkit.tables.formats import FLOAT32
 
 THREADS = 1, 2, 3, 7
@@ -29,18 +34,18 @@ def outcome(threads, values, batch, grad, pooling="sum", padding_id=None, skip=F
     for key, name in enumerate(batch.keys):
         weight_grads = None if batch.weights is None else np.empty(len(batch[name].ids), np.float32)
         feature = PooledFeature(FLOAT32.block(large, DIM), pooling, padding_id, key * DIM)
-        uses.append(FeatureUse(feature, batch, key, grad, weight_grads))
-    last = FeatureUse(PooledFeature(FLOAT32.block(small, DIM), "sum", padding_id), batch, len(uses) - 1, grad)
+        uses.append((feature, batch, key, grad, weight_grads))
+    last = PooledFeature(FLOAT32.block(small, DIM), "sum", padding_id), batch, len(uses) - 1, grad, None
     backward = Backward(threads)
-    counts = backward.collect([TableUses([last]), TableUses(uses, wanted, fixed)], skip)
+    counts = backward.collect([([last], True, None), (uses, wanted, fixed)], skip)
     if counts is None:
         return None
     rows, sums = np.empty(counts[1], np.int64), np.empty((counts[1], DIM), np.float32)
     state = np.zeros(len(values), np.float32)
-    backward.apply([TableUpdate("sgd", (), 0.1), TableUpdate("write out", (sums,), rows=rows)])
-    backward.apply([None, TableUpdate("assign", (sums,))])
+    backward.apply([(Rule("sgd", rate=0.1), (), 0, None), (WRITE_OUT, (sums,), 0, rows)])
+    backward.apply([None, (ASSIGN, (sums,), 0, None)])
     np.testing.assert_array_equal(large[rows], sums)
-    backward.apply([None, TableUpdate("rowwise_adagrad", (state,), 0.1, eps=0.01)])
+    backward.apply([None, (Rule("rowwise_adagrad", rate=0.1, eps=0.01), (state,), 0, None)])
     made = [rows, sums, state, large, small, *(use.weight_grads for use in uses if batch.weights is not None)]
     return *counts, backward.largest_sum(), *(array.tobytes() for array in made)
 

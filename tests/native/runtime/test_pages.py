@@ -7,7 +7,7 @@ import pytest
 
 import embedkit as ek
 from embedkit._native.drivers.backward import Backward
-from embedkit._native.drivers.descriptors import FeatureUse, PooledFeature, TableUses
+from embedkit._native.drivers.descriptors import PooledFeature
 from embedkit._native.runtime.pages import HUGE_PAGE, zeros_on_huge_pages
 from embedkit.tables.formats import FLOAT32
 
@@ -24,7 +24,7 @@ def test_arrays_are_zeroed_aligned_and_writable(rows, alignment):
 
 def test_a_backward_pass_that_is_repeated_settles_on_huge_pages():
     batch, grad = ek.Batch(["k"], np.zeros((9000, 1), np.int32), None), np.ones((9000, 64), np.float32)
-    tables = [TableUses([FeatureUse(PooledFeature(FLOAT32.block(grad, 64), "sum"), batch, 0, grad)])]
+    tables = [([(PooledFeature(FLOAT32.block(grad, 64), "sum"), batch, 0, grad, None)], True, None)]
     backward, memories = Backward(1), []
     for _ in range(3):
         assert backward.collect(tables, False) == [1]
