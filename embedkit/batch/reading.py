@@ -92,10 +92,9 @@ def read_keys(
 
     A null inside a list is an error, or with `skipped` is left out and counted there.
     """
-    for key in weights:
-        if key not in plan.keys:
-            keys = listing(plan.keys, near=key)
-            raise ValueError(f"there are weights for {shown(key)}, which is not among the keys {keys}")
+    if weights and (strays := weights.keys() - plan.keys):
+        keys = listing(plan.keys, near=(key := min(strays, key=str)))
+        raise ValueError(f"there are weights for {shown(key)}, which is not among the keys {keys}")
     read_key = partial(_read_key, cls, columns, weights, skipped)
     return builders.from_columns(
         cls, plan.keys, columns.take(plan.keys, plan.places), plan.as_numbers, weights, read_key
@@ -121,8 +120,8 @@ def read_frame(
     columns = (
         frames.of_dict(table, is_table=True) if isinstance(table, dict) else frames.of_table(table, len(keys or ()))
     )
-    named = weights_in(columns, weights)
+    named, of_weights = weights_in(columns, weights), set(weights.values())
     plan = Plan.of(
-        columns.names, keys or [name for name in dict.fromkeys(columns.names) if name not in weights.values()], numbers
+        columns.names, keys or [name for name in dict.fromkeys(columns.names) if name not in of_weights], numbers
     )
     return builders.owning(read_keys(cls, columns, plan, named, skipped))

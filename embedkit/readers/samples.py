@@ -40,7 +40,7 @@ def _storable(field: Any, is_nested: bool = False) -> Any:
         kind = kind.value_type if is_nested else pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
     elif pa.types.is_struct(kind):
         kind = pa.struct([_storable(child, True) for child in kind])
-    elif pa.types.is_far_list(kind):
+    elif pa.types.is_large_list(kind):
         kind = pa.large_list(_storable(kind.value_field, True))
     elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         kind = pa.list_(_storable(kind.value_field, True), getattr(kind, "list_size", -1))

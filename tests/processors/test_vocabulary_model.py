@@ -165,7 +165,8 @@ def test_a_large_vocabulary_evicts_from_its_oldest_quarter_and_expires_exactly(r
         victims = np.setdiff1d(ids, after, assume_unique=True)
         assert len(victims) == 300 and seen[victims].max() <= np.quantile(seen[ids], 0.25, method="lower")
         seen[new], seen[refreshed], ids = time, time, after
-    for before in (-1, 50, 50, 120):
+    assert trainer.expire(-1) == 0
+    for before in (100, 100, 120):
         assert trainer.expire(before) == np.count_nonzero(seen[ids] < before)
         ids = ids[seen[ids] >= before]
         trainer.prepare({"k": [10**9]}, now=before)  # a late event, in a block that has been looked at

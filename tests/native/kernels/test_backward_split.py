@@ -46,7 +46,7 @@ def outcome(threads, values, batch, grad, pooling="sum", padding_id=None, skip=F
     backward.apply([None, (ASSIGN, (sums,), 0, None)])
     np.testing.assert_array_equal(large[rows], sums)
     backward.apply([None, (Rule("rowwise_adagrad", rate=0.1, eps=0.01), (state,), 0, None)])
-    made = [rows, sums, state, large, small, *(use.weight_grads for use in uses if batch.weights is not None)]
+    made = [rows, sums, state, large, small, *(use[-1] for use in uses if batch.weights is not None)]
     return *counts, backward.largest_sum(), *(array.tobytes() for array in made)
 
 

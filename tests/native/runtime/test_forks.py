@@ -51,16 +51,16 @@ def test_a_cache_is_inherited_unless_it_was_in_use(python, fork):
 @FORKS
 def test_a_model_file_can_be_mapped_while_a_lost_thread_was_mapping_one(python, fork):
     code = f"""{SET_UP}
-    import mmap
+    from embedkit._system import files
     ek.save(ek.Engine([ek.Feature("k", ek.Table("t", np.ones((5, 4), np.float32)))]), "model")
-    real = mmap.mmap
+    real = files._Mapping
 
     def load(block):
-        mmap.mmap = lambda *args, **kwargs: block()
+        files._Mapping = lambda *args, **kwargs: block()
         ek.load("model", mmap=True)
 
     stuck_in(load)
-    mmap.mmap = real
+    files._Mapping = real
     in_child({fork}, lambda: ek.load("model", mmap=True).width)
     """
     assert python(code) == "4"
