@@ -5,6 +5,7 @@ A `Runner` checks `out` and calls the backend. Both are compiled because at batc
 
 cimport cython
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from numpy cimport ndarray
 from posix.unistd cimport usleep
@@ -15,7 +16,8 @@ from ..batch.filtering cimport padding_bits
 from ..batch.jagged cimport SKIPPED_IDS, TALLIES, UNKNOWN_IDS, Jagged, Origin, Selection, view
 
 import os
-from threading import RLock
+from functools import partial
+from threading import RLock, get_ident
 
 import numpy as np
 
@@ -329,8 +331,7 @@ cdef class Runner:
                 if not self.gate.has_moved(before):
                     raise
         if not whole or self.gate.has_moved(before):
-            with self.gate.retry_locks.get():
-                result = self.look_up(request, out)
+            result = self.gate.read_again(partial(self.look_up, request, out))
         self.preparer.count(request)
         return result
 
@@ -339,7 +340,8 @@ cdef class Runner:
         faults.check_half_result(out, self.look_up(request, None) if self.alone else np.zeros(out.shape))
         return 0
 
-    cdef look_up(self, Request request, out):
+    cpdef look_up(self, Request request, out):
+        """For a caller that reads through the gate and counts the request by itself."""
         self.preparer.process(request)
         cdef Binding binding = self.bound()
         cdef Jagged batch = request.batch

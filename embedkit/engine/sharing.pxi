@@ -4,6 +4,7 @@ cdef extern from * nogil:
     """
     #define load_sequence(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define store_sequence(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #define store_in_order(place, value) __atomic_store_n(place, value, __ATOMIC_SEQ_CST)
     #define finish_reads() __atomic_thread_fence(__ATOMIC_ACQUIRE)
     #define hold_back_writes() __atomic_thread_fence(__ATOMIC_RELEASE)
     #define add_atomically(place, amount) __atomic_add_fetch(place, amount, __ATOMIC_SEQ_CST)
@@ -11,6 +12,7 @@ cdef extern from * nogil:
     """
     int64_t load_sequence(const int64_t* place)
     void store_sequence(int64_t* place, int64_t value)
+    void store_in_order(int64_t* place, int64_t value)
     void finish_reads()
     void hold_back_writes()
     int64_t add_atomically(int64_t* place, int64_t amount)
@@ -114,13 +116,17 @@ cdef class Counts:
             (<int64_t*>data_of(self.unknown))[place] += count
 
 
+cdef object MOVED = object()  # in place of the result of a read that a commit has interrupted
+
+
 @cython.final
 cdef class Gate:
     """The only way to change a model. It lets readers see all of a change or none, without taking a lock.
 
     `sequence` is odd during a change, and never the same after one. A reader notes it, reads, and looks again. If it
-    has moved, the reader starts over while holding `retry_lock`, which a commit holds too. So a commit waits only for
-    readers that an earlier one has interrupted, and a reader is interrupted at most once.
+    has moved, the reader starts over, this time with a pin, and a commit waits until no other thread has one. No new
+    pin is given while a commit waits: such a reader just tries again without. So readers never wait for each other,
+    and a commit waits only for those that an earlier one has interrupted, and that had begun before it came.
 
     The fences keep the reads and the writes between the two uses of `sequence`, on CPUs that would reorder them.
     """
@@ -128,10 +134,11 @@ cdef class Gate:
     cdef int64_t sequence
     cdef readonly int64_t writes  # how many have ended
     cdef int64_t writing_in  # the `fork_depth` of the process in which a write is under way, or -1
-    cdef object locks, retry_locks
+    cdef int64_t waiting_in  # the same for a commit that wants no new pins
+    cdef object locks, pins  # each pin has its thread's identifier
 
     def __init__(self):
-        self.locks, self.retry_locks, self.writing_in = PerProcess(RLock), PerProcess(RLock), -1
+        self.locks, self.pins, self.writing_in, self.waiting_in = PerProcess(RLock), PerProcess(dict), -1, -1
 
     @property
     def lock(self):
@@ -152,13 +159,21 @@ cdef class Gate:
             try:
                 actions, whole, result = stage()
                 if whole:
-                    with self.retry_locks.get():
-                        self.commit(actions, True)
-                else:
-                    self.commit(actions, False)
+                    self.wait_for_pins()
+                self.commit(actions, whole)
             finally:
                 self.writing_in = -1
+                store_in_order(&self.waiting_in, -1)
         return result
+
+    cdef int wait_for_pins(self) except -1:
+        cdef dict pins = self.pins.get()
+        store_in_order(&self.waiting_in, <int64_t>fork_depth())
+        while set(pins.copy().values()) - {get_ident()}:
+            with nogil:
+                usleep(50)
+            PyErr_CheckSignals()
+        return 0
 
     cdef int commit(self, list actions, bint whole) except -1:
         begin_commit()
@@ -182,16 +197,41 @@ cdef class Gate:
         finish_reads()
         return load_sequence(&self.sequence) != before
 
-    def read(self, function):
-        """The result of `function()`, from a time without a change. It may be called twice."""
-        cdef int64_t before = self.begin_reading()
-        if not before & 1:
+    cdef void wait_out_commit(self) noexcept:
+        """In a forked child, the sequence may be odd with no commit under way."""
+        cdef int64_t depth = fork_depth()
+        with nogil:
+            while load_sequence(&self.sequence) & 1 and load_sequence(&self.waiting_in) == depth:
+                usleep(20)
+
+    cdef read_again(self, function):
+        cdef dict pins = self.pins.get()
+        cdef int64_t before
+        while True:
+            pin = object()
             try:
-                result = function()
-                if not self.has_moved(before):
-                    return result
-            except Exception:
-                if not self.has_moved(before):
-                    raise
-        with self.retry_locks.get():
-            return function()
+                pins[pin] = get_ident()
+                if add_atomically(&self.waiting_in, 0) != fork_depth():
+                    return function()
+            finally:
+                pins.pop(pin, None)
+            self.wait_out_commit()
+            before = self.begin_reading()
+            if (result := self.attempt(function, before)) is not MOVED:
+                return result
+
+    cdef attempt(self, function, int64_t before):
+        if before & 1:
+            return MOVED
+        try:
+            result = function()
+        except Exception:
+            if not self.has_moved(before):
+                raise
+            return MOVED
+        return MOVED if self.has_moved(before) else result
+
+    def read(self, function):
+        """The result of `function()`, from a time without a change. It may be called more than once."""
+        result = self.attempt(function, self.begin_reading())
+        return self.read_again(function) if result is MOVED else result
