@@ -8,6 +8,7 @@ from . import _moved, backends, processors
 from .batch import Batch
 from .engine import Engine
 from .engine.feature import Feature
+from .engine.filters import Filter
 from .ops import (
     embedding,
     embedding_bag,
@@ -22,7 +23,7 @@ from .ops import (
 from .plugins.hooks import hookimpl
 from .plugins.protocols import Backend, Processor, ProcessorState
 from .plugins.registry import make_processor
-from .search import Index, score, top_k
+from .search import Index, Recommendations, score, top_k
 from .storage.model import load, save
 from .tables.choice import choose_formats
 from .tables.table import Table, TableSpec
@@ -33,9 +34,11 @@ __all__ = [
     "Batch",
     "Engine",
     "Feature",
+    "Filter",
     "Index",
     "Processor",
     "ProcessorState",
+    "Recommendations",
     "Table",
     "TableSpec",
     "backends",

@@ -138,7 +138,8 @@ class Batch(Jagged):
     @property
     def lengths(self) -> Array:
         """The number of ids in each bag."""
-        return np.diff(self.offsets)
+        offsets = self.offsets
+        return offsets[1:] - offsets[:-1]
 
     @property
     def positions(self) -> Array:

@@ -15,6 +15,7 @@ from .._checks.errors import Context, RowError, context_of
 from .._checks.names import listing
 from .._system.files import replacing
 from .._system.text import printable
+from ..batch import Batch
 from ..engine import Engine
 from ..engine.feature import Feature
 from ..pipeline import Call, Pipeline, record
@@ -84,8 +85,11 @@ class Job:
     def _is_strict(self, key: str) -> bool:
         return not {key, None} & set(self._arguments.allow_unknown)
 
+    def read(self, columns: Any) -> Batch:
+        return self._engine.read(columns, self._weights)
+
     def lookup(self, columns: Any) -> Array:
-        return self._engine.lookup(self._engine.read(columns, self._weights))
+        return self._engine.lookup(self.read(columns))
 
     def _attempt(self, work: Callable[[Any], Result], chunk: Chunk) -> Result | ValueError:
         """An error is returned, because the pipeline would name its own step in one that is raised."""

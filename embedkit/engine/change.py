@@ -42,6 +42,7 @@ class Change:
     def __init__(self, model: "Model") -> None:
         self.model = model
         self.actions: list[Action] = []
+        self.afterwards: list[Action] = []  # a listener's, which must follow all the others
         self.alters_answers = False  # if not, as when only counts and times change, the version stays
         self.whole = True  # whether lookups must see all of it or none. A step does not ask that, to be quick
         self.version: VersionCell | None = None  # the one that it leads to
@@ -67,7 +68,7 @@ class Change:
     def _require_own(self, table: str) -> None:
         if is_claimed_by_another(self.model.tables[table], self.model):
             raise ValueError(
-                f"another engine tracks changes to table {shown(table)}, and would miss this one; "
+                f"another engine tracks or indexes table {shown(table)}, and would miss this change; "
                 "change it through that engine, or copy it with astype"
             )
 

@@ -18,13 +18,16 @@ from ..batch import Batch
 from ..batch.arrow import Frame
 from ..batch.builders import owning
 from ..plugins.protocols import Backend
+from ..search import Recommendations
 from ..tables.formats import layout_of
 from ..tables.memory import own_copy
 from ..tables.table import Table
+from . import recommending
 from .applying import apply_delta
 from .assigning import stage_assign
 from .copies import LastPart, catching_up, copy_of
 from .feature import Feature, changed
+from .filters import Filter, filter_of
 from .model import Model, Options
 from .versions import Version, VersionCell
 
@@ -122,13 +125,16 @@ class Engine:
             >>> engine.select("item").lookup({"item": [1]}).tolist()
             [[2.0]]
         """
+        self._require_features(names, "select")
+        return self._of(self._model, names, self._whole or self)
+
+    def _require_features(self, names: Sequence[str], what: str) -> None:
         if not names:
-            raise ValueError("select needs the name of at least one feature")
+            raise ValueError(f"{what} needs the name of at least one feature")
         for name in names:
             self._require_feature(name)
         if len(set(names)) < len(names):
-            raise ValueError(f"select was given a feature twice, in {listing(names)}")
-        return self._of(self._model, names, self._whole or self)
+            raise ValueError(f"{what} was given a feature twice, in {listing(names)}")
 
     def _require_feature(self, name: object) -> None:
         if not isinstance(name, str) or name not in self._view.layout.columns:
@@ -146,8 +152,9 @@ class Engine:
             feature: The name of a feature. One without processors gives rows.
             queries: As for `ek.top_k`. So are `k` and `metric`.
             exclude: A bag of raw ids for each query: lists, sets, a column, a one-key `Batch`, or the ids of an earlier
-                result. One 1-D query may have a flat list. Unknown ids are ignored.
-            allow: One list of raw ids for all queries, or a bag for each. Only these may be returned.
+                result. One 1-D query may have a flat list. A `Filter` may stand for one bag, or for all. Unknown ids
+                are ignored.
+            allow: The only ids that may be returned: one list or `Filter` for all queries, or one of either for each.
 
         Returns:
             The raw ids as a masked array, in which the places left over are masked, and their float32 scores. Both
@@ -164,7 +171,73 @@ class Engine:
             [['Up', 'Alien', None]]
         """
         self._require_feature(feature)
-        return self._model.gate.read(lambda: self._view.recommender(feature).top_k(queries, k, metric, exclude, allow))
+        return recommending.top_k(self._model, feature, queries, k, metric, exclude, allow)
+
+    def recommend(
+        self,
+        columns: Batch | Frame,
+        k: int = 10,
+        *,
+        query: str | Iterable[str],
+        items: str,
+        metric: str = "dot",
+        exclude: Any = None,
+        allow: Any = None,
+    ) -> Recommendations:
+        """The `k` best items for each sample: a lookup and a `top_k`, both at one version of the model.
+
+        A sample of which the model knows nothing gets no items, and the source "none".
+
+        Args:
+            columns: As for `lookup`, with the keys of the `query` features.
+            k: The most items for each sample.
+            query: The name of the feature whose vector is the query, or several whose vectors are summed.
+            items: The name of the feature whose table is searched, and whose raw ids are returned.
+            metric: As for `top_k`. So are `exclude` and `allow`.
+
+        Raises:
+            TypeError: A column or a filter holds another kind of id than its feature takes.
+            ValueError: A query feature has another width than the items, a `Filter` is of another model or feature,
+                or there is not one bag or filter for each sample.
+
+        Example:
+            >>> titles = ek.processors.Remap(["Heat", "Alien", "Up"])
+            >>> engine = ek.Engine([ek.Feature("film", ek.Table("films", [[3.0], [1.0], [2.0]]), processors=[titles])])
+            >>> seen = [["Heat"], ["Jaws"]]
+            >>> engine.recommend({"film": seen}, query="film", items="film", exclude=seen).tolist()
+            [['Up', 'Alien'], []]
+        """
+        names = (query,) if isinstance(query, str) else tuple(require.ordered(query, "query"))
+        self._require_features(names, "query")
+        self._require_feature(items)
+        return recommending.recommend(self._model, columns, k, names, items, metric, exclude, allow)
+
+    def index(self, feature: str) -> None:
+        """From now on, search this feature's table through an index that follows every change. Results stay the same.
+
+        The table's `data` becomes read-only, and no other engine may change it. A copy, a pickle or a file of the
+        engine has no index. Calling this again sorts the rows afresh, which helps once their lengths have changed much.
+
+        Raises:
+            ValueError: The table lies in a PyTorch tensor, or is spread over ranks.
+        """
+        self._require_feature(feature)
+        self._model.index(self._model.feature(feature).table)
+
+    def filter(self, feature: str, ids: Any) -> Filter:
+        """These raw ids as a `Filter` for searches of this feature, which need not look them up every time.
+
+        Args:
+            feature: The name of the feature that will be searched.
+            ids: A list, a set or a column. One that is unknown counts from when the model gets it.
+
+        Raises:
+            TypeError: The ids are of another kind than the feature takes.
+        """
+        self._require_feature(feature)
+        made = filter_of(items := self._model.items(feature), ids)
+        self._model.gate.read(lambda: made.__rows__(items, items.candidates()))
+        return made
 
     def read(self, columns: Frame, weights: Mapping[str, str] | None = None) -> Batch:
         """The batch that `lookup` would make of raw columns, with weights if you name their columns.

@@ -17,18 +17,23 @@ from weakref import WeakValueDictionary, ref
 
 from .._checks import require
 from .._checks.brevity import shown
+from .._checks.errors import blaming
 from .._checks.names import listing
 from .._native.runtime.threads import check_threads
 from .._peers import peers_of
 from ..plugins.members import can_learn, can_train
 from ..plugins.protocols import Backend, label
 from ..plugins.registry import registry
+from ..search.request import codes_of, searchable
 from ..tables.held import Action
 from ..tables.memory import lock
+from ..tables.table import Table, storage_of
 from .chains import check_chains
 from .change import Change, Listener
 from .claims import claim
 from .feature import Feature, changed, tables_of
+from .following import FollowingIndex
+from .items import Items
 from .live import each_once, find_live
 from .preparation import Recipe
 from .request import Counts, Gate
@@ -82,6 +87,8 @@ class Model:
         )
         self._views = WeakValueDictionary[tuple[str, ...], View]()
         self._recent_views = deque[View](maxlen=KEPT_VIEWS)
+        self._items: dict[str, Items] = {}
+        self.indexes: dict[str, FollowingIndex] = {}  # by table
 
     @property
     def lock(self) -> "threading.RLock":
@@ -104,6 +111,31 @@ class Model:
             self._recent_views.append(view)
         return view
 
+    def items(self, name: str) -> Items:
+        """What a search of this feature's table needs."""
+        if name not in self._items:
+            with blaming(f"feature {name!r}"):
+                self._items.setdefault(name, Items(self.feature(name)))
+        return self._items[name]
+
+    def _guard(self, table: Table) -> None:
+        """From now on, only this model's commits change the table."""
+        self._claims.append(claim(table, self))
+        lock(table, self._claims[-1])
+
+    def index(self, table: Table) -> None:
+        with self.lock:
+            searchable(table)
+            if storage_of(table).loan is not None:
+                raise ValueError(
+                    f"table {shown(table.name)} is in a PyTorch tensor, which could change without the index; "
+                    "copy the engine with astype"
+                )
+            if (codes := codes_of(table, self.options.threads)) is not None:
+                self._guard(table)
+                self.listen(index := FollowingIndex(table, codes))
+                self.indexes[table.name] = index
+
     def require_growth(self, what: str) -> None:
         if not (can_train(self.backend) and getattr(self.backend, "grows_tables", True)):
             raise ValueError(
@@ -125,7 +157,7 @@ class Model:
         for reference in self._listeners:
             if (listener := reference()) is not None:
                 actions += listener.stage(change)
-        return [*actions, *change.actions, version], change.whole, result
+        return [*actions, *change.actions, *change.afterwards, version], change.whole, result
 
     def listen(self, listener: Listener) -> None:
         """Tell it of every change, for as long as something else keeps it alive."""
@@ -141,9 +173,9 @@ class Model:
             if self.tracker is None:
                 start = self.version_for_export(self.features).settle().number
                 learners = [its for its in by_place(self.features).values() if can_learn(its)]
-                self._claims += [claim(its, self) for its in (*learners, *self.tables.values())]
+                self._claims += [claim(its, self) for its in learners]
                 for table in self.tables.values():
-                    lock(table, claim(table, self))
+                    self._guard(table)
                 self.listen(tracker := tracker or Tracker(start))
                 self.tracker = tracker
 

@@ -1,205 +1,205 @@
-"""`Engine.top_k`: search in a feature's table, with raw ids going in and coming out."""
+"""Searching a feature's table, with raw ids going in and coming out."""
 
-from collections.abc import Collection, Set
-from functools import partial
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import coerce
-from .._checks.brevity import shown, shown_type
+from .._checks import coerce, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
-from .._checks.errors import blaming
 from ..batch import Batch
-from ..batch.flags import refuse_flags
-from ..batch.jagged import kind_codes, renamed
-from ..batch.kinds import reject_kind
-from ..plugins import members
-from ..plugins.members import member
-from ..plugins.protocols import label
-from ..search import top_k
-from ..tables.table import hints_of
-from .chains import place_of, run_checked
-from .feature import Feature
-from .preparation import PreparedBatch
+from ..search.filters import Filters, in_rising_order
+from ..search.queries import METRICS, query_matrix
+from ..search.recommendations import Recommendations
+from ..search.request import best_rows, check_places, searchable
+from ..tables.table import Table
+from .chains import after_chains
+from .feature import Feature, row_padding
+from .filters import Choice, Filter, RowSet, read_choice
+from .items import Candidates
+from .model import Model
 
-MOST_FLAGS = 1 << 26  # in the mask for queries that each have their own `allow`
-
-
-def _as_bag(bag: Any) -> Any:
-    """A set, or a row of an earlier result, as a list."""
-    return list(bag) if isinstance(bag, Set) else bag.compressed().tolist() if hasattr(bag, "compressed") else bag
+# Scoring listed rows is quicker than a pass over the table if the table has this many rows for each of them.
+ROWS_FOR_EACH_LISTED, INDEXED_ROWS_FOR_EACH_LISTED = 3, 12
+SOURCES = np.array(["none", "model", "popular"])
 
 
-def _is_one_id(value: object) -> bool:
-    value = value.as_py() if hasattr(value, "as_py") else value
-    return isinstance(value, str | bytes) or not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0
+class Found(NamedTuple):
+    """Matrices with a row for each query. Places that are left over hold row -1."""
+
+    rows: Array
+    scores: Array
 
 
-def _bags(value: Any, what: str, one_bag: bool) -> Batch:
-    """A batch with one key. With `one_bag`, the ids may also come as a flat list."""
-    if isinstance(value, PreparedBatch):
-        raise TypeError(f"{what} is a prepared batch, which holds rows; pass the raw ids")
-    if isinstance(value, Batch):
-        if len(value.keys) != 1:
-            raise ValueError(f"{what} must be a batch with one key, not {len(value.keys)}; pass batch[key]")
-        return renamed(value, (what,), [0])
-    if isinstance(value, str | bytes) or (isinstance(value, Set) and value and not one_bag):
-        raise TypeError(
-            f"{what} must be a list of ids{'' if one_bag else ' for each query'}, not one {type(value).__name__}"
-        )
-    if isinstance(value, Set) or (hasattr(value, "compressed") and value.ndim == 1 and one_bag):
-        value = _as_bag(value)
-    if isinstance(value, list | tuple) or hasattr(value, "compressed"):
-        value = [None if bag is np.ma.masked else _as_bag(bag) for bag in value]
-    batch = Batch.from_lists({what: value})
-    if (
-        one_bag
-        and (batch.lengths <= 1).all()
-        and all(map(_is_one_id, islice(value, int(batch.lengths.argmax()) + 1 if batch.size else 0)))
-    ):
-        return batch.replace(offsets=[0, len(batch.ids)])
-    return batch
+class Search:
+    """The arguments of one search for `count` queries. Call its methods inside one `Gate.read`."""
 
+    def __init__(
+        self,
+        model: Model,
+        feature: str,
+        count: int,
+        k: int,
+        metric: str,
+        exclude: Any,
+        allow: Any,
+        single: bool = False,
+    ) -> None:
+        """`single` lets `exclude` be a flat list."""
+        self._model, self.items, self._count = model, model.items(feature), count
+        self.k, self._metric = require.whole_number(k, "k", 1), require.choice(metric, METRICS, "metric")
+        self._exclude = read_choice(self.items, exclude, "exclude", count, may_be_flat=single)
+        self._allow = read_choice(self.items, allow, "allow", count, may_be_flat=True)
 
-class Recommender:
-    def __init__(self, feature: Feature, threads: int | None) -> None:
-        self._feature, self._threads = feature, threads
-        self._vocabularies: list[Any] = []  # the processors that turn ids into others, in order
-        if isinstance(feature.key, tuple):
-            raise ValueError(
-                f"it reads several keys; search table {shown(feature.table.name)} through a feature that reads one"
-            )
-        for processor in feature.processors:
-            if member(processor, "ids_of"):
-                self._vocabularies.append(processor)
-            elif not (member(processor, "keeps_ids") or members.parameters_of(processor)):
-                raise ValueError(
-                    f"its ids cannot be recovered from its rows, because {label(processor)} has no ids_of; "
-                    "use a Remap, or search the rows with ek.top_k"
-                )
-
-    def _ids_of(self, rows: Array) -> Array:
-        for vocabulary in reversed(self._vocabularies):
-            with blaming(f"{place_of(vocabulary, [self._feature.name])}: ids_of"):
-                try:
-                    ids = vocabulary.ids_of(rows)
-                except IndexError as error:
-                    raise ValueError(f"{error}; a processor with rows that have no id needs a row_mask") from None
-                is_text = isinstance(ids, list) and ids and isinstance(ids[0], str | bytes)
-                ids = np.array(ids, object) if is_text else np.asarray(ids)
-                if ids.shape != rows.shape:
-                    raise ValueError(f"it returned the shape {ids.shape} for rows of shape {rows.shape}")
-                if ids.size and ids.dtype.kind not in "iuOSUT":
-                    raise TypeError(f"it must return integers or text, not {shown_type(ids.dtype)}")
-            rows = ids
-        return rows
-
-    def _rows_of(self, bags: Batch) -> Batch:
-        """The rows of these raw ids, without those that have none."""
-        for vocabulary in self._vocabularies:
-            if members.is_vocabulary(vocabulary):
-                bags = bags.keep(members.known_ids(vocabulary, bags))
-            bags = run_checked(vocabulary, bags)
-        if len(bags.ids) and bags.kinds[bags.keys[0]] != "id":
-            reject_kind(bags.keys[0], (kind_codes(bags) or b"\0")[0], f"table {shown(self._feature.table.name)}")
-        inside = (bags.ids >= 0) & (bags.ids < self._feature.table.rows)
-        return bags if inside.all() else bags.keep(inside)
-
-    def _rows_with_ids(self) -> Array | None:
-        """A mask of the rows that stand for raw ids, or None if the feature is given rows directly."""
-        mask = None
-        for vocabulary in self._vocabularies:
-            with blaming(f"{place_of(vocabulary, [self._feature.name])}: row_mask"):
-                own = members.row_mask(vocabulary, self._feature.table.rows)
-            if mask is not None:  # its ids are the rows of the vocabulary before it
-                rows = np.flatnonzero(own)
-                own = own.copy()
-                own[rows] = np.isin(vocabulary.ids_of(rows), np.flatnonzero(mask))
-            mask = own
-        return mask
-
-    def _candidates(self) -> Array | None:
-        """Which rows may be returned, or None for all."""
-        feature, mask = self._feature, self._rows_with_ids()
-        imported_padding = list(hints_of(feature.table).fixed_rows)
-        has_padding = imported_padding or feature.padding_id is not None
-        if not has_padding and (mask is None or (len(mask) == feature.table.rows)):
-            return None if mask is None or mask.all() else mask
-        candidates = np.full(feature.table.rows, mask is None)
-        if mask is not None:
-            candidates[: len(mask)] = mask[: len(candidates)]
-        candidates[imported_padding] = False
-        if feature.padding_id is not None:
-            padding = Batch.from_lists({"padding_id": [feature.padding_id]})
-            if not self._vocabularies or padding.kinds["padding_id"] in (
-                members.kinds_taken(feature.processors) or ["id", "text"]
-            ):
-                candidates[self._rows_of(padding).ids] = False
-        return candidates
-
-    def _filter(self, value: Any, what: str, one_bag: bool) -> Batch:
-        """The rows of a filter's raw ids."""
-        if getattr(value, "dtype", None) == np.dtype(bool):
-            raise TypeError(f"{what} must hold raw ids, not booleans; ek.top_k takes one for each row")
-        bags = _bags(value, what, one_bag)
-        if not isinstance(value, Batch):
-            advice = "pass raw ids, or pass booleans to ek.top_k"
-            refuse_flags(bags.ids, bags.lengths, what, advice, self._feature.table.rows)
-        return self._rows_of(bags)
-
-    def _allowed(self, allow: Batch, candidates: Array | None) -> Array:
-        """A row of booleans for each bag."""
-        mask = np.zeros((allow.size, self._feature.table.rows), bool)
-        mask[np.repeat(np.arange(allow.size), allow.lengths), allow.ids] = True
-        return mask if candidates is None else mask & candidates
-
-    def _search(self, queries: Array, k: int, metric: str, exclude: Any, allow: Batch | None) -> tuple[Array, Array]:
-        table, candidates = self._feature.table, self._candidates()
-        search = partial(top_k, table, k=k, metric=metric, threads=self._threads)
-        if allow is None or allow.size == 1:
-            return search(
-                queries, exclude=exclude, allow=candidates if allow is None else self._allowed(allow, candidates)[0]
-            )
-        for what, bags in {"allow": allow, "exclude": exclude}.items():
-            if bags is not None and (queries.ndim != 2 or bags.size != len(queries)):
-                raise ValueError(f"{what} has {bags.size} bags, but there are {len(np.atleast_2d(queries))} queries")
-        step = max(1, MOST_FLAGS // max(1, table.rows))
-        results = [
-            search(
-                queries[part],
-                exclude=None if exclude is None else exclude.take(part),
-                allow=self._allowed(allow.take(part), candidates),
-            )
-            for part in (slice(start, start + step) for start in range(0, max(1, len(queries)), step))
+    def _row_sets(self, choice: Choice, candidates: Candidates, bags: Batch | None) -> Sequence[RowSet | None]:
+        """For each query, the rows of its filter, or else of its bag in `bags`."""
+        filters: Sequence[Filter | None] = choice.filters or [choice.for_all] * self._count
+        parts = [None] * self._count if bags is None else np.split(bags.ids, bags.offsets[1:-1])
+        sets = {its: its.__rows__(self.items, candidates) for its in set(filters) if its is not None}
+        return [
+            sets[its] if its is not None else None if part is None else RowSet(part, candidates)
+            for its, part in zip(filters, parts, strict=False)
         ]
-        return np.concatenate([rows for rows, _ in results]), np.concatenate([scores for _, scores in results])
 
-    def _no_id(self, dtype: np.dtype[Any]) -> Any:
-        """A value that is no id of the model, to lie under the mask, where `np.asarray` and `np.vstack` expose it."""
-        if dtype.kind not in "iu":
-            return None
-        value = -1 if dtype.kind == "i" else int(np.iinfo(dtype).max)
-        if self._vocabularies and members.is_vocabulary(first := self._vocabularies[0]):
-            while members.known_ids(first, Batch(["id"], np.array([[value]], dtype), None)).all():
-                value -= 1
-        return value
+    def _groups(self, queries: Array, candidates: Candidates) -> Iterator[tuple[Array, RowSet | None, RowSet | None]]:
+        """These queries' numbers, in groups that have the same allowed rows and the same excluding filter."""
+        allow, exclude = self._allow, self._exclude
+        if allow.bags is None and exclude.filters is None:
+            allowed, banned = (
+                None if its is None else its.__rows__(self.items, candidates)
+                for its in (allow.for_all, exclude.for_all)
+            )
+            yield queries, allowed, banned
+            return
+        each_allowed = self._row_sets(allow, candidates, None if allow.bags is None else self.items.rows_of(allow.bags))
+        each_banned, groups = self._row_sets(exclude, candidates, None), dict[tuple[Any, Any], list[int]]()
+        for query in queries.tolist():
+            groups.setdefault((each_allowed[query], each_banned[query]), []).append(query)
+        yield from ((np.array(members), *sets) for sets, members in groups.items())
 
-    def top_k(self, queries: Any, k: int, metric: str, exclude: Any, allow: Any) -> tuple[Any, Array]:
-        queries = coerce.array(queries, "queries")
-        exclude = None if exclude is None else self._filter(exclude, "exclude", one_bag=queries.ndim == 1)
-        allow = None if allow is None else self._filter(allow, "allow", one_bag=True)
-        rows, scores = self._search(queries, k, metric, exclude, allow)
-        if metric != "l2":  # every row ties for a query of zeros, which is what an unknown id is looked up as
-            is_zero = ~(queries if metric == "cosine" else coerce.floats(queries, "queries")).any(axis=-1)
-            rows[is_zero], scores[is_zero] = -1, -np.inf
-        found = rows >= 0
-        some = self._ids_of(rows[found])
-        some = some if some.dtype.kind in "iu" else some.astype(object)
-        no_id = None if found.all() else self._no_id(some.dtype)
-        ids = np.empty(rows.shape, some.dtype)
-        ids[found] = some
+    def best(
+        self, vectors: Array, queries: Array, seen: Batch | None = None, *, table: Table | None = None, places: int = 0
+    ) -> Found:
+        """The best rows for the queries with these numbers. The other queries get none.
+
+        Args:
+            vectors: One for each query.
+            queries: Rising numbers.
+            seen: For each query, more rows to leave out.
+            table: One to search in place of the feature's own, with the same rows.
+            places: The columns of the result; by default `k`, or as many as there are rows.
+        """
+        table, candidates = table or self.items.feature.table, self.items.candidates()
+        source, index, threads = searchable(table), self._model.indexes.get(table.name), self._model.options.threads
+        if candidates.rows > len(source.data):
+            raise ValueError(f"table {shown(table.name)} has fewer rows than there are items")
+        matrix, places = query_matrix(vectors, source, self._metric), places or min(self.k, max(candidates.rows, 1))
+        left_out = [] if self._exclude.bags is None else [self.items.rows_of(self._exclude.bags)]
+        left_out += [] if seen is None else [seen]
+        results = []
+        for members, allowed, banned in self._groups(queries, candidates):
+            parts = left_out if len(members) == self._count else [bags.take(members) for bags in left_out]
+            excluded = in_rising_order([(its.ids, its.offsets) for its in parts], table.rows) if parts else None
+            mask, listed = _searched_rows(candidates, allowed, banned, len(source.data), index is not None)
+            codes = index.codes() if index is not None and listed is None else None
+            filters = Filters(excluded, mask, listed)
+            results.append((members, best_rows(source, codes, matrix[members], places, self._metric, filters, threads)))
+        if len(results) == 1 and len(queries) == self._count:
+            return Found(*results[0][1])
+        found = Found(np.full((self._count, places), -1), np.full((self._count, places), -np.inf, np.float32))
+        for members, (rows, scores) in results:
+            found.rows[members], found.scores[members] = rows, scores
+        return found
+
+    def recommendations(self, found: Found, sources: Array) -> Recommendations:
+        """`sources` has each query's place in `SOURCES`."""
+        filled, offsets = found.rows >= 0, np.zeros(self._count + 1, np.int64)
+        np.add.accumulate(np.add.reduce(filled, axis=1), out=offsets[1:])
+        ids, version = self.items.ids_of(found.rows[filled]), str(self._model.version.settle())
+        return Recommendations(ids, found.scores[filled], offsets, SOURCES[sources], self.k, version)
+
+
+def _searched_rows(
+    candidates: Candidates, allowed: RowSet | None, banned: RowSet | None, table_rows: int, indexed: bool
+) -> tuple[Array | None, Array | None]:
+    """A mask of the rows to search, or else a list of them. Both are None for all the rows."""
+    if (
+        allowed is not None
+        and len(allowed.rows) * (INDEXED_ROWS_FOR_EACH_LISTED if indexed else ROWS_FOR_EACH_LISTED) < table_rows
+    ):
+        return None, allowed.rows if banned is None else allowed.rows[~banned.mask[allowed.rows]]
+    if allowed is None:
+        mask = candidates.mask if banned is None else banned.others
+    else:
+        mask = allowed.mask if banned is None else allowed.mask & banned.others
+    if table_rows > candidates.rows:  # a commit has come between, or this is another table than the feature's own
+        mask = np.pad(np.ones(candidates.rows, bool) if mask is None else mask, (0, table_rows - candidates.rows))
+    return mask, None
+
+
+def top_k(model: Model, feature: str, queries: Any, k: int, metric: str, exclude: Any, allow: Any) -> tuple[Any, Array]:
+    given = coerce.array(queries, "queries")
+    count = len(query_matrix(given, source := searchable(model.feature(feature).table)))
+    search = Search(model, feature, count, k, metric, exclude, allow, single=given.ndim == 1)
+    check_places(search.k, count, source)
+    # Under dot and cosine, every row ties for a query of zeros, which is what an unknown id is looked up as.
+    values = np.atleast_2d(given if metric == "cosine" else coerce.floats(given, "queries"))
+    meaningful = np.flatnonzero(values.any(axis=1) | (metric == "l2"))
+
+    def read() -> tuple[Any, Array]:
+        rows, scores = search.best(given, meaningful, places=search.k)
+        rows, scores = (rows[0], scores[0]) if given.ndim == 1 else (rows, scores)
+        some = search.items.ids_of(rows[filled := rows >= 0])
+        ids, no_id = np.empty(rows.shape, some.dtype), None if filled.all() else search.items.no_id(some.dtype)
+        ids[filled] = some
         if no_id is not None:
-            ids[~found] = no_id
-        return np.ma.MaskedArray(ids, ~found, fill_value=no_id), scores
+            ids[~filled] = no_id
+        return np.ma.MaskedArray(ids, ~filled, fill_value=no_id), scores
+
+    return model.gate.read(read)
+
+
+def _check_query(features: Sequence[Feature], items: Feature) -> None:
+    for feature in features:
+        if feature.pooling is None:
+            raise ValueError(f"query {shown(feature.name)} is a sequence, but a query must be one pooled vector")
+        if feature.table.dim != items.table.dim:
+            raise ValueError(
+                f"query {shown(feature.name)} has width {feature.table.dim}, "
+                f"but items {shown(items.name)} has width {items.table.dim}"
+            )
+
+
+def _has_rows(features: Sequence[Feature], pooled: Batch) -> Array:
+    """For each sample, whether any row went into its vectors."""
+    has_rows = np.zeros(pooled.size, bool)
+    for feature in after_chains(features):
+        ids = (bags := pooled[feature.name]).ids
+        has_rows |= bags.keep((ids >= 0) & (ids < feature.table.rows) & (ids != row_padding(feature))).lengths > 0
+    return has_rows
+
+
+def recommend(
+    model: Model, columns: Any, k: int, query: tuple[str, ...], items: str, metric: str, exclude: Any, allow: Any
+) -> Recommendations:
+    view = model.view(query)
+    _check_query(view.features, model.feature(items))
+    searchable(model.feature(items).table)  # refuses a table that is spread over ranks, before a lookup waits for them
+    request = view.intake.preparer.receive(columns, None)
+    search = Search(model, items, request.sources[0].size, k, metric, exclude, allow)
+
+    def read() -> Recommendations:
+        vectors = view.runner.look_up(request, None)
+        if len(query) > 1:
+            with np.errstate(over="ignore", invalid="ignore"):  # the search refuses a query that is not finite
+                vectors = reduce(np.add, np.hsplit(vectors, len(query)))
+        is_known: Array = np.logical_or.reduce(vectors, axis=1)
+        if metric == "l2" and not is_known.all():  # the origin is a place like any other, if rows say so
+            is_known |= _has_rows(view.features, request.batch)
+        return search.recommendations(search.best(vectors, is_known.nonzero()[0]), is_known.view(np.int8))
+
+    found = model.gate.read(read)
+    view.intake.preparer.count(request)
+    return found

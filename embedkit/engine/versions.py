@@ -121,9 +121,9 @@ class Tracker:
         stamps, peaks = self._with_peaks.get(name) or self._arrays_for(name, 0)
         if 4 * len(blocks := np.flatnonzero(peaks > stamp)) >= len(peaks):
             return np.flatnonzero(stamps > stamp)
-        places = (blocks[:, None] * STAMP_BLOCK + np.arange(STAMP_BLOCK)).reshape(-1)
+        places: Array = (blocks[:, None] * STAMP_BLOCK + np.arange(STAMP_BLOCK)).reshape(-1)
         places = places[: np.searchsorted(places, len(stamps))]
-        return places[stamps[places] > stamp]
+        return np.compress(stamps[places] > stamp, places)
 
     def stamp_for(self, version: Version) -> int:
         if (stamp := version.number - self.start) > MOST_TRACKED_CHANGES:

@@ -5,7 +5,6 @@ from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
-from .._checks.errors import blaming
 from .._checks.names import listing
 from .._peers import peers_of
 from .._system.files import OpenFile, file_under
@@ -20,7 +19,6 @@ from .live import Live, require_fresh, stamps_of
 from .matching import Matcher
 from .preparation import Preparation, PreparedBatch, Recipe
 from .reading import Reader
-from .recommending import Recommender
 from .request import Binding, Counts, Gate, Preparer, Request, Runner
 
 
@@ -116,16 +114,9 @@ class View:
     """An engine is a model and one of these."""
 
     def __init__(self, features: Sequence[Feature], context: Context) -> None:
-        self.features, self.tables, self._threads = tuple(features), tables_of(features), context.threads
+        self.features, self.tables = tuple(features), tables_of(features)
         self.names, self.layout = tuple(feature.name for feature in features), OutputLayout.of(features)
         self.intake, columns = Intake(self.features, context), tuple(self.layout.columns.values())
         bind, peers = partial(_bind, self.features, context), peers_of(context.backend)
-        runner = Runner(self.intake.preparer, context.gate, bind, columns, peers.size == 1)
-        self.lookup = peers.as_operation("lookup", runner.run)
-        self._recommenders: dict[str, Recommender] = {}
-
-    def recommender(self, name: str) -> Recommender:
-        if name not in self._recommenders:
-            with blaming(f"feature {name!r}"):
-                self._recommenders[name] = Recommender(self.features[self.names.index(name)], self._threads)
-        return self._recommenders[name]
+        self.runner = Runner(self.intake.preparer, context.gate, bind, columns, peers.size == 1)
+        self.lookup = peers.as_operation("lookup", self.runner.run)

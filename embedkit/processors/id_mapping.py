@@ -94,16 +94,21 @@ class IdMapping:
     def known_mask(self, batch: Batch) -> Array:
         """For each id of the batch, whether it has a row of its own."""
         if not set(batch.kinds.values()) <= set(self.takes_kinds):
-            RemapKernel([(self._entries.store, "drop", self._name.title())])(batch)  # refuses the wrong kind
+            known_rows(self, batch)  # refuses the wrong kind
         return self._entries.rows_of(batch.ids) >= 0
 
     def row_mask(self) -> Array:
         """A read-only boolean for each of its `table_rows` rows: whether it stands for known ids alone."""
         edits, mask = self._row_mask
         if mask is None or edits != self._entries.store.edits:
-            edits, rows = self._entries.store.edits, self._entries.rows_in_use()
-            mask, unknown = np.zeros(self.table_rows, bool), rows_for_unknown(self._unknown)
-            mask[rows], mask[unknown.start : unknown.stop] = True, False
+            store, unknown = self._entries.store, rows_for_unknown(self._unknown)
+            edits, mask = store.edits, np.zeros(self.table_rows, bool)
+            if store.rows is None:  # entry i has row i, which makes this one copy
+                occupied = self._entries.occupied()
+                mask[: len(occupied)] = occupied
+            else:
+                mask[self._entries.rows_in_use()] = True
+            mask[unknown.start : unknown.stop] = False
             mask.flags.writeable = False
             self._row_mask = edits, mask
         return mask
@@ -120,7 +125,7 @@ class IdMapping:
             hint = "; top_k gives -1 for places that it could not fill" if wanted[index] == -1 else ""
             raise IndexError(f"{place} is {wanted[index]}, which is the row of no id{hint}")
         if isinstance(ids := self._entries.read(places).raw_ids(), Texts):
-            ids = np.array([ids.item(i) for i in range(wanted.size)], object)
+            ids = np.array(ids.items(), object)
         return ids.reshape(wanted.shape)[()]
 
     def state(self) -> ProcessorState:
@@ -178,6 +183,11 @@ def restored(cls: type[IdMapping], /, **state: Any) -> Any:
 def entries_of(processor: IdMapping) -> Entries:
     """The only way to a processor's entries for other layers."""
     return processor._entries  # noqa: SLF001
+
+
+def known_rows(processor: IdMapping, batch: Batch) -> Batch:
+    """What the processor makes of a batch without its unknown ids."""
+    return RemapKernel([(entries_of(processor).store, "drop", processor._name.title())])(batch)  # noqa: SLF001
 
 
 def unknown_of(processor: IdMapping) -> Unknown:

@@ -1,6 +1,7 @@
 """A user's list of raw ids, as flat arrays of integers or of packed text."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,11 @@ class Texts(NamedTuple):
 
     def item(self, i: int) -> str | bytes:
         return self.bytes_at(i) if self.binary else self.bytes_at(i).decode()
+
+    def items(self) -> list[Any]:
+        data = self.data.tobytes()
+        texts = [data[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return texts if self.binary else list(map(bytes.decode, texts))
 
     def hashes(self) -> Array:
         return builders.hash_packed(self.data, self.offsets)

@@ -22,6 +22,7 @@ NO_ROW = -1  # what `top_k` puts in the places left over
 class Filters(NamedTuple):
     excluded: tuple[Array, Array] | None  # each query's rows in rising order, and their offsets
     allowed: Array | None  # contiguous booleans of shape (rows,) or (queries, rows)
+    listed: Array | None = None  # in place of `allowed`: the only rows to search, as distinct uint32
 
 
 def own_offsets(offsets: Array, count: int) -> Array:
@@ -90,9 +91,18 @@ def _sorted_rows(bags: Batch, count: int, source: TableArgument) -> tuple[Array,
         kept = np.flatnonzero(rows != NO_ROW)
         rows, offsets = rows[kept], np.searchsorted(kept, offsets).astype(np.int64)
     faults.check_ids(rows, offsets, len(source.data), None, "exclude, ", source.label)
+    return in_rising_order([(rows, offsets)], len(source.data))
+
+
+def in_rising_order(parts: Sequence[tuple[Array, Array]], table_rows: int) -> tuple[Array, Array]:
+    """Each query's rows in all these (rows, offsets), as `Filters.excluded`."""
+    offsets = sum((its for _, its in parts), np.zeros(len(parts[0][1]), np.int64))
+    if len(offsets) == 2:
+        return np.sort(np.concatenate([rows for rows, _ in parts], dtype=np.int64, casting="unsafe")), offsets
     # Setting the bags a table's length apart lets one sort order them all.
-    apart = np.repeat(np.arange(count) * len(source.data), np.diff(offsets))
-    return np.sort(rows.astype(np.int64) + apart) - apart, offsets
+    starts = np.arange(len(offsets) - 1) * table_rows
+    keys = np.concatenate([rows.astype(np.int64) + np.repeat(starts, np.diff(its)) for rows, its in parts])
+    return np.sort(keys) - np.repeat(starts, np.diff(offsets)), offsets
 
 
 def read_filters(exclude: Any, allow: ArrayLike | None, count: int, single: bool, source: TableArgument) -> Filters:

@@ -2,33 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks.coerce import Array
-from .._native.drivers import indexing
 from .._native.runtime.arrays import aligned_empty
 from .._native.runtime.threads import check_threads
 from ..ops.arguments import TableArgument
 from ..tables import formats
-from ..tables.table import Table, handovers_of, storage_of
+from ..tables.table import Table, handovers_of
 from .filters import Exclusions
-from .request import find_best, searchable, stretches
-
-
-def _lengths(source: TableArgument, threads: int | None) -> Array:
-    lengths = np.empty(len(source.data), np.float32)
-    for first_row, block in stretches(source):
-        indexing.row_lengths(block, lengths[first_row:], threads)
-    return lengths
-
-
-def _reordered(source: TableArgument, layout: formats.Layout, places: Array) -> Array:
-    """A copy with row `i` at `places[i]`, made in pieces so that Ctrl-C is seen."""
-    copy = aligned_empty(source.data.shape, layout.dtype)
-    for rows in formats.row_ranges(len(copy), layout.row_bytes(source.dim)):
-        copy[places[rows]] = source.readable(rows).array if source.block is None else source.data[rows]
-    return copy
+from .request import codes_of, find_best, searchable
 
 
 class Index:
@@ -49,34 +32,30 @@ class Index:
         ([2, 1], [6.0, 2.0])
     """
 
-    __slots__ = ("_codes", "_handovers", "_handovers_before", "_sorted", "_source")
+    __slots__ = ("_codes", "_copy", "_handovers", "_handovers_before", "_source")
 
     def __init__(self, table: Table | ArrayLike, *, threads: int | None = None) -> None:
         check_threads(threads)
         self._handovers = handovers_of(table) if isinstance(table, Table) else [0]
         self._handovers_before, source = self._handovers[0], searchable(table)
         layout = formats.layout_of(table.format) if isinstance(table, Table) else source.layout
-        coded = source.dim <= indexing.MOST_CODED_DIM
-        if coded:
-            places, row_numbers = indexing.order_by_length(_lengths(source, threads))
-        else:
-            places = row_numbers = np.arange(len(source.data))
-        name = table.name if isinstance(table, Table) else "index"
-        self._sorted = Table(name, _reordered(source, layout, places), layout.name)
-        self._source = TableArgument(self._sorted)
+        name, rows = table.name if isinstance(table, Table) else "index", aligned_empty(source.data.shape, layout.dtype)
+        for part in formats.row_ranges(len(rows), layout.row_bytes(source.dim)):  # in pieces, so that Ctrl-C is seen
+            rows[part] = source.readable(part).array if source.block is None else source.data[part]
+        self._copy = Table(name, rows, layout.name)
+        self._source, self._codes = TableArgument(self._copy), codes_of(self._copy, threads)
         self._source.name = source.name
-        self._codes = indexing.RowCodes(storage_of(self._sorted).block, row_numbers, threads) if coded else None
 
     @property
     def nbytes(self) -> int:
         """Bytes that the index holds, its copy of the rows included."""
-        return self._sorted.nbytes + (0 if self._codes is None else self._codes.nbytes)
+        return self._copy.nbytes + (0 if self._codes is None else self._codes.nbytes)
 
     def _require_same_ids(self) -> None:
         if self._handovers[0] != self._handovers_before:
             raise ValueError(
                 f"an id has lost its row of {self._source.label} since this index was built, so a result could "
-                "name another id; build the index again"
+                "name another id; build the index again, or use Engine.index, which follows the model"
             )
 
     def top_k(
@@ -94,13 +73,10 @@ class Index:
         return find_best(self._source, self._codes, queries, k, metric, exclude, allow, threads)
 
     def __repr__(self) -> str:
-        rows = self._sorted
+        rows = self._copy
         return f"Index(rows={rows.rows}, dim={rows.dim}, format={rows.format!r}, nbytes={self.nbytes})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle holds only the table, so that later releases are free to code it in other ways.
         self._require_same_ids()
-        if self._codes is None:
-            return type(self), (self._sorted,)
-        rows = _reordered(self._source, formats.layout_of(self._sorted.format), self._codes.row_numbers)
-        return type(self), (Table(self._sorted.name, rows, self._sorted.format),)
+        return type(self), (self._copy,)

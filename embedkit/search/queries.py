@@ -27,7 +27,7 @@ def query_matrix(given: Array, source: TableArgument, metric: str = "dot") -> Ar
             f"queries must have shape (queries, {source.dim}) or ({source.dim},), "
             f"the width of {source.label}, not {given.shape}"
         )
-    values = coerce.floats(given, "queries")
+    values = given if given.dtype == np.float32 else coerce.floats(given, "queries")
     faults.check_finite(values, "queries", "queries")
     if metric == "cosine":  # from the values as given, which may be too small for float32
         return _unit_length(np.ascontiguousarray(given, np.float64).reshape(-1, source.dim))

@@ -6,13 +6,13 @@ from numpy.typing import ArrayLike
 
 from .._checks import coerce, require
 from .._checks.coerce import Array
-from .._native.drivers.indexing import RowCodes
+from .._native.drivers.indexing import MOST_CODED_DIM, RowCodes
 from .._native.drivers.searching import MOST_ROWS, BestRows
 from .._native.runtime.arrays import RowBlock
 from ..ops.arguments import TableArgument
 from ..tables import formats
-from ..tables.table import Table
-from .filters import Exclusions, read_filters
+from ..tables.table import Table, storage_of
+from .filters import Exclusions, Filters, read_filters
 from .probe import active_probe
 from .queries import METRICS, query_matrix
 
@@ -28,6 +28,11 @@ def searchable(table: Table | ArrayLike) -> TableArgument:
     return source
 
 
+def codes_of(table: Table, threads: int | None) -> RowCodes | None:
+    """None for a table that is too wide to code."""
+    return RowCodes.of(storage_of(table).block, threads) if table.dim <= MOST_CODED_DIM else None
+
+
 def stretches(source: TableArgument) -> Iterator[tuple[int, RowBlock]]:
     """The table in pieces that the kernels can read, each with the number of its first row."""
     if source.block is not None:
@@ -37,7 +42,7 @@ def stretches(source: TableArgument) -> Iterator[tuple[int, RowBlock]]:
             yield rows.start, source.readable(rows)
 
 
-def _check_places(k: int, count: int, source: TableArgument) -> None:
+def check_places(k: int, count: int, source: TableArgument) -> None:
     rows = len(source.data)
     most = rows + max(SPARE_PLACES_EACH, SPARE_PLACES_IN_ALL // max(count, 1))
     if k > most:
@@ -45,6 +50,28 @@ def _check_places(k: int, count: int, source: TableArgument) -> None:
             f"k is {k}, but {source.label} has only {rows} rows, and the other places would hold padding; "
             f"for {count} {'query' if count == 1 else 'queries'}, k can be at most {most}"
         )
+
+
+def best_rows(
+    source: TableArgument,
+    codes: RowCodes | None,
+    matrix: Array,
+    k: int,
+    metric: str,
+    filters: Filters,
+    threads: int | None,
+) -> tuple[Array, Array]:
+    """The rows and scores for a `query_matrix`, in `k` columns. All the arguments have been checked."""
+    rows = len(source.data)
+    kept = min(k, rows if filters.listed is None else len(filters.listed))
+    arguments = matrix, kept, METRICS.index(metric), rows, *filters, threads, codes
+    probe = active_probe.get()
+    best = BestRows(*arguments) if probe is None else BestRows(*arguments, *probe.settings())
+    for first_row, block in stretches(source):
+        best.search(block, first_row)
+    if probe is not None:
+        probe.scored += best.scored
+    return best.results(k)
 
 
 def find_best(
@@ -57,19 +84,12 @@ def find_best(
     allow: ArrayLike | None,
     threads: int | None,
 ) -> tuple[Array, Array]:
-    """`top_k`, for a table that may be the sorted rows of an index with these `codes`."""
+    """`top_k`, for a table that may have `codes`."""
     k = require.whole_number(k, "k", 1)
     require.choice(metric, METRICS, "metric")
     given = coerce.array(queries, "queries")
-    matrix, single, table_rows = query_matrix(given, source, metric), given.ndim == 1, len(source.data)
-    _check_places(k, len(matrix), source)
-    excluded, allowed = read_filters(exclude, allow, len(matrix), single, source)
-    arguments = matrix, min(k, table_rows), METRICS.index(metric), table_rows, excluded, allowed, threads, codes
-    probe = active_probe.get()
-    best = BestRows(*arguments) if probe is None else BestRows(*arguments, *probe.settings())
-    for first_row, block in stretches(source):
-        best.search(block, first_row)
-    if probe is not None:
-        probe.scored += best.scored
-    rows, scores = best.results(k)
+    matrix, single = query_matrix(given, source, metric), given.ndim == 1
+    check_places(k, len(matrix), source)
+    filters = read_filters(exclude, allow, len(matrix), single, source)
+    rows, scores = best_rows(source, codes, matrix, k, metric, filters, threads)
     return (rows[0], scores[0]) if single else (rows, scores)

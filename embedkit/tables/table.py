@@ -305,7 +305,7 @@ def of_bfloat16_bits(name: str, bits: Array, **fields: Any) -> Table:
 
     Importing ml_dtypes takes most of a second, and lookups need only the bits. So the rows get their dtype later.
     """
-    spec = TableSpec(name, *bits.shape, "bfloat16")
+    spec = TableSpec(name, len(bits), bits.shape[1], "bfloat16")
     block = formats.LAYOUTS["bfloat16"].block(bits.view(), spec.dim)
     return Table.__new__(Table)._hold(spec, Storage(block, bits, file=file_under(bits), **fields))  # noqa: SLF001
 

@@ -158,5 +158,6 @@ def _admit_new(
 
     rows = peers.share_of(np.split(plan.rows, np.cumsum([len(its) for its in bits[:-1]], dtype=int)))
     for feature, its in zip(features, rows, strict=True):
-        change.actions.append(partial(model.counts.add_unknown, model.places[feature.name], np.count_nonzero(its < 0)))
+        unknown = int(np.count_nonzero(its < 0))
+        change.actions.append(partial(model.counts.add_unknown, model.places[feature.name], unknown))
     return [_with_rows(live, part, its) for part, its in zip(own, rows, strict=True)], staged.stamp

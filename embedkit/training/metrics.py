@@ -12,6 +12,7 @@ from ..batch import Batch, reading, sources
 from ..batch.columns import Column
 from ..batch.flags import refuse_flags
 from ..batch.kinds import AsNumbers, Kind, ids_or_numbers
+from ..search import Recommendations
 
 _NO_ROW = -1  # what `top_k` puts in the places left over
 
@@ -23,8 +24,8 @@ def ranking_metrics(found: Any, relevant: Any) -> dict[str, float]:
     often it is found or listed.
 
     Args:
-        found: What `top_k` or `Engine.top_k` returned, or only its first array: rows, with -1 in places left over,
-            or a masked array of raw ids.
+        found: `Recommendations`; or what `top_k` or `Engine.top_k` returned, or only its first array: rows, with -1 in
+            places left over, or a masked array of raw ids.
         relevant: A bag of rows or raw ids for each query: lists, sets, a 2-D array, a one-key `Batch`, a data
             frame's list column, or a SciPy sparse matrix whose positive entries count, or booleans of shape
             (queries, rows). Among rows, -1 is ignored.
@@ -44,7 +45,7 @@ def ranking_metrics(found: Any, relevant: Any) -> dict[str, float]:
         >>> {name: round(value, 2) for name, value in metrics.items()}
         {'hit_rate': 0.5, 'recall': 0.25, 'ndcg': 0.19, 'mrr': 0.25}
     """
-    found = _without_scores(found)
+    k, found = (found.k, _as_masked(found)) if isinstance(found, Recommendations) else (None, _without_scores(found))
     raw_ids = isinstance(found, np.ma.MaskedArray)
     items, filled, kind = _read_found(found, raw_ids)
     bags = _read_relevant(relevant, single=items.ndim == 1)
@@ -63,7 +64,15 @@ def ranking_metrics(found: Any, relevant: Any) -> dict[str, float]:
         )
     if kind is not bags.kind:  # a negative id has the same bits as an unsigned one from 2**63 up, but is not that id
         filled = filled & (items >= 0)
-    return _averages(*_find_hits(items, filled, bags), places=items.shape[1])
+    return _averages(*_find_hits(items, filled, bags), places=k or items.shape[1])
+
+
+def _as_masked(found: Recommendations) -> Any:
+    lengths = np.diff(found.offsets)
+    filled = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    ids = np.zeros(filled.shape, found.ids.dtype)
+    ids[filled] = found.ids
+    return np.ma.MaskedArray(ids, ~filled)
 
 
 def _without_scores(found: Any) -> Any:
@@ -154,6 +163,7 @@ def _search(ordered: Array, wanted: Array) -> tuple[Array, Array]:
 
 
 def _averages(hit_queries: Array, hit_places: Array, relevant_counts: Array, places: int) -> dict[str, float]:
+    places = min(places, max(relevant_counts.max(), hit_places.max(initial=0) + 1))  # later ones add nothing
     gains = 1 / np.log2(np.arange(places) + 2)
     counts = relevant_counts[hit_queries]
     first_places = hit_places[np.diff(hit_queries, prepend=-1) != 0]

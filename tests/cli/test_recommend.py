@@ -77,7 +77,7 @@ def test_weights_a_huge_k_and_a_feature_without_processors(command):
 def test_an_unknown_user_gets_no_items(command, metric):
     save_model(range(5))
     pq.write_table(pa.table({"user": [10, 99, None, 11, 98]}), "in.parquet")
-    assert "all zeros in 3 of the rows" in command(f"{LINE} --batch-size 2")
+    assert "knows nothing of 3 of the rows" in command(f"{LINE} --batch-size 2")
     assert command(f"{LINE} --metric {metric} -k 2 --json")["zero_queries"] == 3
     assert [(len(row["items"]), len(row["scores"])) for row in written()] == [(n, n) for n in (2, 0, 0, 2, 0)]
 
@@ -113,7 +113,7 @@ def test_bad_exclusions(command, refused):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--query narrow", "--query 'narrow' has width 1, but --items 'item' has width 4"),
+        ("--query narrow", "query 'narrow' has width 1, but items 'item' has width 4"),
         ("--query sequence", "is a sequence"),
         ("--query usr", "--query: there is no feature 'usr'"),
         ("--query user", "twice"),
@@ -139,3 +139,37 @@ def test_other_data_is_not_replaced(command, refused):
     command(f"{LINE} --force")
     command(f"{LINE} -k 1")
     assert written() == [best(ITEMS @ USERS[0], range(5), 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ids.txt", "7\n\n-5\n99\n"),
+        ("ids", "\ufeff7\r\n-5.0"),
+        ("ids.csv", 'in stock\n"7"\n-5\n'),
+        ("ids.csv", "price;Item\n1,5;7\n2;-5\n;\n"),
+        ("ids.parquet", {"anything": [7, None, -5]}),
+        ("ids.parquet", {"price": [1, 2], "item": [7, -5]}),
+    ],
+)
+def test_allowed_items_from_a_file(command, name, content):
+    save_model(names := KINDS[0][0])
+    pq.write_table(pa.table({"user": [10]}), "in.parquet")
+    Path(name).write_bytes(content.encode()) if isinstance(content, str) else pq.write_table(pa.table(content), name)
+    command(f"{LINE} --allow {name}")
+    assert written() == [best(ITEMS @ USERS[0], names, 5, [1, 3, 4])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "message"),
+    [
+        (0, "7\nseven\n", "line 2: 'seven' is not an integer id"),
+        (2, "7.0\n", "knows none of its ids, such as '7.0'"),
+        (2, "é \n", "space at an end"),
+    ],
+)
+def test_a_bad_file_of_allowed_items(refused, kind, content, message):
+    save_model(KINDS[kind][0])
+    pq.write_table(pa.table({"user": [10]}), "in.parquet")
+    Path("ids.txt").write_bytes(content.encode())
+    assert message in refused(f"{LINE} --allow ids.txt")

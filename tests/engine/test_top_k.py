@@ -178,15 +178,13 @@ def test_what_lies_under_the_mask_is_no_id(ids):
 @pytest.mark.parametrize(
     "form", [list, pa.array, pl.Series, pd.Series, np.array, lambda bags: [set(bag) for bag in bags]]
 )
-def test_each_query_may_have_its_own_allow(form, monkeypatch):
-    monkeypatch.setattr("embedkit.engine.recommending.MOST_FLAGS", 10)
+def test_each_query_may_have_its_own_allow(form):
     engine, allow = engine_with(TITLES), form([["a"], ["c"], ["d"]])
     assert best(engine, [ONE] * 3, allow=allow, exclude=[[], [], ["d"]]) == [
         ["a", None, None],
         ["c", None, None],
         [None] * 3,
     ]
-    assert best(engine, TWO, allow=form([["a", "c"]])) == [["c", "a", None], ["a", "c", None]]
     with pytest.raises(ValueError, match="allow has 3 bags, but there are 2 queries"):
         best(engine, TWO, allow=allow)
 

@@ -153,7 +153,7 @@ def test_tracked_rows_change_only_through_their_own_engine():
         with pytest.raises(ValueError, match="read-only"):
             rows[0] = 1
     for change in (lambda: other.step({"x": [0]}, [[1]]), lambda: other.assign("x", [0], [[1]])):
-        with pytest.raises(ValueError, match="another engine tracks changes to table 't'"):
+        with pytest.raises(ValueError, match="another engine tracks or indexes table 't'"):
             change()
     with pytest.raises(ValueError, match="is read-only"):
         Trainer(ek.Engine([ek.Feature("x", ek.Table("twin", array))]), SGD(1))

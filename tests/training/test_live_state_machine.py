@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from random_models import chance, pick
 
 import embedkit as ek
 from embedkit.processors import PositionWeighted, Vocabulary
+from embedkit.search.probe import probing
 from embedkit.training import Adagrad, Trainer
 
 DIM, RATE, CAPACITY = 16, 0.5, 12
@@ -71,6 +73,20 @@ def known(engine):
     return set(vocabulary.ids_of(np.flatnonzero(vocabulary.row_mask())).tolist())
 
 
+def check_searches(rng, engine, universe, in_stock):
+    """The index and a filter that was made long ago, against a scan of the rows that the ids have now."""
+    ids = sorted(known(engine), key=lambda id: engine.select("k").prepare({"k": [id]}).ids[0])
+    vectors, metric = engine.select("k").lookup({"k": ids}), pick(rng, ["dot", "cosine", "l2"])
+    queries = {"k": [pick(rng, ids)] if ids else []}
+    allow, allowed = pick(rng, [(None, universe), (in_stock, universe[::2])])
+    with probing("codes"):
+        found = engine.recommend(queries, 4, query="k", items="k", metric=metric, allow=allow)
+    mask = np.array([id in allowed for id in ids], bool)
+    rows, scores = ek.top_k(vectors, engine.select("k").lookup(queries), 4, metric=metric, allow=mask)
+    assert found.ids.tolist() == [ids[row] for row in rows[rows >= 0]]
+    assert found.scores.tobytes() == scores[rows >= 0].tobytes()
+
+
 def run(seed, folder, length):
     rng = np.random.default_rng(seed)
     universe = (
@@ -83,7 +99,13 @@ def run(seed, folder, length):
     trainer, unbroken = new_trainer(capacity, min_count), new_trainer(capacity, min_count)
     ek.save(trainer.engine.astype(format), folder / "base")
     served, versions = ek.load(folder / "base", mmap=chance(rng, 0.5)), [trainer.engine.version]
+    filters = WeakKeyDictionary()
     for now in range(length):
+        for engine in (trainer.engine, served):
+            if engine not in filters:
+                engine.index("k")
+                filters[engine] = engine.filter("k", universe[::2])
+            check_searches(rng, engine, universe, filters[engine])
         action = pick(
             rng, ["step"] * 5 + ["prepare", "assign", "expire", "forget", "resume", "delta", "delta"] * (now > 0)
         )

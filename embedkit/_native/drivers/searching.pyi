@@ -13,6 +13,7 @@ class BestRows:
         table_rows: int,
         excluded: tuple[Array, Array] | None,
         allowed: Array | None,
+        listed: Array | None,
         threads: int | None,
         codes: RowCodes | None,
         path: int | None = None,

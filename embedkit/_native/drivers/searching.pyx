@@ -14,7 +14,7 @@ import numpy as np
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from numpy cimport ndarray
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
@@ -156,21 +156,22 @@ cdef class BestRows:
     """The best k rows for each query, among the stretches of a table that have been searched so far.
 
     `excluded` is None, or private int64 arrays: each query's rows in rising order, and their offsets. `allowed` is
-    None, or contiguous booleans of shape (table_rows,) or (queries, table_rows). With `codes`, the one stretch must be
-    the table that they were made from. The last three arguments are those of a `search.probe.Probe`.
+    None, or contiguous booleans of shape (table_rows,) or (queries, table_rows). `listed` is None, or the only rows
+    to search, as distinct uint32. With that or with `codes`, the whole table must be one stretch.
+    The last three arguments are those of a `search.probe.Probe`.
     """
 
     cdef Searching call
-    cdef ndarray queries, allowed, ranks
+    cdef ndarray queries, allowed, listed, ranks
     cdef tuple excluded
     cdef RowCodes codes
     cdef Team team
-    cdef int64_t scratch_bytes
+    cdef int64_t scratch_bytes, places, rows_needed
     cdef readonly int64_t scored
 
     def __init__(
         self, ndarray queries not None, int64_t k, int metric, int64_t table_rows, tuple excluded, ndarray allowed,
-        threads, RowCodes codes, path=None, bint byte_dot=True, float bound_factor=1,
+        ndarray listed, threads, RowCodes codes, path=None, bint byte_dot=True, float bound_factor=1,
     ):
         cdef int64_t count = queries.shape[0], dim = queries.shape[1]
         cdef TopK* task = &self.call.task
@@ -183,14 +184,20 @@ cdef class BestRows:
             task.allowed_by_query, task.allowed_stride = <const char*>data_of(allowed), table_rows
         else:
             task.allowed = <const char*>data_of(allowed)
-        if codes is not None:
-            self.codes, task.index = codes, codes.codes
+        self.rows_needed = 0
+        if listed is not None:
+            table_rows, codes, self.rows_needed = len(listed), None, int(listed.max(initial=0)) + 1
         task.byte_dot, task.bound_factor = BYTE_DOT and byte_dot, bound_factor
         self.call.query_count = count
         if dim > MOST_SCREENED_DIM or (path == CODES and codes is None):
             path = SCAN
         elif path is None:
             path = path_for(count, table_rows, k, codes is not None, task.byte_dot)
+        if path == CODES:
+            if codes.count != table_rows:
+                raise ValueError("the table has grown since its rows were coded")
+            self.codes, task.index, listed, self.rows_needed = codes, codes.codes, codes.row_numbers, table_rows
+        self.listed, task.listed, self.places = listed, <const uint32_t*>data_of(listed), table_rows
         self.share_work(path, table_rows, dim, check_threads(threads))
         task.heap_stride = k * (self.team.threads if self.call.own_heaps else 1)
         self.ranks = np.zeros((count, task.heap_stride), np.uint64)
@@ -226,6 +233,10 @@ cdef class BestRows:
             return
         cdef Searching* call = &self.call
         call.task.table, call.task.first_row = stretch.rows, first_row
+        if self.listed is not None:
+            if first_row or stretch.rows.count < self.rows_needed:
+                raise ValueError("the listed rows lie outside the table")
+            call.task.table.count = self.places
         plan_spans(call, self.team.threads)
         cdef bytearray workers = bytearray(self.team.threads * sizeof(Worker))
         call.workers, call.next_job = <Worker*><char*>workers, 0

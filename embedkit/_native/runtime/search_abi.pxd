@@ -35,7 +35,8 @@ cdef struct CodedQuery:  # see kernels/screen/bounds.pxi
 
 cdef struct LengthRange:
     float shortest  # no row of this block is shorter
-    float longest  # no row of this block, or of a later one, is longer
+    float longest  # no row of this block is longer
+    float longest_onward  # nor is one of any later block
 
 
 # Each block of an index has a record in each of four planes, which makes four streams for the hardware to fetch.
@@ -48,12 +49,12 @@ cdef struct IndexCodes:
     char* planes
     int64_t plane_bytes
     LengthRange* lengths  # for each block
-    const uint32_t* row_numbers  # which each row had before the rows were sorted
 
 
 cdef struct TopK:  # for the best rows of a table, which may be one stretch of a longer one
     Rows table
     int64_t first_row  # the number of its first row in the longer table
+    const uint32_t* listed  # NULL, or the row at each place. `table.count` is then the number of places
     Queries queries  # for a cosine, each has length 1 or 0
     int metric
     const char* allowed  # a truth value for each row of the longer table, or NULL
@@ -64,7 +65,7 @@ cdef struct TopK:  # for the best rows of a table, which may be one stretch of a
     uint64_t* heaps  # `k` ranks for each query, `heap_stride` ranks apart and zero at first; see ranks.pxd
     int64_t heap_stride
     int64_t k
-    IndexCodes index  # of `table`; all NULL if there is none
+    IndexCodes index  # of the listed rows; all NULL if there is none
     bint byte_dot  # whether the CPU has the instruction of `idot_eight`
     float bound_factor  # 1, except in tests of the bound
 
@@ -84,9 +85,12 @@ cdef struct SearchKernels:
     SearchFunction scan
     SearchFunction screen  # codes the rows on the way
     SearchFunction search_index  # reads the stored codes; `start` must begin a block
-    # These two take blocks first..last of the table.
+    # Of the table's blocks first..last.
     int64_t (*find_lengths)(const Rows*, int64_t first, int64_t last, float* lengths, void* scratch) noexcept nogil
-    int64_t (*encode_index)(const Rows*, int64_t first, int64_t last, const IndexCodes*, void* scratch) noexcept nogil
+    # Codes up to SCORED_ROWS rows, stores each at its place, and widens the `shortest` and `longest` of their blocks.
+    int64_t (*encode_index)(
+        const Rows*, const uint32_t* rows, const uint32_t* places, int64_t count, const IndexCodes*, void* scratch
+    ) noexcept nogil
 
 
 cdef struct ScreenScratch:  # where each array of a `Screener` begins, in bytes

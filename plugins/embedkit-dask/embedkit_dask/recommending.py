@@ -1,6 +1,5 @@
 """Recommendations over a Dask DataFrame, a partition at a time."""
 
-import operator
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,16 +25,11 @@ class _Search(NamedTuple):
 
 
 def _checked(engine: ek.Engine, query: list[str], items: str, k: int, metric: str, exclude: str | None) -> _Search:
-    """One trial search checks `items` and `metric`, and shows the ids' type, which every partition must share."""
+    """Trial searches check the arguments, and show the ids' type, which every partition must share."""
     import pyarrow as pa
 
     table = engine.select(items).features[0].table
-    for feature in engine.select(*query).features:
-        if feature.pooling is None or feature.table.dim != table.dim:
-            has = "is a sequence" if feature.pooling is None else f"has width {feature.table.dim}"
-            raise ValueError(f"a query must be one vector of width {table.dim}, but feature {feature.name!r:.80} {has}")
-    if operator.index(k) < 1:
-        raise ValueError(f"k must be at least 1, not {k}")
+    engine.recommend({key: [] for key in keys_of(engine.select(*query))}, k, query=query, items=items, metric=metric)
     sample = engine.top_k(items, np.ones(table.dim), 1, metric=metric)[0].compressed()
     id_type = pa.array(sample).type
     id_type = pa.string() if pa.types.is_null(id_type) else id_type  # a vocabulary of text that is still empty
@@ -46,15 +40,12 @@ def _best(engine: ek.Engine, search: _Search, rows: Any) -> Any:
     """An Arrow table with the items and scores for these rows of a partition."""
     import pyarrow as pa
 
-    view = engine.select(*search.query)
-    pooled = view.lookup(view.read(rows))
-    queries = sum(pooled[:, view.columns[name]] for name in search.query)
     exclude = None if search.exclude is None else ek.Batch.from_arrow(rows, [search.exclude])
-    ids, scores = engine.top_k(search.items, queries, search.k, metric=search.metric, exclude=exclude)
-    # An unknown user's query is all zeros, and no metric's best items for that say anything about them.
-    filled = ~np.ma.getmaskarray(ids) & np.any(queries, axis=1, keepdims=True)
-    offsets = pa.array(np.append(0, filled.sum(axis=1).cumsum()), pa.int32())
-    values = {"items": pa.array(ids.data[filled], search.id_type), "scores": pa.array(scores[filled])}
+    found = engine.recommend(
+        rows, search.k, query=search.query, items=search.items, metric=search.metric, exclude=exclude
+    )
+    offsets = pa.array(found.offsets, pa.int32())
+    values = {"items": pa.array(found.ids, search.id_type), "scores": pa.array(found.scores)}
     return pa.table({name: pa.ListArray.from_arrays(offsets, its) for name, its in values.items()})
 
 
@@ -83,13 +74,13 @@ def recommend_partitions(
     """A Dask DataFrame with the `keep` columns, and each row's best `items` and their `scores` as Arrow lists.
 
     Each worker maps the whole model, as for `lookup_partitions`. A list is short when fewer than `k` items remain,
-    and empty for a query of zeros, such as an unknown user's.
+    and empty for a row of which the model knows nothing.
 
     Args:
         frame: It needs a column for each key that `query` reads.
         model: The path of a model file.
         query: The feature whose vector is the query, or several whose vectors are summed.
-        items: The feature whose table is searched and whose raw ids are returned, as in `Engine.top_k`.
+        items: The feature whose table is searched and whose raw ids are returned, as in `Engine.recommend`.
         k: The most items for each row.
         metric: "dot", "cosine" or "l2".
         exclude: A column with the raw ids that each row must not get. It may also be a key of `query`.

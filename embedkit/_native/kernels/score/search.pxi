@@ -36,10 +36,20 @@ cdef void start_searcher(Searcher* searcher, const TopK* task, void* scratch) no
 cdef inline void locate_rows(Searcher* searcher, int64_t count) noexcept nogil:
     """Make the first `count` of `searcher.places` the block."""
     cdef Rows table = searcher.task.table
+    cdef const uint32_t* listed = searcher.task.listed
+    cdef uintptr_t row, line
     cdef int64_t i
-    for i in range((count + 3) // 4 * 4):
-        searcher.addresses[i] = address_of(&table, searcher.places[min(i, count - 1)])
     searcher.block.count = count
+    if listed == NULL:
+        for i in range((count + 3) // 4 * 4):
+            searcher.addresses[i] = address_of(&table, searcher.places[min(i, count - 1)])
+        return
+    for i in range((count + 3) // 4 * 4):  # listed rows lie anywhere, so the hardware would not fetch them ahead
+        searcher.addresses[i] = row = address_of(&table, listed[searcher.places[min(i, count - 1)]])
+        line = row - row % CACHE_LINE
+        while line < row + min(table.row_bytes, <int64_t>MOST_PREFETCHED_BYTES):
+            prefetch_far(line)
+            line += CACHE_LINE
 
 
 cdef inline int64_t take_rows(Searcher* searcher, int64_t start, int64_t stop, int64_t most) noexcept nogil:
@@ -127,7 +137,8 @@ cdef int64_t unpack_block(Searcher* searcher, int64_t any_query) noexcept nogil:
     """Fill `searcher.unpacked`, and for cosines find the rows' lengths."""
     cdef const TopK* task = searcher.task
     cdef int64_t i, count = searcher.block.count, padded_dim = task.queries.padded_dim
-    cdef int64_t together = count if searcher.places[count - 1] - searcher.places[0] == count - 1 else 1
+    cdef bint adjoin = task.listed == NULL and searcher.places[count - 1] - searcher.places[0] == count - 1
+    cdef int64_t together = count if adjoin else 1
     cdef uintptr_t row
     for i in range(count // together):
         row = searcher.addresses[i]
@@ -174,7 +185,7 @@ cdef int64_t scan_rows(
     if last - first > 1:
         most = min(most, max(1, UNPACKED_BYTES // (4 * padded_dim * LANES)) * LANES)
         memset(searcher.unpacked, 0, most * 4 * padded_dim)  # unpacking leaves each row's padding alone
-    elif task.allowed == NULL:
+    elif task.allowed == NULL and task.listed == NULL:
         status = search_quarters(&searcher, first, start, blocks)
         rows_scored = blocks * SCORED_ROWS
         start += rows_scored

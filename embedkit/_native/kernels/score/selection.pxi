@@ -45,7 +45,7 @@ cdef inline float worst_kept(const TopK* task, int64_t query) noexcept nogil:
 
 cdef inline int64_t row_number(const TopK* task, int64_t place) noexcept nogil:
     """The number by which the caller knows the row at this place in `task.table`."""
-    return task.first_row + place if task.index.row_numbers == NULL else task.index.row_numbers[place]
+    return task.first_row + place if task.listed == NULL else task.listed[place]
 
 
 cdef inline uint64_t lowest_bits(int64_t count) noexcept nogil:

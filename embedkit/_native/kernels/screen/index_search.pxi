@@ -1,7 +1,7 @@
 # Searching an index's stored codes, one query at a time:
 #
 #     for each block of rows, from the longest:
-#         if its rows are too short to reach the floor:  pass over it; for dots, stop                 (bounds.pxi)
+#         if its rows are too short to reach the floor:  pass over it, or for dots stop               (bounds.pxi)
 #         sum the codes' products, one row in each lane, and compare the bounds
 #         if many rows reach the floor:  scan the next blocks instead                                 (search.pxi)
 #         otherwise:                     prefetch those rows, and score them in full a little later
@@ -12,7 +12,7 @@ cdef enum:
     BLOCK_VECTORS = SCORED_ROWS // LANES
 
 
-cdef struct Candidates:  # rows that have been prefetched. Those in the searcher's block were found before these
+cdef struct Candidates:  # found after those in the searcher's block, whose rows have been prefetched
     int64_t places[SCORED_ROWS]
     int64_t count
     int64_t blocks_waited
@@ -76,19 +76,11 @@ cdef uint64_t contenders_in_block(
 
 
 cdef inline void add_candidates(Candidates* fresh, const TopK* task, int64_t start, uint64_t contenders) noexcept nogil:
-    cdef uintptr_t row, line
-    cdef int64_t place
     while contenders:
-        place = start + lowest_set_bit(contenders)
+        fresh.places[fresh.count] = start + lowest_set_bit(contenders)
+        prefetch_far(<uintptr_t>(task.listed + fresh.places[fresh.count]))
         contenders &= contenders - 1
-        fresh.places[fresh.count] = place
         fresh.count += 1
-        prefetch_far(<uintptr_t>(task.index.row_numbers + place))
-        row = address_of(&task.table, place)
-        line = row - row % CACHE_LINE
-        while line < row + min(task.table.row_bytes, <int64_t>MOST_PREFETCHED_BYTES):
-            prefetch_far(line)
-            line += CACHE_LINE
 
 
 cdef int64_t score_candidates(Searcher* searcher, Candidates* fresh, int64_t query) noexcept nogil:
@@ -118,7 +110,7 @@ cdef int64_t search_codes(const TopK* task, int64_t number, int64_t start, int64
         lengths = task.index.lengths[start // SCORED_ROWS]
         query.floor = floor_of(&query, worst_kept(task, number), lengths.shortest, lengths.longest, task.metric, coding)
         if query.length * lengths.longest < query.floor:
-            if task.metric == DOT:
+            if task.metric == DOT and query.length * lengths.longest_onward < query.floor:
                 break
             start += SCORED_ROWS
             continue
