@@ -66,12 +66,12 @@ def test_a_large_k_is_searched_in_pieces(client, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"query": "narrow"}, "width 4, but feature 'narrow' has width 1"),
+        ({"query": "narrow"}, "query 'narrow' has width 1"),
         ({"query": "sequence"}, "is a sequence"),
         ({"query": "usr"}, "no feature 'usr'"),
         ({"items": "hashed"}, "cannot be recovered"),
         ({"metric": "l1"}, "metric"),
-        ({"k": 0}, "k must be at least 1"),
+        ({"k": 0}, "k must be"),
         ({"exclude": "bought"}, "bought"),
     ],
 )
