@@ -30,9 +30,10 @@ include "quantize/range_search.pxi"
 include "quantize/compact.pxi"
 include "quantize/quantize.pxi"
 include "score/exports.pxi"
+include "models/exports.pxi"
 
 cdef Kernels exported = Kernels(
     lanes=LANES, pool=pool, pool_unary=pool_unary, quantize=quantize, convert=convert, training=training_kernels,
-    search=search_kernels,
+    search=search_kernels, models=model_kernels,
 )
 kernels = PyCapsule_New(&exported, "embedkit.kernels", NULL)

@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .abi cimport Bags, Pooling, Rows, Unary
+from .models_abi cimport ModelKernels
 from .search_abi cimport SearchKernels
 from .training_abi cimport TrainingKernels
 
@@ -10,6 +11,7 @@ cdef struct Kernels:  # each returns a count, or a negative status
     int lanes
     TrainingKernels training
     SearchKernels search
+    ModelKernels models
     # Bags first..last into the same rows of `out`. Counts the ids that it skipped.
     # With `stream`, whole cache lines of `out` may be written around the caches.
     int64_t (*pool)(

@@ -1,0 +1,23 @@
+from ..._checks.coerce import Array
+
+def padded(values: Array) -> Array: ...
+def solve(
+    rows: Array,
+    offsets: Array,
+    others: Array,
+    extras: Array,
+    fixed: Array,
+    gram: Array,
+    *,
+    population: int,
+    regularization: float,
+    steps: int,
+    tolerance: float = 0,
+    priors: Array | None = None,
+    threads: int | None = None,
+) -> None: ...
+def rotate(rows: Array, square: Array, threads: int | None = None) -> None: ...
+def gram(rows: Array, dim: int, threads: int | None = None) -> Array: ...
+def logits(pooled: Array, dim: int, threads: int | None = None) -> Array: ...
+def logit_gradients(pooled: Array, dim: int, slopes: Array, threads: int | None = None) -> Array: ...
+def grouped(groups: Array, count: int) -> tuple[Array, Array]: ...
