@@ -3,10 +3,11 @@
 import os
 from argparse import ArgumentParser, Namespace
 
+from .._system.progress import progress
 from .._system.text import printable
 from ..containers.overwriting import MODEL, require_replaceable
 from ..storage.model import load, write_engine
-from .common import Report, progress, refuse_overwriting
+from .common import Report, refuse_overwriting
 
 
 def arguments(parser: ArgumentParser) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._checks.coerce import Array
+from .._system.progress import progress
 from .._system.text import parse_bytes, show_bytes, show_table
 from ..containers.overwriting import MODEL, require_replaceable
 from ..engine.engine import formats_by_table, model_of, require_wide_enough
@@ -25,8 +26,9 @@ from ..storage.writer import write_model
 from ..tables.accuracy import ConversionError
 from ..tables.choice import formats_within
 from ..tables.formats import FORMATS
+from ..tables.records import Records
 from ..tables.table import Table, TableSpec
-from .common import Report, assignments, progress, refuse_overwriting
+from .common import Report, assignments, refuse_overwriting
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -75,7 +77,7 @@ def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[s
 def convert(arguments: Namespace) -> Report:
     """Make a model from a checkpoint or from another model, changing formats on the way."""
     refuse_overwriting(arguments.output, arguments.source, arguments.config)
-    metadata, version = dict[str, str](), VersionCell()
+    metadata, version, records = dict[str, str](), VersionCell(), dict[str, Records]()
     if arguments.config:
         scratch = partial(_scratch, os.path.dirname(os.path.realpath(arguments.output)))
         imported = import_checkpoint(arguments.source, arguments.config, scratch, copy=False)
@@ -84,6 +86,7 @@ def convert(arguments: Namespace) -> Report:
     else:
         engine = load(arguments.source, mmap=True, verify=True)
         features, metadata, version = engine.features, engine.metadata, model_of(engine).version
+        records = model_of(engine).records_for(features)
     if not arguments.force:
         require_replaceable(arguments.output, MODEL, "choose another path, or pass --force")
     tables = tables_of(features)
@@ -103,6 +106,7 @@ def convert(arguments: Namespace) -> Report:
             optimize=arguments.optimize,
             observe=observe,
             metadata=metadata,
+            records=records,
             version=version,
             force=arguments.force,
         )

@@ -19,7 +19,7 @@ from ..tables.table import Spread, Table, as_spread, checked_rows, source_of
 from .facts import checksum, model_facts, training_facts
 from .lookup import DistributedLookup
 from .placement import Placement
-from .planning import usable_memory
+from .planning import memory_for_a_rank
 from .ranks import Ranks
 from .spread_table import SpreadTable
 from .training import DistributedTraining
@@ -65,7 +65,7 @@ class DistributedBackend:
 
     def _workers(self) -> list[Worker]:
         hosts = self.peers.gather_json("naming machines", platform.node() or "unnamed")
-        own = usable_memory(hosts.count(hosts[self.peers.rank])) if self._memory is None else self._memory
+        own = memory_for_a_rank(hosts.count(hosts[self.peers.rank])) if self._memory is None else self._memory
         memories = self.peers.gather_json("measuring memory", own)
         return [Worker(f"rank {rank}", memory, host=hosts[rank]) for rank, memory in enumerate(memories)]
 

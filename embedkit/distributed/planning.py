@@ -1,12 +1,10 @@
 """A plan for ranks that were given none."""
 
-import os
-import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .. import sharding
-from .._native.runtime.quota import memory_limit
+from .._native.runtime.quota import usable_memory
 from ..plugins.protocols import Worker
 from ..sharding import Plan, Shard, sizes
 from ..tables.table import TableSpec
@@ -14,16 +12,8 @@ from ..tables.table import TableSpec
 USABLE_SHARE = 0.75  # the rest is for Python, the batches and the dense half of the model
 
 
-def machine_memory() -> int:
-    """The bytes of memory in this machine or container, which all the ranks on it share."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(memory, memory_limit() or memory)
-
-
-def usable_memory(ranks_on_machine: int) -> int:
-    limits = [resource.getrlimit(which)[0] for which in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    limits = [limit for limit in limits if limit != resource.RLIM_INFINITY]
-    return int(USABLE_SHARE * min([machine_memory() // ranks_on_machine, *limits]))
+def memory_for_a_rank(ranks_on_machine: int) -> int:
+    return int(USABLE_SHARE * usable_memory(ranks_on_machine))
 
 
 def plan_with_state(specs: Sequence[TableSpec], workers: Sequence[Worker], state_bytes: Mapping[str, int]) -> Plan:

@@ -1,6 +1,7 @@
 import pytest
 import torch.distributed
 
+from embedkit._native.runtime import quota
 from embedkit.distributed import DistributedBackend, planning
 
 
@@ -26,5 +27,5 @@ def test_a_group_with_a_cpu_backend_is_taken(start, backend):
 
 
 def test_ranks_share_their_cgroups_memory(monkeypatch):
-    monkeypatch.setattr(planning, "memory_limit", lambda: 8000)
-    assert planning.usable_memory(2) == 3000
+    monkeypatch.setattr(quota, "memory_limit", lambda: 8000)
+    assert planning.memory_for_a_rank(2) == 3000

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
@@ -46,3 +47,12 @@ def memory_limit(root: str = ROOT, membership: str = MEMBERSHIP) -> int | None:
     """The tightest limit, in bytes."""
     limits = _limits("memory", [["memory.max"], ["memory.high"], ["memory.limit_in_bytes"]], root, membership)
     return min((numbers[0] for numbers in limits), default=None)
+
+
+def usable_memory(sharers: int = 1) -> int:
+    """The bytes that this process may use, if so many processes share the machine or the container."""
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    own = [resource.getrlimit(which)[0] for which in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min(
+        [min(machine, memory_limit() or machine) // sharers, *(its for its in own if its != resource.RLIM_INFINITY)]
+    )
