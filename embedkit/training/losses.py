@@ -1,12 +1,14 @@
 """Losses, each with its gradients."""
 
 import math
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import coerce, faults, require
+from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._native.drivers import softmax
 from .._native.runtime.arrays import as_integers, loan_of
@@ -142,3 +144,63 @@ def _reject_values(queries: Array, items: Array, log_q: Array | None, temperatur
         f"a logit or a gradient is too large for float32: queries reach {largest_query:.3g}, items reach "
         f"{largest_item:.3g}, and the temperature is {temperature:.3g}; scale the vectors down or raise the temperature"
     )
+
+
+def binary_labels(labels: Any, what: str = "labels") -> Array:
+    """Labels of 0 and 1, -1 and 1, or booleans, as booleans."""
+    values = coerce.array(labels, what)
+    if values.ndim != 1:
+        raise ValueError(f"{what} must be 1-D, not of shape {values.shape}")
+    if values.dtype == bool:
+        return values
+    given = values
+    if values.dtype.kind not in "iuf":  # objects, as pandas and Arrow give for a column with missing values
+        values = np.array([float(its) if isinstance(its, Real | np.bool_) else math.nan for its in given.tolist()])
+    is_positive, negative = values == 1, -1 if (values == -1).any() and not (values == 0).any() else 0
+    if (row := coerce.first_true(~is_positive & (values != negative))) is not None:
+        label = shown(given[row : row + 1].tolist()[0])
+        raise ValueError(f"{what}, row {row}: {label} is no label; use 0 and 1, -1 and 1, or booleans")
+    return np.asarray(is_positive)
+
+
+def sample_weights(weights: Any, count: int, what: str = "weights") -> Array:
+    """One finite float32 of 0 or more for each sample."""
+    values = coerce.floats(weights, what)
+    if values.shape != (count,):
+        raise ValueError(f"{what} must have the shape ({count},), not {values.shape}")
+    if (row := coerce.first_true(~(np.isfinite(values) & (values >= 0)))) is not None:
+        raise ValueError(f"{what}, row {row}: the weight is {values[row]}, but must be finite and not negative")
+    return values
+
+
+def logistic_loss(logits: ArrayLike, labels: ArrayLike, *, weights: ArrayLike | None = None) -> tuple[float, Array]:
+    """The cross-entropy of clicks and misses, and its gradient.
+
+    Args:
+        logits: For each sample, the logarithm of the odds of a click.
+        labels: 0 and 1, -1 and 1, or booleans.
+        weights: For each sample, a factor of 0 or more on its loss.
+
+    Returns:
+        `(loss, grad)`: the loss summed over the samples, and its float32 gradient for each logit.
+
+    Raises:
+        ValueError: The shapes differ, a label is something else, or a logit or a weight is not finite.
+
+    Example:
+        >>> loss, grad = ek.training.logistic_loss([0.0, 0.0], [1, 0])
+        >>> round(loss, 3), grad.tolist()
+        (1.386, [-0.5, 0.5])
+    """
+    values, is_positive = coerce.floats(logits, "logits"), binary_labels(labels)
+    if values.shape != is_positive.shape:
+        raise ValueError(f"logits have the shape {values.shape}, but labels have {is_positive.shape}")
+    faults.check_finite(values, "logits", "logits")
+    signs = 1 - 2 * is_positive.astype(np.float64)
+    wrongness = signs * values
+    losses = np.maximum(wrongness, 0) + np.log1p(np.exp(-np.abs(wrongness)))
+    grad = signs * np.exp(wrongness - losses)
+    if weights is not None:
+        factors = sample_weights(weights, len(values))
+        losses, grad = losses * factors, grad * factors
+    return float(losses.sum()), grad.astype(np.float32)
