@@ -5,13 +5,25 @@ from collections.abc import Callable
 from ..plugins.hooks import hookimpl
 from ..plugins.protocols import Processor
 from .bucketize import Bucketize
+from .constant import Constant
 from .modulo import Cross, Hash, Modulo
 from .remap import Remap, restore_remap
 from .truncate import Truncate
 from .vocabulary import Vocabulary, restore_vocabulary
 from .weights import PositionWeighted, Unweighted
 
-__all__ = ["Bucketize", "Cross", "Hash", "Modulo", "PositionWeighted", "Remap", "Truncate", "Unweighted", "Vocabulary"]
+__all__ = [
+    "Bucketize",
+    "Constant",
+    "Cross",
+    "Hash",
+    "Modulo",
+    "PositionWeighted",
+    "Remap",
+    "Truncate",
+    "Unweighted",
+    "Vocabulary",
+]
 
 
 @hookimpl
@@ -25,5 +37,6 @@ def embedkit_processors() -> dict[str, Callable[..., Processor]]:
         "hash": Hash,
         "bucketize": Bucketize,
         "cross": Cross,
+        "constant": Constant,
         "unweighted": Unweighted,
     }
