@@ -12,6 +12,7 @@ from .._peers import Peers
 from .._system.files import StrPath
 from ..tables import formats
 from ..tables.held import Portion
+from ..tables.records import Lists
 from ..tables.table import TableSpec
 from .container import Container
 from .manifest import DELTA_KEY, MODEL_KEY, ManifestFile
@@ -59,6 +60,7 @@ class Delta(NamedTuple):
     vocabularies: Sequence[VocabularyRows]
     parameters: Mapping[str, Array]
     states: Sequence[ChangedState]
+    records: Mapping[str, tuple[Array, Lists]]  # by name, the rows that changed and their lists
     portions: Mapping[str, Portion] = {}  # by table, this process's part of the changed rows
 
 
@@ -73,6 +75,9 @@ def write_delta(path: StrPath, delta: Delta, peers: Peers) -> None:
         tensors |= {f"vocabularies.{index}.{name}": Pending.of(vocabulary.arrays[name]) for name in ENTRY_ARRAYS}
     for index, state in enumerate(delta.states):
         tensors |= {f"states.{index}.{name}": Pending.of(array) for name, array in state.arrays.items()}
+    for index, (rows, lists) in enumerate(delta.records.values()):
+        arrays = {"rows": rows, **lists._asdict()}
+        tensors |= {f"records.{index}.{name}": Pending.of(array) for name, array in arrays.items()}
     manifest = {
         "since": delta.since,
         "version": list(delta.version),
@@ -80,6 +85,7 @@ def write_delta(path: StrPath, delta: Delta, peers: Peers) -> None:
         "vocabularies": [{"features": list(its.features), "form": its.form} for its in delta.vocabularies],
         "parameters": list(delta.parameters),
         "states": [state._asdict() | {"arrays": list(state.arrays)} for state in delta.states],
+        "records": list(delta.records),
     }
     write_file(path, DELTA_KEY, VERSION, manifest, tensors, peers=peers)
 
@@ -123,14 +129,31 @@ def _state(file: ManifestFile, index: int, entry: object) -> ChangedState:
     return ChangedState(places, entry["name"], entry["options"], arrays)
 
 
-def read_delta(container: Container) -> Delta:
-    """All of it, in private memory, with every checksum checked."""
+def _records(file: ManifestFile, index: int) -> tuple[Array, Lists]:
+    rows = _array(file, f"records.{index}.rows", np.int64)
+    lists = Lists.checked(file.array(f"records.{index}.offsets"), file.array(f"records.{index}.words"))
+    if len(rows) != len(lists.offsets) - 1 or not 0 <= rows.min(initial=0) <= rows.max(initial=0) < 2**32:
+        raise ValueError("its records need a row, under 2**32, for each list")
+    return rows, lists
+
+
+def _opened(container: Container) -> ManifestFile:
     if DELTA_KEY not in container.metadata:
         kind = "a whole model; load it instead" if MODEL_KEY in container.metadata else "some other safetensors file"
         raise ValueError(f"not a delta, but {kind}")
-    file = ManifestFile(container, DELTA_KEY, VERSION)
+    return ManifestFile(container, DELTA_KEY, VERSION)
+
+
+def version_in(container: Container) -> Any:
+    """`Delta.version`, from the header alone."""
+    return _opened(container).manifest.get("version")
+
+
+def read_delta(container: Container) -> Delta:
+    """All of it, in private memory, with every checksum checked."""
+    file = _opened(container)
     container.file.verify()
-    manifest = require.section(file.manifest, _MANIFEST | {"states": list}, "its manifest", _MANIFEST)
+    manifest = require.section(file.manifest, _MANIFEST | {"states": list, "records": list}, "its manifest", _MANIFEST)
     return Delta(
         manifest["since"],
         manifest["version"],
@@ -141,4 +164,8 @@ def read_delta(container: Container) -> Delta:
             for index, name in enumerate(manifest["parameters"])
         },
         [_state(file, index, entry) for index, entry in enumerate(manifest.get("states", ()))],
+        {
+            require.typed(name, str, "a record's name"): _records(file, index)
+            for index, name in enumerate(manifest.get("records", ()))
+        },
     )

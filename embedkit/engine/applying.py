@@ -34,7 +34,7 @@ def _require_successor(delta: Delta, new: Version, own: Version) -> None:
         return
     if new.includes(str(own)):
         cause = "a delta before it is missing"
-    elif new.ends[0].partition("-")[0] == own.ends[0].partition("-")[0]:
+    elif new.is_related_to(own):
         cause = "they are on different branches, as after resuming from a checkpoint; export the whole model"
     else:
         cause = "it is for another model"
@@ -120,11 +120,14 @@ def _stage_delta(delta: Delta, change: Change) -> bool:
         return False
     _require_successor(delta, new, model.version.settle())
     _require_whole(delta, model)
-    if model.tracker is not None:
+    if model.tracker is not None and not model.relays:
         raise ValueError("this engine's changes are tracked, so it sends deltas and cannot also take them")
     _stage_tables(delta, change)
     _stage_id_maps(delta, change)
     _stage_processors(delta, change)
+    for name, (rows, lists) in delta.records.items():
+        if name in model.records:
+            change.write_records(name, rows, lists)
     change.version, change.alters_answers = VersionCell(new), True
     return True
 

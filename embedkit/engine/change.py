@@ -13,6 +13,7 @@ from ..plugins.protocols import Training, label
 from ..processors.entries import Staged
 from ..tables.held import Action
 from ..tables.memory import writable_with
+from ..tables.records import Lists
 from ..tables.table import Table, handovers_of, held_rows, limited
 from .claims import has_claims, is_claimed_by_another
 from .live import Live
@@ -47,7 +48,7 @@ class Change:
         self.whole = True  # whether lookups must see all of it or none. A step does not ask that, to be quick
         self.version: VersionCell | None = None  # the one that it leads to
         self.fresh: dict[str, Array] = {}  # by table, the rows whose optimizer state starts afresh
-        self.entries: dict[str, Array] = {}  # by id map, the entries that change
+        self.entries: dict[str, Array] = {}  # by their names in a tracker, the entries and records that change
         self.alters_parameters = False
         self._rows: dict[str, Array] = {}
         self._training: Training | None = None
@@ -125,6 +126,17 @@ class Change:
         counts = [handovers_of(self.model.tables[table]) for table in live.tables]
         self.actions += [outdatings.advance, *(partial(setitem, count, 0, count[0] + 1) for count in counts)]
 
+    def write_records(self, name: str, rows: Array, lists: Lists) -> None:
+        if len(rows):
+            self.actions.append(self.model.records[name].stage(rows, lists))
+            self.entries[f"records.{name}"] = np.concatenate([self.entries.get(f"records.{name}", rows[:0]), rows])
+            self.alters_answers = True
+
+    def _erase_records(self, live: Live, rows: Array) -> None:
+        for name, records in self.model.records.items():
+            if records.table in live.tables:
+                self.write_records(name, rows, Lists(np.zeros(len(rows) + 1, np.int64), np.empty(0, np.int32)))
+
     def edit(self, live: Live, staged: Staged) -> None:
         """Add a change to an id map. Its tables grow to hold its new rows."""
         self.actions += staged.actions
@@ -133,6 +145,7 @@ class Change:
             self.entries[live.name], self.alters_answers = staged.edit.places, True
             if len(staged.edit.freed_rows):
                 self._hand_over(live)
+                self._erase_records(live, staged.edit.freed_rows)
             for table in live.tables:
                 if staged.edit.largest_row > live.entries.store.largest_row:
                     self.make_writable(table, staged.edit.largest_row + 1)

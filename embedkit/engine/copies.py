@@ -29,9 +29,10 @@ def copy_of(
     if not model.peers.whole_tables:
         raise ValueError(f"a model on a {model.backend_name} cannot be copied; save it, and load that file")
     with model.lock:
-        version, features = model.version_for_export(features), own_features(features, copy_table)
+        version, records = model.version_for_export(features), model.records_for(features)
+        features = own_features(features, copy_table)
     copy = Model(features, options or model.options)
-    copy.metadata, copy.version = model.metadata, version
+    copy.metadata, copy.records, copy.version = model.metadata_for(features), records, version
     copy.recipe.token = model.recipe.token  # its processors are only copies, so it prepares batches alike
     return copy
 
@@ -56,6 +57,7 @@ class LastPart(dict[str, Any]):
                 part |= {"features": own_features(model.features), **(self._later() if self._later else {})}
             if self._later is None:
                 model.writes_when_pickled = model.gate.writes
+                part |= {"records": model.records_for(model.features)} if model.records else {}
         return dict, (part,)
 
 

@@ -372,7 +372,7 @@ class Engine:
             if table.rows != model.tables[name].rows and hasattr(backend, "grown"):
                 backend = backend.grown(table.spec)
         updated = Model(draft.features, model.options._replace(backend=backend))
-        updated.metadata = model.metadata
+        updated.metadata, updated.records = draft.metadata, draft.records
         if all(table.rows == model.tables[name].rows for name, table in draft.tables.items()):
             updated.recipe.token = model.recipe.token
         return self._of(updated)
@@ -404,6 +404,7 @@ class Engine:
 def _unpickled(features: Sequence[Feature], options: Mapping[str, Any], last_part: Mapping[str, Any]) -> Engine:
     run_together(catching_up(features, last_part.get("features", features)))
     engine = Engine(features, **options)
+    model_of(engine).records = last_part.get("records", {})
     if "version" in last_part:
         model_of(engine).version = VersionCell(Version(last_part["version"]))
     return engine

@@ -27,6 +27,7 @@ from ..plugins.registry import registry
 from ..search.request import codes_of, searchable
 from ..tables.held import Action
 from ..tables.memory import lock
+from ..tables.records import Records
 from ..tables.table import Table, storage_of
 from .chains import check_chains
 from .change import Change, Listener
@@ -42,6 +43,7 @@ from .versions import Tracker, Version, VersionCell
 from .view import Context, View
 
 T = TypeVar("T")
+READY_MODEL = "embedkit.model"  # in the metadata, with the settings of a model of `embedkit.models`
 KEPT_VIEWS = 16  # a server may select the same few sets of features for every request
 Share = dict  # the pickles of release 0.2.0 name it, for each table that two engines shared
 
@@ -75,6 +77,8 @@ class Model:
         self.id_maps = each_once(self.live.values())
         self.vocabularies = [live for live in self.id_maps if live.is_vocabulary]
         self.metadata: Mapping[str, str] = {}
+        self.records: Mapping[str, Records] = {}
+        self.relays = False  # whether it takes deltas although it tracks changes
         self.version, self._listeners = self._unrelated_version(), list[ref[Listener]]()
         self.tracker: Tracker | None = None
         self.writes_when_pickled = 0
@@ -151,13 +155,17 @@ class Model:
         if not change.alters_answers:
             return change.actions, False, result
         if change.version is None and self.tracker is not None:
-            change.version = self.version.after_change(self.recipe, self.peers.new_branch())
+            change.version = self.next_version()
         version = partial(setattr, self, "version", change.version or self._unrelated_version())
         actions = []
         for reference in self._listeners:
             if (listener := reference()) is not None:
                 actions += listener.stage(change)
         return [*actions, *change.actions, *change.afterwards, version], change.whole, result
+
+    def next_version(self) -> VersionCell:
+        """The one that a tracked change leads to."""
+        return self.version.after_change(self.recipe, self.peers.new_branch())
 
     def listen(self, listener: Listener) -> None:
         """Tell it of every change, for as long as something else keeps it alive."""
@@ -178,6 +186,19 @@ class Model:
                     self._guard(table)
                 self.listen(tracker := tracker or Tracker(start))
                 self.tracker = tracker
+
+    def records_for(self, features: Sequence[Feature]) -> dict[str, Records]:
+        """Copies of the records for a file or a copy of these features. A part of a model gets none. Hold `lock`."""
+        return {name: its.copy() for name, its in self.records.items()} if len(features) == len(self.features) else {}
+
+    def metadata_for(self, features: Sequence[Feature], given: Mapping[str, str] | None = None) -> Mapping[str, str]:
+        """The metadata for such a file or copy. What makes it a ready model goes with the whole model alone."""
+        if READY_MODEL not in self.metadata or not isinstance(given, Mapping | None):
+            return self.metadata if given is None else given
+        others = {
+            name: text for name, text in (self.metadata if given is None else given).items() if name != READY_MODEL
+        }
+        return others | {READY_MODEL: self.metadata[READY_MODEL]} if len(features) == len(self.features) else others
 
     def version_for_export(self, features: Sequence[Feature]) -> VersionCell:
         """The version for a file or a copy of these features. Hold `lock` until they have been read.

@@ -58,6 +58,10 @@ class Version(NamedTuple):
         branch, number = parse(text)
         return any(own == branch and number <= last for own, last in map(parse, self.ends))
 
+    def is_related_to(self, other: "Version") -> bool:
+        """Whether both come from one model."""
+        return parse(self.ends[0])[0] == parse(other.ends[0])[0]
+
     def __str__(self) -> str:
         return self.ends[-1]
 

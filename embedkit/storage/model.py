@@ -40,11 +40,25 @@ def save(engine: Engine, path: StrPath, *, metadata: Mapping[str, str] | None = 
     write_engine(engine, path, metadata)
 
 
-def write_engine(engine: Engine, path: StrPath, metadata: Mapping[str, str] | None = None, force: bool = False) -> None:
-    model = model_of(engine)
+def write_engine(
+    engine: Engine,
+    path: StrPath,
+    metadata: Mapping[str, str] | None = None,
+    force: bool = False,
+    formats: Mapping[str, str] = {},
+) -> None:
+    model, features = model_of(engine), engine.features
     with model.peers.operation("save"), model.lock:  # so that the file never has half of another thread's step
-        version, metadata = model.version_for_export(engine.features), model.metadata if metadata is None else metadata
-        write_model(path, engine.features, {}, metadata=metadata, version=version, peers=model.peers, force=force)
+        write_model(
+            path,
+            features,
+            formats,
+            metadata=model.metadata_for(features, metadata),
+            records=model.records_for(features),
+            version=model.version_for_export(features),
+            peers=model.peers,
+            force=force,
+        )
 
 
 def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None, **engine_options: Any) -> Engine:
@@ -70,7 +84,9 @@ def load(path: StrPath, *, mmap: bool | None = None, verify: bool | None = None,
                 mmap = not small or hasattr(backend, "plan")
             features = model.features(peers, mmap=mmap, verify=small if verify is None else verify)
             tables_of(features)
+            records = model.records(mmap=mmap and peers.whole_tables)
         with blaming(os.fspath(path)):
             engine = Engine(features, **engine_options)
     model_of(engine).metadata, model_of(engine).version = model.metadata, VersionCell(model.version)
+    model_of(engine).records = records
     return engine

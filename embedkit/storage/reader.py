@@ -13,6 +13,7 @@ from ..engine.versions import Version
 from ..plugins.protocols import Processor
 from ..plugins.registry import make_processor
 from ..tables import formats
+from ..tables.records import Lists, Records
 from ..tables.table import FilePlace, Table, TableSpec, TrainingHints, described, of_bfloat16_bits
 
 VERSION = 4
@@ -114,6 +115,16 @@ class ModelFile(ManifestFile):
             arrays[key] = self.array(name, mmap=like_a_table)
         self.container.file.verify(entry["arrays"][key] for key in arrays if arrays[key].flags.writeable)
         return make_processor(entry["name"], **entry["options"], **arrays)
+
+    def records(self, *, mmap: bool) -> dict[str, Records]:
+        """Call `features` first, which verifies the file."""
+        records = {}
+        for name, table in require.typed(self.manifest.get("records", {}), dict, "its records").items():
+            if table is not None and require.typed(table, str, "a table's name") not in self.specs:
+                raise ValueError(f"the records {shown(name)} belong to a table that is not there")
+            offsets, words = (self.array(f"records.{name}.{part}", mmap=mmap) for part in Lists._fields)
+            records[name] = Records(Lists.checked(offsets, words), table)
+        return records
 
     def features(self, peers: Peers, *, mmap: bool, verify: bool = True) -> list[Feature]:
         """What is read into memory is always verified, and what is mapped only with `verify`.

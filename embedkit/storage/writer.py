@@ -20,6 +20,7 @@ from ..plugins.members import member
 from ..plugins.protocols import Processor, label
 from ..plugins.registry import registry
 from ..tables import formats
+from ..tables.records import Records
 from ..tables.table import Spread, Table, TableSpec, TrainingHints, held_rows, hints_of, source_of
 from .reader import VERSION, checked_metadata
 from .soundness import require_sound_parameters, require_sound_rows
@@ -103,6 +104,7 @@ def write_model(
     observe: Observer | None = None,
     training: TrainingState | None = None,
     metadata: Mapping[str, str],
+    records: Mapping[str, Records] = {},
     version: VersionCell,
     peers: Peers = ALONE,
     force: bool = False,
@@ -126,6 +128,10 @@ def write_model(
         )
         if (hints := hints_of(table)) != TrainingHints():
             manifest.setdefault("training_hints", {})[name] = hints._asdict()
+    for name, its in sorted(records.items()):
+        manifest.setdefault("records", {})[name] = its.table
+        require_intact(*(lists := its.whole()))
+        tensors |= {f"records.{name}.{part}": Pending.of(array) for part, array in lists._asdict().items()}
     if training is not None:
         manifest["training"] = training.settings
         tensors |= {f"training.{name}": tensor for name, tensor in training.arrays.items()}

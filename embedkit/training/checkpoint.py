@@ -109,7 +109,9 @@ def write(path: StrPath, run: Run, metadata: Mapping[str, str] | None) -> None:
         run.require_nothing_pending("save")
         _require_finite_state(run)
         features = list(map(model.feature, run.names))
-        version, metadata = model.version_for_export(features), model.metadata if metadata is None else metadata
+        if model.records_for(features):
+            raise ValueError("a checkpoint cannot hold the histories of an ALS model; use the model's save, or ek.save")
+        version, metadata = model.version_for_export(features), model.metadata_for(features, metadata)
         arrays = own_arrays(run) | {f"fixed_rows.{name}": rows for name, rows in run.settings.fixed_rows.items()}
         arrays |= _stamps(model, run.names)
         portions = {name: rows.portion() for name, rows in _arrays_by_row(run).items()}

@@ -8,7 +8,8 @@ import numpy as np
 from .._checks.brevity import shown
 from .._checks.coerce import Array
 from .._checks.errors import RowError
-from ..containers.delta_file import ChangedState, Delta, TableRows, VocabularyRows
+from .._system.files import StrPath
+from ..containers.delta_file import ChangedState, Delta, TableRows, VocabularyRows, write_delta
 from ..engine.engine import formats_by_table
 from ..engine.model import Model
 from ..engine.states import by_place, observes, parameters
@@ -61,4 +62,14 @@ def gather(model: Model, since: str, format: str | Mapping[str, str] | None) -> 
             id_maps.append(VocabularyRows(live.features, arrays.pop("form"), arrays))
     learned = parameters(model.features) if len(changed[PARAMETERS]) else {}
     copies = {name: values.copy() for name, values in learned.items()}
-    return Delta(since, version.ends, tables, id_maps, copies, _changed_states(model, changed), portions)
+    records = {name: (rows := changed[f"records.{name}"], its.read(rows)) for name, its in model.records.items()}
+    return Delta(since, version.ends, tables, id_maps, copies, _changed_states(model, changed), records, portions)
+
+
+def write_changes(model: Model, path: StrPath, since: str, format: str | Mapping[str, str] | None) -> str:
+    """Returns the version that the delta leads to."""
+    with model.peers.operation("save_delta"):
+        with model.lock:
+            delta = gather(model, since, format)
+        write_delta(path, delta, model.peers)
+    return delta.version[-1]

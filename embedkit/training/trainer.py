@@ -19,7 +19,6 @@ from .._peers import peers_of
 from .._system.files import StrPath
 from ..batch import Batch
 from ..batch.arrow import Frame
-from ..containers.delta_file import write_delta
 from ..engine import Engine
 from ..engine.assigning import stage_assign
 from ..engine.change import Change
@@ -30,7 +29,7 @@ from ..engine.versions import Tracker, Version, VersionCell
 from ..plugins.protocols import Backend, Optimizer
 from ..processors.admissions import checked_time
 from . import checkpoint
-from .deltas import gather
+from .deltas import write_changes
 from .erasing import stage_expire, stage_forget
 from .run import Observation, Run, Settings
 from .run_arrays import fill, own_arrays, stage_restore
@@ -231,12 +230,7 @@ class Trainer:
             ValueError: Changes are not tracked, `since` did not lead to this model, training has diverged, or
                 `path` holds something other than a delta.
         """
-        model = self._run.model
-        with self._operation("save_delta"):
-            with model.lock:
-                delta = gather(model, since, format)
-            write_delta(path, delta, model.peers)
-        return delta.version[-1]
+        return write_changes(self._run.model, path, since, format)
 
     def step(
         self, batch: Batch | Frame | None = None, grad: ArrayLike | None = None, *, shared: Batch | Frame | None = None
