@@ -52,11 +52,13 @@ __all__ = [
     "interop",
     "load",
     "make_processor",
+    "models",
     "pipeline",
     "prepack",
     "processors",
     "save",
     "score",
+    "serving",
     "sharding",
     "testing",
     "to_bfloat16",
@@ -70,11 +72,11 @@ __all__ = [
 _moved.install()
 
 if TYPE_CHECKING:
-    from . import distributed, interop, pipeline, sharding, testing, training
+    from . import distributed, interop, models, pipeline, serving, sharding, testing, training
 else:
 
     def __getattr__(name: str) -> ModuleType:
         # A server that only loads a model should not wait for these.
-        if name in ("distributed", "interop", "pipeline", "sharding", "testing", "training"):
+        if name in ("distributed", "interop", "models", "pipeline", "serving", "sharding", "testing", "training"):
             return import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

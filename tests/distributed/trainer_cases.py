@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from backend_cases import assert_close
+from made_up import clicks
 from random_models import chance, draw_model, pick
 from random_plans import STRATEGIES, draw_plan, halves_of_columns, mixture, plan_of
 from random_requests import draw_shared_keys, from_lists
@@ -365,7 +366,18 @@ def one_ranks_out_that_overflows_raises_on_all(job):
     assert (engine.lookup({"f": [[0, 2]]}, out=np.empty((1, 2), np.float16)) == 60_000).all()
 
 
+def a_factorization_machine_learns_from_every_ranks_rows(job):
+    """Each rank has some cities that no other has, and its own number of rows."""
+    frame, test = clicks(2400), clicks(500, seed=1)
+    own = frame[frame["city"].str[1:].astype(int) % job.size == job.rank][7 * job.rank :]
+    model = ek.models.FactorizationMachine(4, batch_size=64, backend=DistributedBackend(job.group)).fit(own)
+    model.partial_fit(own).save(job.folder / "clicks")
+    np.testing.assert_allclose(model.predict(test), ek.models.load(job.folder / "clicks").predict(test), atol=1e-6)
+    assert ek.models.evaluate(model, test)["auc"] > 0.85
+
+
 CASES = [
+    a_factorization_machine_learns_from_every_ranks_rows,
     a_forked_child_is_refused,
     nothing_is_read_from_a_checkpoint_once_training_has_resumed,
     damage_is_found_before_it_is_spread,
