@@ -1,4 +1,4 @@
-"""The flags that the commands which stream samples share."""
+"""The flags that the commands which read samples share."""
 
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -7,33 +7,38 @@ from typing import Any
 
 from ..engine import Engine
 from ..readers.options import Options
+from ..search.queries import METRICS
 from ..storage.model import load
 
 
+def repeated(group: Any, flag: str, metavar: str, help: str, **more: Any) -> None:
+    group.add_argument(flag, action="append", default=[], metavar=metavar, help=help, **more)
+
+
 def add_arguments(parser: ArgumentParser, output_help: str) -> None:
-    """MODEL, INPUT and OUTPUT, and the flags that say how to read the input."""
-
-    def repeated(group: Any, flag: str, metavar: str, help: str, **more: Any) -> None:
-        group.add_argument(flag, action="append", default=[], metavar=metavar, help=help, **more)
-
+    """MODEL, INPUT and OUTPUT, and the flags of a command that streams the one into the other."""
     parser.add_argument("model")
     parser.add_argument("input", help="a Parquet, CSV or TSV file with a column for each key, or a folder of them")
     parser.add_argument("output", help=output_help)
     repeated(parser, "--keep", "COLUMN", "copy this column to the output")
     repeated(parser, "--weights", "KEY=COLUMN", "weights for a key's ids")
-    repeated(parser, "--column", "KEY=NAME", "the input's name for a key, or for a column that another flag names")
     repeated(parser, "--allow-unknown", "COLUMN", "its ids may all be new, or resemble known ones", nargs="?")
     parser.add_argument("--force", action="store_true", help="replace a .parquet file that is not an earlier output")
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="default: 8192, or fewer for a wide model")
     parser.add_argument("--bad-ids", choices=["raise", "skip"], default="raise")
     parser.add_argument("--backend", default="cpu")
+    add_reading_arguments(parser)
+
+
+def add_reading_arguments(parser: ArgumentParser) -> None:
+    repeated(parser, "--column", "KEY=NAME", "the input's name for a key, or for a column that another flag names")
     parser.add_argument("--threads", type=int)
 
     cells = parser.add_argument_group("CSV and partition columns")
     repeated(
         cells, "--list", "COLUMN=FORM", "cells are lists: json, postgres, spark, python, numpy, or their separator"
     )
-    repeated(cells, "--type", "COLUMN=KIND", "id, text or number; default: the model's")
+    repeated(cells, "--type", "COLUMN=KIND", "id, text or number; default: the model's, or what the cells hold")
     repeated(cells, "--null", "[COLUMN=]TEXT", "text that marks a missing value; default: \\N", nargs="?", const="\\N")
     cells.add_argument("--decimal-comma", action="store_true", help="4,5 is 4.5, and 1.299 is 1299")
     cells.add_argument("--decimal-point", action="store_true", help="1.299 is below 2, even between semicolons")
@@ -51,6 +56,12 @@ def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     )
 
 
+def add_search_arguments(group: Any) -> None:
+    repeated(group, "--query", "FEATURE", "its vector is the query; several are summed. An ALS model needs none")
+    group.add_argument("--items", metavar="FEATURE", help="with --query: its table is searched, and its ids returned")
+    group.add_argument("--metric", choices=METRICS, default="dot")
+
+
 def _advice(option: str, value: str | bool) -> str:
     """How the command line spells an option of the readers."""
     if option == "encoding":
@@ -59,10 +70,13 @@ def _advice(option: str, value: str | bool) -> str:
     return f"pass {flag}" if value is True else f"pass {flag} {shlex.quote(str(value))}"
 
 
+def names_in(flag: str | None) -> list[str] | None:
+    return None if flag is None else [name.strip() for name in flag.split(",")]
+
+
 def reading_options(arguments: Namespace) -> Options:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name != "advice"}
-    if arguments.names is not None:
-        given["names"] = [name.strip() for name in arguments.names.split(",")]
+    given["names"] = names_in(arguments.names)
     return Options(_advice, **given)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from .._checks.coerce import Array
 from .._checks.errors import Context, RowError, context_of
 from .._checks.names import listing
 from .._system.files import replacing
+from .._system.progress import progress
 from .._system.text import printable
 from ..batch import Batch
 from ..engine import Engine
@@ -23,7 +24,7 @@ from ..plugins.members import kinds_of_keys
 from ..readers.cells import Cells
 from ..readers.folders import is_hidden
 from ..readers.samples import Chunk, Samples
-from .common import Report, assignments, progress, refuse_overwriting
+from .common import Report, assignments, refuse_overwriting
 from .inputs import reading_options
 from .unknown_ids import IdCheck, first_vocabulary
 from .writers import parquet_writer, protect_other_data
@@ -41,6 +42,14 @@ def _placed(error: Exception, chunk: Chunk) -> ValueError:
     if chunk.lines is not None and sample and int(sample[1]) < len(chunk.lines):
         cause += f" (on line {chunk.lines[int(sample[1])]})"
     return ValueError(str(Context((f"{chunk.path}, where sample 0 is row {chunk.start}", *places), cause)))
+
+
+def require_parquet_output(arguments: Namespace, own_columns: Iterable[str]) -> None:
+    if not arguments.output.lower().endswith(".parquet"):
+        raise ValueError(f"{arguments.output} must end in .parquet")
+    for name in own_columns:
+        if name in arguments.keep:
+            raise ValueError(f"the output has its own column {name}; pass --keep NEW_NAME --column NEW_NAME={name}")
 
 
 class Job:

@@ -24,14 +24,14 @@ def _holds_vectors(field: Any) -> bool:
     return bool(field.name.endswith("_embedding") and pyarrow().types.is_fixed_size_list(field.type))
 
 
-def _report(engine: Engine, job: Job) -> Report:
+def unknown_shares(engine: Engine) -> tuple[dict[str, Any], str]:
+    """The engine's counts of ids, and a table of those of its vocabularies."""
     stats = {name: its | {"unknown_share": its["unknown"] / max(its["ids"], 1)} for name, its in engine.stats().items()}
     shares = [
         [name, f"{stats[name]['ids']:,}", f"{stats[name]['unknown']:,}", f"{stats[name]['unknown_share']:.2%}"]
         for name in (feature.name for feature in engine.features if any(map(is_vocabulary, feature.processors)))
     ]
-    table = show_table(["feature", "ids", "unknown", "share"], shares) if shares else ""
-    return job.report(f"{job.rows:,} rows of {engine.width} values", table, {"width": engine.width, "features": stats})
+    return stats, show_table(["feature", "ids", "unknown", "share"], shares) if shares else ""
 
 
 def lookup(arguments: Namespace) -> Report:
@@ -49,4 +49,5 @@ def lookup(arguments: Namespace) -> Report:
     else:
         vectors = engine.to_arrow(np.empty((0, engine.width), np.float32)).schema
         job.to_parquet(lambda columns: engine.to_arrow(job.lookup(columns)), vectors, _holds_vectors)
-    return _report(engine, job)
+    stats, table = unknown_shares(engine)
+    return job.report(f"{job.rows:,} rows of {engine.width} values", table, {"width": engine.width, "features": stats})

@@ -15,13 +15,15 @@ from ..batch.arrow import pyarrow
 from ..batch.reading import read_frame
 from ..engine import Engine
 from ..engine.feature import Feature
+from ..engine.model import READY_MODEL
+from ..models import ALS
+from ..models.loading import of_engine
 from ..plugins.members import kinds_of_keys, known_ids
 from ..readers.id_files import read_ids
 from ..search import Recommendations
-from ..search.queries import METRICS
 from . import inputs
 from .common import Report, refuse_overwriting
-from .job import Job
+from .job import Job, require_parquet_output
 from .unknown_ids import first_vocabulary
 
 VALUES_PER_PLACE = 16  # one place of a result, with its row, id and score, takes the memory of about this many floats
@@ -30,12 +32,8 @@ VALUES_PER_PLACE = 16  # one place of a result, with its row, id and score, take
 def arguments(parser: ArgumentParser) -> None:
     inputs.add_arguments(parser, "a .parquet file with the list columns items and scores")
     search = parser.add_argument_group("the search")
-    search.add_argument(
-        "--query", action="append", required=True, metavar="FEATURE", help="its vector is the query; several are summed"
-    )
-    search.add_argument("--items", required=True, metavar="FEATURE", help="its table is searched, and its ids returned")
+    inputs.add_search_arguments(search)
     search.add_argument("-k", type=int, default=10, help="the most items for each row; default: 10")
-    search.add_argument("--metric", choices=METRICS, default="dot")
     search.add_argument("--exclude", metavar="COLUMN", help="the raw ids of the items that a row must not get")
     search.add_argument(
         "--allow", metavar="FILE", help="the raw ids of the only items that may be given, one on each line"
@@ -46,35 +44,48 @@ class _Search:
     """Finds the best items for each row of a batch. Making one checks the arguments against the model."""
 
     def __init__(self, engine: Engine, arguments: Namespace) -> None:
+        self._als = None if arguments.query or arguments.items else _als_of(engine, arguments)
+        if self._als is None and not (arguments.query and arguments.items):
+            raise ValueError("--query and --items go together")
         with blaming("--query"):
-            self.query = engine.select(*arguments.query)
+            self.query = engine.select(*arguments.query or ["user"])
         with blaming("--items"):
-            (items,) = engine.select(arguments.items).features
+            (items,) = engine.select(arguments.items or "item").features
         self._exclude, self._skips_nulls, self.zero_queries = arguments.exclude, arguments.bad_ids == "skip", 0
         self.filters = {} if arguments.exclude is None else {arguments.exclude: items}
         self.k = min(require.whole_number(arguments.k, "-k", 1), max(items.table.rows, 1))
-        options: dict[str, Any] = {
-            "k": self.k,
-            "query": arguments.query,
-            "items": items.name,
-            "metric": arguments.metric,
-        }
-        engine.recommend({key: [] for feature in self.query.features for key in feature.keys}, **options)
-        allow = None if arguments.allow is None else engine.filter(items.name, _allowed_ids(arguments, items))
-        self._recommend: Callable[..., Recommendations] = partial(engine.recommend, **options, allow=allow)
+        self._recommend: Callable[..., Recommendations] = partial(
+            engine.recommend, k=self.k, query=list(self.query.columns), items=items.name, metric=arguments.metric
+        )
+        self._recommend({key: [] for feature in self.query.features for key in feature.keys})
+        self._allow = None if arguments.allow is None else engine.filter(items.name, _allowed_ids(arguments, items))
         pa = pyarrow()
-        self.schema = pa.schema({"items": pa.list_(_id_type(engine, items)), "scores": pa.list_(pa.float32())})
+        lists = {"items": pa.list_(_id_type(engine, items)), "scores": pa.list_(pa.float32())}
+        self.schema = pa.schema(lists if self._als is None else {"source": pa.string(), **lists})
 
     def __call__(self, columns: Any, batch: Batch) -> Any:
         """The lists of items and scores for these columns, of which the query features have read `batch`."""
         exclude = None
         if self._exclude is not None:
             exclude = read_frame(Batch, columns, (self._exclude,), {}, {}, {} if self._skips_nulls else None)
-        found, pa = self._recommend(batch, exclude=exclude), pyarrow()
-        self.zero_queries += int(np.count_nonzero(found.sources == "none"))
-        values = pa.array(found.ids, self.schema.types[0].value_type), pa.array(found.scores)
-        offsets = pa.array(found.offsets, pa.int32())
-        return pa.table([pa.ListArray.from_arrays(offsets, its) for its in values], schema=self.schema)
+        if self._als is None:
+            found = self._recommend(batch, exclude=exclude, allow=self._allow)
+        else:
+            found = self._als.recommend(batch, self.k, exclude=exclude, allow=self._allow)
+        self.zero_queries += int(np.count_nonzero(found.sources != "model"))
+        pa = pyarrow()
+        values = pa.array(found.ids, self.schema.field("items").type.value_type), pa.array(found.scores)
+        lists = [pa.ListArray.from_arrays(pa.array(found.offsets, pa.int32()), its) for its in values]
+        return pa.table(lists if self._als is None else [found.sources.tolist(), *lists], schema=self.schema)
+
+
+def _als_of(engine: Engine, arguments: Namespace) -> ALS:
+    model = of_engine(engine, None, arguments.model) if READY_MODEL in engine.metadata else None
+    if not isinstance(model, ALS):
+        raise ValueError(f"{arguments.model} is no ALS model, so it needs --query and --items")
+    if arguments.metric != "dot" or arguments.weights:
+        raise ValueError("--metric and --weights need --query and --items")
+    return model
 
 
 def _allowed_ids(arguments: Namespace, items: Feature) -> list[Any]:
@@ -102,15 +113,11 @@ def _holds_scores(field: Any) -> bool:
 
 def recommend(arguments: Namespace) -> Report:
     """Find the best items for every row of a Parquet or CSV file, or of a folder of them."""
-    if not arguments.output.lower().endswith(".parquet"):
-        raise ValueError(f"{arguments.output} must end in .parquet")
     search = _Search(inputs.load_model(arguments), arguments)
-    for name in search.schema.names:
-        if name in arguments.keep:
-            raise ValueError(f"the output has its own column {name}; pass --keep NEW_NAME --column NEW_NAME={name}")
+    require_parquet_output(arguments, search.schema.names)
     job = Job(arguments, search.query, search.query.width + VALUES_PER_PLACE * search.k, search.filters)
     job.to_parquet(lambda columns: search(columns, job.read(columns)), search.schema, _holds_scores)
-    zeros = search.zero_queries
-    details = f"The model knows nothing of {zeros:,} of the rows, as of an unknown user, so those got no items."
+    zeros, given = search.zero_queries, "no items" if arguments.query else "the most popular items"
+    details = f"The model knows nothing of {zeros:,} of the rows, as of an unknown user, so those got {given}."
     written = f"up to {search.k:,} items for each of {job.rows:,} rows"
     return job.report(written, details if zeros else "", {"k": search.k, "zero_queries": zeros})
