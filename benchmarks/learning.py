@@ -65,3 +65,23 @@ def one_table_step():
             "Two threads over one": gain,
             "Target": verdict(gain.median, target),
         }
+
+
+def take():
+    """256 samples of an id and ten tags each: picked from a prepared catalogue, against prepared again from lists."""
+    rng, count, words = np.random.default_rng(0), 100_000, [f"tag {i}" for i in range(10_000)]
+    ids = rng.choice(2**40, count, replace=False).tolist()
+    tags = [[words[word] for word in bag] for bag in rng.integers(len(words), size=(count, 10)).tolist()]
+    features = [
+        ek.Feature(name, ek.Table.random(name, len(known), 64), processors=[ek.processors.Remap(known)])
+        for name, known in {"item": ids, "tags": words}.items()
+    ]
+    engine = ek.Engine(features, threads=1)
+    catalogue, picks = engine.prepare({"item": ids, "tags": tags}), rng.integers(count, size=(SHARES * 100, 256))
+    lists = [{"item": [ids[i] for i in chosen], "tags": [tags[i] for i in chosen]} for chosen in picks]
+    np.testing.assert_array_equal(catalogue.take(picks[0]).ids, engine.prepare(lists[0]).ids)
+    contenders = {
+        "embedkit": [partial(catalogue.take, chosen) for chosen in picks],
+        "`prepare` on lists": [partial(engine.prepare, columns) for columns in lists],
+    }
+    yield versus("`take` of 256 prepared samples with ten tags each", race(contenders), ["`prepare` on lists"], 10)

@@ -35,6 +35,17 @@ def race(contenders, rounds=ROUNDS, replay=0):
     return times
 
 
+def long_race(contenders, rounds=3):
+    """For `{name: a call that takes seconds}`, which needs no warming up: the times, and each one's last result."""
+    times, results = {name: [] for name in contenders}, {}
+    for round_number in range(rounds):
+        for name in list(contenders)[:: -1 if round_number % 2 else 1]:
+            start = time.perf_counter()
+            results[name] = contenders[name]()
+            times[name].append(time.perf_counter() - start)
+    return times, results
+
+
 def time_calls(calls, repeats=1):
     start = time.perf_counter()
     for _ in range(repeats):
