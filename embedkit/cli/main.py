@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from .._checks.brevity import shortened
 from .._system.text import printable
-from . import apply, convert, describe, lookup, plan, recommend, terminal
+from . import apply, convert, describe, lookup, plan, predict, recommend, serve, terminal, train, update
 from .common import Report
 
 
@@ -27,17 +27,26 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[argparse.Namespace], Report]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+    def command(run: Callable[[argparse.Namespace], Report], among: Any = commands) -> argparse.ArgumentParser:
+        sub: argparse.ArgumentParser = among.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
         sub.add_argument("--json", action="store_true", help="report as JSON")
         sub.set_defaults(run=run)
         return sub
 
+    about = "Fit a ready model on a Parquet or CSV file, or on a folder of them."
+    models = commands.add_parser("train", help=about, description=about).add_subparsers(required=True, metavar="KIND")
+    train.als_arguments(command(train.als, models))
+    train.fm_arguments(command(train.fm, models))
+    serve.arguments(command(serve.serve))
+    update.arguments(command(update.update))
     command(describe.info)
     describe.inspect_arguments(command(describe.inspect))
     convert.arguments(command(convert.convert))
     lookup.arguments(command(lookup.lookup))
     recommend.arguments(command(recommend.recommend))
+    predict.arguments(command(predict.predict))
     apply.arguments(command(apply.apply))
     plan.arguments(command(plan.plan))
     return parser
