@@ -4,9 +4,8 @@ KERNELS := $(shell find embedkit -name '*.pyx' -o -name '*.px[di]' -o -name '*.h
 
 .PHONY: demo test tox docs benchmark
 
-# Its matrices are small, and on a busy machine BLAS's threads would spend most of the time waiting for each other.
 demo: .venv/demo-tools
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python examples/demo.py $(if $(RATINGS),"$(RATINGS)")
+	$(BIN)/python examples/demo.py $(if $(RATINGS),"$(RATINGS)")
 
 test: .venv/test-tools
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist worksteal
@@ -33,7 +32,7 @@ benchmark: .venv/peers
 	touch $@
 
 .venv/demo-tools: .venv/built
-	$(BIN)/pip install -q --group demo
+	$(BIN)/pip install -q --group serve
 	touch $@
 
 .venv/test-tools: .venv/built

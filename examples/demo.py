@@ -1,123 +1,107 @@
-"""The life of a model: train it, judge it, serve it from a file, and send it new users as a delta.
+"""The life of a model, in three commands: train it, serve it, and send the running server new users.
 
 Usage: python examples/demo.py [ratings.csv]
 
 Titles and genres come from the movies.csv beside the ratings. Without a file, both are made up. docs/tutorial.md
-explains each step. It needs pandas, pyarrow and tqdm.
+explains each step. It needs embedkit's extra `serve`.
 """
 
 import argparse
-import copy
+import json
+import os
+import re
+import secrets
+import shlex
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import chdir, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
-import hybrid
 import numpy as np
-import pandas as pd
-from ratings import read_movies, read_ratings, synthetic_movies, synthetic_ratings
-from tqdm import trange
+from ratings import read_movies, read_ratings, synthetic_movies, synthetic_ratings, write_csv
 
 import embedkit as ek
-from embedkit.processors import Vocabulary
-from embedkit.training import RowwiseAdagrad, Trainer, ranking_metrics, softmax_loss
 
-EPOCHS, SHOWN = 8, 4
+SHOWN = 4
 NEWCOMERS = 10  # one user in this many arrives only after the model is served
+KEY = secrets.token_hex()
 
 
-def frames_of(ratings, movies):
-    """The distinct (user, title) pairs, best rated first, and a catalogue. A film with no title goes by its number."""
-    ratings = ratings[np.argsort(-ratings["rating"], kind="stable")]
-    listed = {item: (str(item), None) for item in np.unique(ratings["item"]).tolist()} | movies
-    films = pd.DataFrame(listed.values(), index=listed.keys(), columns=["title", "genres"], dtype="string")
-    log = pd.DataFrame({"user": ratings["user"], "item": films["title"].loc[ratings["item"]].array})
-    catalogue = pd.DataFrame({"item": films["title"], "tags": hybrid.tags_of(films)})
-    return log.drop_duplicates(), catalogue.drop_duplicates("item")
+def start(line, **options):
+    print(f"$ embedkit {line}", flush=True)
+    return subprocess.Popen([sys.executable, "-m", "embedkit", *shlex.split(line)], **options)
 
 
-def by_user(log):
-    return log.groupby("user")["item"].apply(list)
+def run(line):
+    if start(line).wait():
+        sys.exit(1)
 
 
-def recommend(engine, seen):
-    """The best titles for each user in the index of `seen`, apart from those that it lists."""
-    return engine.top_k("item", engine.select("user").lookup({"user": seen.index}), hybrid.TOP, exclude=seen)[0]
+@contextmanager
+def serving():
+    """The port of a server that is ready."""
+    line, environment = "serve model.safetensors --deltas deltas --port 0", os.environ | {"EMBEDKIT_API_KEY": KEY}
+    with start(line, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            print(said := server.stderr.readline(), end="")
+            yield int(re.search(r":(\d+)$", said)[1]) if said.startswith("Serving") else sys.exit(1)
+        finally:
+            server.terminate()
 
 
-def report(name, engine, log, held_out):
-    """Print how well the engine finds the held-out films, beside the films that are most rated in `log`."""
-    relevant, counts = by_user(held_out), log["item"].value_counts()
-    seen = by_user(log).reindex(relevant.index)
-    table, titles = ek.Table("counts", counts.to_numpy(float)[:, None]), ek.processors.Remap(counts.index)
-    popularity = ek.Engine([ek.Feature("item", table, processors=[titles])])
-    popular = popularity.top_k("item", np.ones((len(seen), 1)), hybrid.TOP, exclude=seen)
-    ours, theirs = (ranking_metrics(found, relevant)["ndcg"] for found in (recommend(engine, seen), popular))
-    print(f"   NDCG@{hybrid.TOP} {name}: {ours:.3f}, against {theirs:.3f} for the most popular films")
+def recommend(port, user, version=None):
+    """The server's reply, once it listens and has reached this version."""
+    for _ in range(600):
+        try:
+            connection, body = HTTPConnection("127.0.0.1", port), json.dumps({"user": user, "k": SHOWN})
+            connection.request("POST", "/recommend", body, {"Authorization": f"Bearer {KEY}"})
+            if (reply := json.load(connection.getresponse()))["version"] == (version or reply["version"]):
+                return reply
+        except ConnectionError:
+            pass
+        time.sleep(0.05)
+    sys.exit("the server did not answer")
 
 
-def show_one_user(engine, log):
-    seen = by_user(log).head(1)
-    print(f"   User {seen.index[0]} liked:", *seen.iloc[0][:SHOWN], sep="\n     ")
-    print("   and is recommended:", *recommend(engine, seen).compressed()[:SHOWN], sep="\n     ")
+def show(heading, items, movies):
+    print(heading, *(movies.get(item, [item])[0] for item in items), sep="\n    ")
 
 
-def for_serving(model):
-    """An engine in which a film's tags are summed into its row, so that one table can be searched."""
-    films = ek.Table("items", model.item_vectors(model.catalogue))
-    user = copy.deepcopy(model.users.features[0])  # a Vocabulary can grow in only one engine
-    return ek.Engine([user, ek.Feature("item", films, processors=[model.films])], threads=1)
+def live(ratings, movies):
+    users = np.unique(ratings["user"]).tolist()
+    if not (newcomers := users[NEWCOMERS - 1 :: NEWCOMERS]):
+        raise ValueError(f"{len(users)} users are too few to hold back one in {NEWCOMERS}")
+    is_late = np.isin(ratings["user"], newcomers)
+    for name, part in {"ratings.csv": ratings[~is_late], "newcomers.csv": ratings[is_late]}.items():
+        write_csv(name, [("user", "film"), *part[["user", "item"]].tolist()])
+    write_csv("films.csv", [("film", "genres"), *((item, genres) for item, (_, genres) in movies.items())])
+    Path("deltas").mkdir()
 
+    def show_liked(user):
+        best_first = np.sort(ratings[ratings["user"] == user], order=["rating", "time"])[::-1]
+        show(f"User {user} liked:", best_first["item"][:SHOWN].tolist(), movies)
 
-def learn_users(trainer, model, log):
-    """Give rows to the users of `log`, and train them against the fixed films."""
-    users, films = trainer.engine.select("user"), trainer.engine.tables["items"]
-    clicks, clicked = trainer.prepare(log, features="user"), trainer.engine.select("item").prepare(log).ids
-    log_q = np.log(np.bincount(model.clicked, minlength=films.rows) + 1)
-    for _ in trange(EPOCHS, desc="   Training", unit="epoch", ncols=80, file=sys.stdout):
-        for chosen in np.array_split(model.rng.permutation(len(log)), -(-len(log) // hybrid.BATCH)):
-            # A few users' own films are poor negatives, so others are drawn from the earlier ratings.
-            who, rows = clicks.take(chosen), np.append(clicked[chosen], model.rng.choice(model.clicked, hybrid.BATCH))
-            gradient = softmax_loss(users.lookup(who), ek.embedding(films, rows), ids=rows, log_q=log_q[rows])[1]
-            trainer.step(who, gradient)
+    def show_reply(user, reply):
+        show(f'POST /recommend {{"user": {user}}} gives, from the source "{reply["source"]}":', reply["items"], movies)
 
+    print(f"\n1. Train on {np.count_nonzero(~is_late):,} ratings\n")
+    catalogue = " --items films.csv --list 'genres=|'" if movies else ""
+    run(f"train als ratings.csv model.safetensors --user user --item film{catalogue}")
 
-def live(everything, catalogue, folder):
-    log, held_out = hybrid.split(everything)
-    users = log["user"].drop_duplicates()
-    newcomers = users[NEWCOMERS - 1 :: NEWCOMERS]
-    (late, early), (late_held_out, early_held_out) = (
-        (part[part["user"].isin(newcomers)], part[~part["user"].isin(newcomers)]) for part in (log, held_out)
-    )
-    if late_held_out.empty or early_held_out.empty:
-        raise ValueError(f"{len(everything):,} ratings are too few to hold out one user in ten and a fifth of the rest")
+    print("\n2. Serve it\n")
+    with serving() as port:
+        show_liked(users[0])
+        show_reply(users[0], recommend(port, users[0]))
+        print(f"\nUser {newcomers[0]} is not in the model yet.")
+        show_reply(newcomers[0], recommend(port, newcomers[0]))
 
-    print(f"\n1. Train on {len(early):,} ratings by {len(users) - len(newcomers):,} users, of {len(catalogue):,} films")
-    model = hybrid.Model(early, catalogue, hybrid.Settings(), users=Vocabulary(len(users)))
-    for _ in trange(EPOCHS, desc="   Training", unit="epoch", ncols=80, file=sys.stdout):
-        model.train(1)
-    engine = for_serving(model)
-    report("on held-out ratings", engine, early, early_held_out)
-
-    print("\n2. Recommend by title")
-    show_one_user(engine, early)
-
-    print("\n3. Serve it from a file")
-    trainer = Trainer(engine, {"user": RowwiseAdagrad(0.1)}, track_changes=True)
-    ek.save(engine.astype("int8_compact"), base := folder / "model.safetensors")
-    served = ek.load(base, threads=1)
-    print(f"   In 8 bits it takes {base.stat().st_size / 1e3:,.0f} kB")
-    report("as served", served, early, early_held_out)
-
-    print(f"\n4. Take in {len(newcomers):,} new users, and send them as a delta")
-    learn_users(trainer, model, late)
-    trainer.save_delta(delta := folder / "0001.delta", served.version, format="int8_compact")
-    start = time.perf_counter()
-    served.apply(delta)
-    print(f"   The server applied {delta.stat().st_size / 1e3:,.0f} kB in {1e3 * (time.perf_counter() - start):.1f} ms")
-    report("for the new users", served, log, late_held_out)
-    show_one_user(served, late)
+        print(f"\n3. Send the running server {len(newcomers):,} new users\n")
+        run("update model.safetensors newcomers.csv --deltas deltas")
+        show_liked(newcomers[0])
+        show_reply(newcomers[0], recommend(port, newcomers[0], ek.load("model.safetensors").version))
 
 
 def main():
@@ -131,8 +115,8 @@ def main():
             data = synthetic_ratings(), synthetic_movies()
         else:
             data = read_ratings(path), read_movies(path.with_name("movies.csv"))
-        with tempfile.TemporaryDirectory() as folder:
-            live(*frames_of(*data), Path(folder))
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            live(*data)
     except (OSError, ValueError) as error:
         sys.exit(f"{path}: {error}")
 

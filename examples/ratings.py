@@ -112,6 +112,11 @@ def synthetic_movies():
     return movies
 
 
+def write_csv(path, rows):
+    with open(path, "x", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description="Write made-up files in the layout of MovieLens.")
     parser.add_argument("folder", type=Path)
@@ -125,8 +130,7 @@ def main():
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, rows in files.items():
-            with (folder / name).open("x", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(rows)
+            write_csv(folder / name, rows)
     except OSError as error:
         parser.error(str(error))
     return print(f"Wrote {' and '.join(files)} to {folder}.")

@@ -14,11 +14,13 @@ def demo(*arguments):
 
 
 @pytest.mark.slow
-def test_the_demo_beats_popularity_at_each_stage_of_a_models_life():
+def test_the_demo_shows_a_newcomers_answers_changing():
     output = demo().stdout
-    trained, served, newcomers = ((float(a), float(b)) for a, b in re.findall(r": ([\d.]+), against ([\d.]+)", output))
-    assert all(ours > 1.3 * popular for ours, popular in (trained, served, newcomers))
-    assert served[0] == pytest.approx(trained[0], abs=0.01) and "made up" in output and "100%" in output
+    ours, popular = map(float, re.search(r"NDCG@20 +([\d.]+) +([\d.]+)", output).groups())
+    assert ours > 1.3 * popular and "made up" in output
+    assert re.findall(r'source "(\w+)"', output) == ["model", "popular", "model"]
+    liked, recommended = (set(re.findall(r"The \w+ (\w+) \(", its)) for its in output.split("liked:")[-1].split("POST"))
+    assert liked == recommended  # a made-up title ends in a word for its genre
 
 
 @pytest.mark.slow
