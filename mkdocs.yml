@@ -1,23 +1,12 @@
+# Zensical's settings. docs/gather_site.py fills docs_dir.
 site_name: embedkit
-strict: true
+docs_dir: build/manual
 use_directory_urls: false  # so that the built pages also open from a folder
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
-plugins: [search]
-hooks: [docs/site_hooks.py]
-exclude_docs: |
-  *.py
-  __pycache__/
-  !/source/.github/
-not_in_nav: /source/
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 markdown_extensions:
+  - tables
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -25,20 +14,21 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
-      - Installing: installing.md
-  - Describe a model:
+      - installing.md
+      - implicit-lightfm.md
+      - pytorch.md
+  - Train and serve:
+      - models.md
+      - serving.md
+      - cli.md
+  - A model of your own:
       - guide.md
       - raw-values.md
       - columns.md
-      - pytorch.md
-  - Train and recommend:
       - training.md
       - recommending.md
-  - Serve:
-      - formats.md
-      - serving.md
       - live.md
-      - cli.md
+      - formats.md
       - recipes.md
   - Grow:
       - sharding.md

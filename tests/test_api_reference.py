@@ -49,8 +49,9 @@ def as_markdown(section):
     if title not in ("Args", "Raises"):
         return section
     entries = [" ".join(entry.split()).partition(": ") for entry in re.split(r"\n(?=\S)", textwrap.dedent(body))]
-    rows = [f"| `{name}` | {text} |" for name, _, text in entries]
-    return "\n".join(["| Parameter | Meaning |" if title == "Args" else "| Raises | When |", "|---|---|", *rows])
+    if title == "Raises":
+        return " ".join(["**Raises**", *(f"`{name}`: {text}" for name, _, text in entries)])
+    return "\n".join(f"- `{name}`: {text}" for name, _, text in entries)
 
 
 def text_of(thing, name):
@@ -78,7 +79,7 @@ def members(cls):
             long.append(f"#### `{cls.__name__}.{name}{call}`\n\n{text}")
         else:
             short.append(f"- `.{name}{call}`: {' '.join(text.split())}")
-    return ["\n".join(short), *long] if short else long
+    return ["Members:", "\n".join(short), *long] if short else long
 
 
 def sections(module):

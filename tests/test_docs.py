@@ -1,101 +1,106 @@
 """Runs each page's examples in order, in an empty folder.
 
-A block that starts with "# file: NAME" is written there, and a `console` block is run line by line.
+A block that starts with "# file: NAME" is written there, and a `console` block is run line by line. An `embedkit serve`
+goes on in the background, on a free port, which the `curl` lines after it then ask.
 """
 
 import codeop
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 from reference import ROOT
 
+import embedkit as ek
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / name for name in ("CHANGELOG.md", "benchmarks/README.md", "embedkit/_native/README.md")]
 BLOCK = re.compile(r"(?:<!-- needs: ([^\n]*) -->\n)?```(python|toml|console)\n(.*?)```", re.DOTALL)
 TUTORIAL = ROOT / "docs/tutorial.md"
-WITH_EXAMPLES = [page for page in PAGES if page != TUTORIAL and BLOCK.search(page.read_text())]
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
+# The source of each reply that a page's curl lines get.
+SOURCES = {
+    "tutorial.md": ["model", "popular", "model", "popular"],
+    "serving.md": ["model", "popular"],
+    "implicit-lightfm.md": ["model"],
+}
 
 
 def can_run(need):
     return not need or (need.isidentifier() and find_spec(need))
 
 
-def run_examples(text, folder):
-    blocks = [(kind, code) for need, kind, code in BLOCK.findall(text) if can_run(need)]
+class Terminal:
+    def __init__(self, folder, stack):
+        self.folder, self._stack, self.replies = folder, stack, []
+        site, path = str(folder / "site"), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self._environment = os.environ | {"PATH": path, "PYTHONSAFEPATH": "1", "no_proxy": "127.0.0.1"}
+        self._environment |= {"PYTHONPATH": site, "PIP_TARGET": site, "PIP_NO_DEPS": "1"}
+
+    def run(self, *command):
+        options = {"cwd": self.folder, "env": self._environment, "timeout": 240}
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def enter(self, line):
+        if line.startswith("embedkit serve"):
+            from servers import serving
+
+            arguments = shlex.split(re.sub(r" --workers \d+", "", line))[2:]
+            self._model, self._server = arguments[0], self._stack.enter_context(serving(self.folder, *arguments))
+        elif line.startswith("curl"):
+            from servers import eventually
+
+            eventually(lambda: self._server.facts()["version"] == ek.load(self.folder / self._model).version)
+            self.replies.append(json.loads(self.run("sh", "-c", line.replace(":8000", f":{self._server.port}"))))
+        else:
+            self.run("sh", "-c", line)
+
+
+def run_examples(page, folder):
+    blocks = [(kind, code) for need, kind, code in BLOCK.findall(page.read_text()) if can_run(need)]
     if not blocks:
         pytest.skip("its examples need something that is absent")
-    site, script = folder / "site", ""
     (folder / "examples").symlink_to(ROOT / "examples")
-
-    def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(site), "PIP_TARGET": str(site), "PIP_NO_DEPS": "1"}
-        command = [sys.executable, "-P", *arguments]
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
-        assert result.returncode == 0, result.stdout + result.stderr
-
-    for kind, code in blocks:
-        if name := re.match(r"# file: (.*)", code):
-            (folder / name[1]).parent.mkdir(exist_ok=True)
-            (folder / name[1]).write_text(code)
-        elif kind == "console":
-            run("-c", script)
-            script = ""
-            for program, *arguments in map(shlex.split, code.splitlines()):
-                run(*([] if program == "python" else ["-m", program]), *arguments)
-        else:
-            script += code
-    run("-c", script)
+    with ExitStack() as stack:
+        terminal, script = Terminal(folder, stack), ""
+        for kind, code in blocks:
+            if name := re.match(r"# file: (.*)", code):
+                (folder / name[1]).parent.mkdir(exist_ok=True)
+                (folder / name[1]).write_text(code)
+            elif kind == "console":
+                terminal.run("python", "-c", script)
+                script = ""
+                for line in code.splitlines():
+                    terminal.enter(line)
+            else:
+                script += code
+        terminal.run("python", "-c", script)
+    assert [reply.get("source", reply) for reply in terminal.replies] == SOURCES.get(page.name, [])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples(page, tmp_path):
-    run_examples(page.read_text(), tmp_path)
-
-
-# These stand for what the tutorial's reader does in other terminals.
-START_SERVER = """```python
-import runpy, types
-from fastapi.testclient import TestClient
-serve = types.SimpleNamespace(**runpy.run_path("examples/serve.py"))
-follower = serve.DeltaFollower(ek.load("data/model.safetensors"), "data/deltas")
-client = TestClient(serve.make_app(follower.engine, follower))
-reply = client.post("/recommend", json=REQUEST).json()
-assert reply["known_user"] is False and reply["items"] == [], reply
-```
-"""
-ASK_AGAIN = """```python
-follower.catch_up()
-reply = client.post("/recommend", json=REQUEST | {"history": seen["10"]}).json()
-assert reply["known_user"] is True and reply["items"] == recommend(served, ["10"], 3)[0].tolist(), reply
-```
-"""
+    run_examples(page, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("data", ["generated", "RATINGS"])
-def test_the_tutorial_with_its_server(data, tmp_path):
-    pytest.importorskip("fastapi")
-    if data == "RATINGS":
-        if not os.environ.get(data):
-            pytest.skip("set RATINGS to MovieLens' ratings.csv")
-        (tmp_path / "data").mkdir()
-        shutil.copy(os.environ[data], tmp_path / "data/ratings.csv")
-        shutil.copy(Path(os.environ[data]).with_name("movies.csv"), tmp_path / "data")
-    text = TUTORIAL.read_text()
-    request = re.search(r"^curl .* -d '(.*)'$", text, re.MULTILINE)[1]
-    for heading, block in [("## Take in new users", START_SERVER), ("## From the command line", ASK_AGAIN)]:
-        assert heading in text
-        text = text.replace(heading, block.replace("REQUEST", request) + heading)
-    run_examples(text, tmp_path)
-    assert pq.read_table(tmp_path / "data/best.parquet").num_rows > 600
+@pytest.mark.skipif(not os.environ.get("RATINGS"), reason="set RATINGS to MovieLens' ratings.csv")
+def test_the_tutorial_on_movielens(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("ratings.csv", "movies.csv"):
+        shutil.copy(Path(os.environ["RATINGS"]).with_name(name), tmp_path / "data")
+    run_examples(TUTORIAL, tmp_path)
 
 
 def test_the_tutorial_can_be_pasted_at_a_prompt():
@@ -107,7 +112,7 @@ def test_the_tutorial_can_be_pasted_at_a_prompt():
         assert not pending
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
