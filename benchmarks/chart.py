@@ -6,9 +6,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 GROUPS = {
-    "grouped": "26 tables, {}",
-    "in_cache": "one table in cache, {}",
+    "frames_beside_torchrec": "26 tables from an {}",
     "in_dram": "one table in DRAM, {}",
+    "als_with_given_settings": "ALS on {}",
     "training": "training with {}",
     "top_k": "search, {}",
 }

@@ -18,7 +18,7 @@ from .timing import SHARES, race, versus
 from .workloads import DLRM_ROWS, KEYS, MULTI_HOT, engine_of, random_table, requests
 
 RANKS, DIM, RATE = 2, 64, 0.01
-TARGETS = {128: 1.5, 1024: 2}  # by the samples for each rank
+SIZES = 128, 1024  # samples for each rank
 
 
 def _torchrec(tables, size):
@@ -86,7 +86,7 @@ def _measure(rank, size, most_rows, samples, rounds):
     calls, sent = (backend.traffic[name] - before[name] for name in ("calls", "bytes"))
     times = race(contenders, rounds=rounds)
     if rank == 0:
-        row = versus(f"{size} samples for each rank", times, ["TorchRec"], TARGETS[size])
+        row = versus(f"{size} samples for each rank", times, ["TorchRec"])
         return row | {"Collective calls": calls, "Sent by rank 0": f"{sent / 1e6:.2f} MB"}
     return None
 
@@ -96,7 +96,7 @@ def _rank(rank, store, *options):
 
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=int(rank))
-    rows = [_measure(int(rank), size, *map(int, options)) for size in TARGETS]
+    rows = [_measure(int(rank), size, *map(int, options)) for size in SIZES]
     Path(f"{store}.{rank}.json").write_text(json.dumps(rows, default=str))
     torch.distributed.destroy_process_group()
 

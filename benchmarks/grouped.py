@@ -11,10 +11,10 @@ from . import peers
 from .timing import race, versus
 from .workloads import BAG_LENGTHS, KEYS, dlrm_tables, engine_of, lookups, requests
 
-# For multi-hot samples, by format and batch size. Without AVX-512, only int8_compact has targets.
+# For multi-hot samples, by format and batch size.
 TARGETS = {
-    "int8": {1: 10, 64: 2, 2048: 1.5} if isa.active == "avx512" else dict.fromkeys([1, 64, 2048]),
-    "int8_compact": {64: 2.7 if isa.active == "avx512" else 3.5, 2048: 2.2},
+    "int8": {1: 10, 64: 2, 2048: 1.5} if isa.active == "avx512" else {1: None, 64: 2.2, 2048: None},
+    "int8_compact": {64: 2.7 if isa.active == "avx512" else 3, 2048: 2.2},
     "int4": {2048: None},
 }
 

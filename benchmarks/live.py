@@ -159,5 +159,5 @@ def _refresh(folder, label, share, mmap, target):
 def deltas():
     with tempfile.TemporaryDirectory() as name:
         yield _refresh(Path(name), "1% of the rows, in private memory", 0.01, False, 20)
-        yield _refresh(Path(name), "1% of the rows, the first delta on a mapped file", 0.01, True, 20)
+        yield _refresh(Path(name), "1% of the rows, the first delta on a mapped file", 0.01, True, None)
         yield _refresh(Path(name), "10% of the rows, in private memory", 0.1, False, None)

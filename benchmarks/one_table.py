@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 import embedkit as ek
-from embedkit._native.isa import selected as isa
 
 from . import peers
 from .timing import ROUND_SECONDS, race, verdict, versus
@@ -13,10 +12,7 @@ from .workloads import BATCHES, offsets_of, random_table
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int8_compact", "int4"]
 BAGS, LENGTH = 2048, 32
-if isa.active == "avx512":
-    IN_DRAM_TARGETS = {"float32": 1, "float16": 1, "bfloat16": 1, "int8": 1, "int8_compact": 1.6, "int4": 1.4}
-else:
-    IN_DRAM_TARGETS = {"int8_compact": 1.4}
+IN_DRAM_TARGET = 1  # both sides wait for memory, so level is all that can be asked
 
 
 def uniform_requests(rows, lengths, count=BATCHES, dtype=np.int32):
@@ -59,7 +55,7 @@ def in_cache():
 
 def in_dram():
     for format in FORMATS:
-        yield _measure(4_000_000, format, IN_DRAM_TARGETS.get(format), 0)
+        yield _measure(4_000_000, format, IN_DRAM_TARGET, 0)
 
 
 def errors():

@@ -110,11 +110,6 @@ def top_k():
     yield from _for_each_k(workload, partial(ek.top_k, values), exact, values, [queries], TARGETS["many"])
 
 
-def top_k_on_avx2():
-    """A table of its own, so that a run on a CPU with AVX-512 keeps these figures."""
-    return top_k()
-
-
 def _scan(values, *arguments, **options):
     with probing("scan"):
         return ek.top_k(values, *arguments, **options)

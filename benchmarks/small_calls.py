@@ -65,8 +65,8 @@ def small_calls():
         yield _row(f"`{name}.prepare` of 32 known ids in each of 26 vocabularies", race(contenders), against, target)
 
 
-def _tutorial_epoch(threads):
-    """The tutorial's loop, on made-up clicks."""
+def _epoch(threads):
+    """A training loop, on made-up clicks."""
     rng = np.random.default_rng(0)
     sizes = {"user": 600, "item": 10_000, "tags": 10_000}
     features = [ek.Feature(name, ek.Table.random(name, rows, 64)) for name, rows in sizes.items()]
@@ -88,8 +88,8 @@ def _tutorial_epoch(threads):
 
 
 def busy_machine():
-    contenders = {"measured": [_tutorial_epoch(None)], "`threads=1`": [_tutorial_epoch(1)]}
-    yield _row("The tutorial's loop with default threads, on an idle machine", race(contenders), "`threads=1`", None)
+    contenders = {"measured": [_epoch(None)], "`threads=1`": [_epoch(1)]}
+    yield _row("A training loop with default threads, on an idle machine", race(contenders), "`threads=1`", None)
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:

@@ -5,26 +5,20 @@ import re
 RATIO = "Ratio (range)"
 # The work, its section, the peer, the suite, a pattern for the rows' text, and the column.
 LINES = [
-    ("Look up one sample in 26 int8 tables", "26-tables", "FBGEMM", "grouped", "int8, batch 1,", RATIO),
+    ("Look up one sample in 26 int8 DLRM tables", "26-tables", "FBGEMM", "grouped", "int8, batch 1,", RATIO),
     ("Look up 2048 samples in them", "26-tables", "FBGEMM", "grouped", "int8, batch 2048,", RATIO),
-    ("Look up in one table of width 64, in cache", "one-table", "PyTorch", "in_cache", "", RATIO),
-    ("Look up in one table of width 64, in DRAM", "one-table", "PyTorch", "in_dram", "", RATIO),
-    ("Quantize a million rows", "packing", "PyTorch", "packing", "prepack 1M", RATIO),
-    ("Train a step with SGD or Adagrad", "training", "FBGEMM", "training", "^(SGD|Adagrad)", RATIO),
-    ("Train a step with rowwise Adagrad", "training", "FBGEMM", "training", "^Rowwise", RATIO),
-    ("Train a step on two ranks", "several-ranks", "TorchRec", "several_ranks", "", RATIO),
-    (
-        "Train to LightFM's best NDCG", "a-hybrid-model", "LightFM", "hybrid_model", "LightFM WARP embedkit",
-        "Peer / this, training",
-    ),
-    (
-        "Train to implicit's best NDCG", "a-hybrid-model", "implicit", "hybrid_model", "no tags embedkit",
-        "Peer / this, training",
-    ),
-    ("Search 1M rows exactly, one query with an `Index`", "search", "faiss", "top_k", "one query, 1M rows, k", RATIO),
-    ("Search 1M rows exactly, 512 queries", "search", "faiss", "top_k", "512 queries, 1M", RATIO),
-    ("Send a server 1% of the rows", "live-models", "A full export", "deltas", "^1% of", RATIO),
-    ("Start Python and answer once", "serving", "TorchRec", "start_up", "", RATIO),
+    ("Look up 1 to 2048 from an Arrow table", "from-a-data-frame", "TorchRec", "frames_beside_torchrec", "", RATIO),
+    ("Look up random rows of one table, in cache", "one-table", "PyTorch", "in_cache", "", RATIO),
+    ("The same in DRAM", "one-table", "PyTorch", "in_dram", "", RATIO),
+    ("Quantize a million random rows", "packing", "PyTorch", "packing", "prepack 1M", RATIO),
+    ("Fit ALS on Gowalla", "ready-models", "implicit or irspack", "als_with_given_settings", "Gowalla", RATIO),
+    ("Fit ALS with tags on MovieLens, tuning included", "ready-models", "LightFM", "als_with_tags", "Time", "Gain"),
+    ("Serve recommendations on Gowalla", "serving", "FastAPI and implicit", "service", "embedkit serve", "Gain"),
+    ("Train a step on the DLRM tables with SGD or Adagrad", "training", "FBGEMM", "training", "^(SGD|Adagrad)", RATIO),
+    ("The same with rowwise Adagrad", "training", "FBGEMM", "training", "^Rowwise", RATIO),
+    ("Search 1M Gaussian rows exactly, with an `Index`", "search", "faiss", "top_k", "query, 1M rows, k", RATIO),
+    ("The same for 512 queries, without one", "search", "faiss", "top_k", "512 queries, 1M", RATIO),
+    ("Start Python and answer once from the DLRM tables", "serving", "TorchRec", "start_up", "", RATIO),
 ]  # fmt: skip
 
 

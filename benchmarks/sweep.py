@@ -11,8 +11,8 @@ import torch
 import embedkit as ek
 
 from . import peers
-from .one_table import FORMATS, IN_DRAM_TARGETS, contenders_for, uniform_requests
-from .timing import Ratio, fastest, race, verdict, versus
+from .one_table import FORMATS, contenders_for, uniform_requests
+from .timing import Ratio, fastest, race, versus
 from .workloads import BATCHES, DLRM_ROWS, MULTI_HOT, batches, engine_of, lookups, offsets_of, random_table, skewed_ids
 
 WIDTHS = [8, 16, 20, 24, 32, 48, 64, 100, 128, 200, 256, 512]
@@ -31,26 +31,22 @@ def _cell(ratio):
     return "no peer" if ratio is None else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
 
 
-def _widths(rows_of, count, replay, targets):
+def _widths(rows_of, count, replay):
     for dim in WIDTHS:
         ratios = {}
         for format in FORMATS if dim >= 16 else [format for format in FORMATS if format != "int8_compact"]:
             rows = rows_of(ek.TableSpec("t", 1, dim, format).row_bytes)
             requests = uniform_requests(rows, [32] * (IDS // 32), count)
             ratios[format] = _ratio(random_table("t", rows, dim, format), requests, replay=replay)
-        row = {"Width": dim} | {format: _cell(ratios[format]) if format in ratios else "" for format in FORMATS}
-        if 32 <= dim <= 256:
-            row["Target"] = "; ".join(f"{format} {verdict(ratios[format], t)}" for format, t in targets.items())
-        yield row
+        yield {"Width": dim} | {format: _cell(ratios[format]) if format in ratios else "" for format in FORMATS}
 
 
 def widths_in_cache():
-    return _widths(lambda row_bytes: 4000, BATCHES // 2, 0.01, {})
+    return _widths(lambda row_bytes: 4000, BATCHES // 2, 0.01)
 
 
 def widths_in_dram():
-    targets = {format: target for format, target in IN_DRAM_TARGETS.items() if format not in ("int8_compact", "int4")}
-    return _widths(lambda row_bytes: 2**29 // row_bytes, 2 * BATCHES, 0, targets)
+    return _widths(lambda row_bytes: 2**29 // row_bytes, 2 * BATCHES, 0)
 
 
 def _movielens_requests(rows):

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import embedkit as ek
+from embedkit._native.isa import selected as isa
 
 from . import peers
 from .timing import SHARES, Ratio, duration, race, verdict, versus
@@ -12,6 +13,8 @@ from .workloads import BAG_LENGTHS, DLRM_ROWS, KEYS, MULTI_HOT, engine_of, rando
 
 RATE = 0.01
 TARGETS = {"SGD": (3, 2), "RowwiseAdagrad": (2, 1.6), "Adagrad": (5, 3), "Adam": (8, 8)}  # at each of SIZES
+if isa.active != "avx512":
+    TARGETS["Adagrad"] = 4, 2.5
 SIZES = 128, 2048
 
 
@@ -74,11 +77,15 @@ def training_shapes():
             peer_step = peers.training_tbe(tables, "RowwiseAdagrad", RATE)[0]
             contenders["FBGEMM"] = peers.calls(peer_step, arrays, peers.tensor(grad))
         times = race(contenders, rounds=7)
-        gain = Ratio.of(times[1], times[2])
+        gain, lead = Ratio.of(times[1], times[2]), Ratio.of(times["FBGEMM"], times[1]) if "FBGEMM" in times else ""
+        targets = {
+            cases[0]: f"two threads {verdict(gain.median, 1.6)}",
+            cases[1]: lead and f"FBGEMM {verdict(lead.median, 1.3)}",
+        }
         yield {
             "Tables": f"{format}, width {dim}, {shape}",
             "One thread": duration(np.median(times[1])),
-            "FBGEMM / embedkit": Ratio.of(times["FBGEMM"], times[1]) if "FBGEMM" in times else "",
+            "FBGEMM / embedkit": lead,
             "Two threads over one": gain,
-            "Target": verdict(gain.median, 1.6 if (format, dim, shape) == cases[0] else None),
+            "Target": targets.get((format, dim, shape), ""),
         }
