@@ -10,7 +10,8 @@ from .._checks.coerce import Array
 from .._checks.errors import blaming
 from ..batch import Batch
 from ..engine.change import Change
-from ..processors.known_ids import RawIds, count_of
+from ..engine.live import each_once
+from ..processors.known_ids import RawIds, bits_of, count_of, raw_ids
 from ..tables import formats
 from ..tables.records import Records
 from ..training.admitting import free
@@ -138,6 +139,18 @@ def stage_partial_fit(fitted: FittedALS, log: Log, catalogues: Mapping[str, Cata
     change.actions.append(by_item.stage(items.rows, items.bags.as_lists()))
 
 
+def _free_unused_values(fitted: FittedALS, leavers: Array, change: Change) -> None:
+    """A value that no other user has, such as a name, would keep the leaver in the file."""
+    lives = fitted.model.live
+    for live in each_once(lives[its.name] for its in fitted.side_features["user"] if its.name in lives):
+        is_unused = live.processor.row_mask().copy()
+        for name in live.features:
+            bags = Bags.of_lists(fitted.model.records[name].whole())
+            is_unused[bags.rows[~np.isin(bags.owners, leavers)]] = False
+        if len(rows := np.flatnonzero(is_unused)):
+            free(change, live, live.entries.stage_forgetting(bits_of(raw_ids(live.processor.ids_of(rows), "values"))))
+
+
 def stage_forget(fitted: FittedALS, ids: Batch, change: Change) -> int:
     """Freeing a user's row also erases their records. The items keep their rows."""
     _require_floats(fitted)
@@ -154,4 +167,5 @@ def stage_forget(fitted: FittedALS, ids: Batch, change: Change) -> int:
     _write(change, POPULARITY, items, counts[:, None])
     change.write_records(SUMS, np.arange(2), Sums.as_lists(sums))
     change.actions.append(partial(setattr, fitted, "by_item", None))
+    _free_unused_values(fitted, users, change)
     return free(change, live, live.entries.stage_forgetting(ids.ids.astype(np.int64)))

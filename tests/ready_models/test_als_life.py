@@ -64,12 +64,12 @@ def test_nothing_new_or_bad_input_changes_nothing(model):
 
 
 def test_forget_erases_the_id_the_vector_and_the_history(tmp_path):
-    people = {"user": ["secret name", "u1001"], "town": [1, 2]}
+    people = {"user": ["secret name", "u1001"], "town": [1, 1], "mail": ["hidden@example.org", "other"]}
     log = LOG.assign(user=["secret name" if user == 1000 else f"u{user}" for user in LOG["user"]])
     model = ALS(8, regularization=2, confidence=4, epochs=3).fit(log, users=people)
     model.save(tmp_path / "old")
     vector = vectors(model, "user", ["secret name"]).astype(np.float32).tobytes()
-    server, secrets = load(tmp_path / "old"), [b"secret name", vector]
+    server, secrets = load(tmp_path / "old"), [b"secret name", b"hidden@", vector]
     assert all(its in (tmp_path / "old").read_bytes() for its in secrets)
     assert model.forget(["secret name", "nobody"]) == 1
     model.save_delta(tmp_path / "delta", server.version)
@@ -79,6 +79,7 @@ def test_forget_erases_the_id_the_vector_and_the_history(tmp_path):
         assert not any(secret in (tmp_path / name).read_bytes() for secret in secrets for name in ("new", "delta"))
         assert its.recommend(["secret name"]).sources.tolist() == ["popular"]
         assert len(its.__fitted__().model.records["history"].whole().words) == 2 * (len(LOG) - 12)
+    assert model.engine.select("user.town").lookup({"town": [1]}).any()
     model.partial_fit({"user": ["next"], "item": ["i1"]})
     assert model.explain("next", "i1", 99)[0][0] == "i1" and len(model.explain("next", "i1", 99)) == 1
 
