@@ -136,6 +136,7 @@ class FactorizationMachine(ReadyModel):
             "validation": trial.figures,
             "label": label,
             "weight": weight,
+            "usual_weight": fit.usual_weight,
             "booleans": [key for key in fit.keys if holds_booleans(frame[key])],
         }
         self._fitted = Fitted.of(adopted(trainer.engine, description), trainer)
@@ -144,7 +145,7 @@ class FactorizationMachine(ReadyModel):
     def partial_fit(self, frame: Any) -> Self:
         """Make one more pass, over this frame alone. New categories get rows, except on a `DistributedBackend`.
 
-        The frame is checked first. Each step is then a change of its own, so Ctrl-C keeps those that were made.
+        It keeps a copy of the model meanwhile, and goes back to that if it raises. On a `DistributedBackend` it cannot.
 
         Raises:
             ValueError: As for `fit`, or the model was saved with a `format`, and so without its optimizer's state.
@@ -157,6 +158,7 @@ class FactorizationMachine(ReadyModel):
             )
         with model_of(fitted.engine).peers.operation("partial_fit"):
             clicks = Clicks.of(frame, "frame", fitted.keys, fitted.description["label"], fitted.description["weight"])
+            clicks = clicks.scaled(fitted.description["usual_weight"])
             one_more_pass(fitted.trainer, clicks, self._wanted["batch_size"], self._wanted["seed"])
         return self
 

@@ -1,7 +1,9 @@
 """`FactorizationMachine.fit` and `partial_fit`: from a frame of clicks to a trainer."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,8 @@ from ..tables.random_rows import random_rows
 from ..tables.table import Table
 from ..training import Adagrad, RowwiseAdagrad, Trainer, click_metrics, logistic_loss
 from ..training.losses import binary_labels, sample_weights
+from ..training.run_arrays import all_arrays, stage_restore
+from ..training.trainer import run_of
 from .base import require_memory
 from .columns import (
     Chains,
@@ -68,6 +72,10 @@ class Clicks(NamedTuple):
         name = f"column {shown(weight)}"
         weights = sample_weights(numbers_in(columns[weight], name), len(labels), name)
         return cls(columns, labels, weights, np.flatnonzero(weights))
+
+    def scaled(self, usual_weight: float) -> "Clicks":
+        """Learning rates are for weights near 1, but people also give shares that add up to 1."""
+        return self if self.weights is None else self._replace(weights=self.weights / np.float32(usual_weight))
 
     def totals(self, peers: Peers) -> Any:
         """The weights of the misses and of the clicks, in all processes."""
@@ -121,17 +129,19 @@ class _Run:
             total += loss
         return math.fsum(self._model.peers.gather_json("adding losses", total))
 
-    def judged(self, prepared: Batch, clicks: Clicks) -> tuple[float, dict[str, float]]:
-        """The weighted loss on held-out samples, and their `click_metrics`."""
+    def logits(self, prepared: Batch, clicks: Clicks) -> tuple[Array, Array, Array]:
+        """Of these samples in all processes, with their labels and weights."""
         peers, threads, rows = self._model.peers, self._model.options.threads, clicks.rows
-        parts = _parts(rows, PREDICTED_AT_ONCE, peers)
-        own = np.concatenate(
-            [logits_of(self.trainer.engine.lookup(prepared.take(its)), self._dim, threads) for its in parts]
-        )
+        pooled = (self.trainer.engine.lookup(prepared.take(its)) for its in _parts(rows, PREDICTED_AT_ONCE, peers))
+        own = np.concatenate([logits_of(its, self._dim, threads) for its in pooled])
         weights = np.ones(len(rows), np.float32) if clicks.weights is None else clicks.weights[rows]
         gathered = peers.gather("judging", [own, clicks.labels[rows].view(np.uint8), weights])
         logits, labels, weights = map(np.concatenate, zip(*gathered, strict=True))
-        return logistic_loss(logits, labels, weights=weights)[0], click_metrics(probabilities_of(logits), labels)
+        return logits, labels, weights
+
+    def mean_loss(self) -> float:
+        logits, labels, weights = self.logits(self.prepared, self._clicks)
+        return logistic_loss(logits, labels, weights=weights)[0] / float(weights.sum(dtype=np.float64))
 
 
 def _loss_of_the_rate(totals: Array, rate: float) -> float:
@@ -168,10 +178,15 @@ class Fit:
             raise ValueError(f"the label {shown(label)} cannot also be a feature")
         refuse_unused(chains, [names, *(key for key in chains or () if isinstance(key, tuple))])
         self._clicks = Clicks.of(frame, "frame", self.keys, label, weight)
-        self._totals = misses, clicks = self._clicks.totals(self._peers)
+        misses, clicks = self._clicks.totals(self._peers)
         if not (misses and clicks):
             found = "no clicks" if misses else "only clicks" if clicks else "no rows"
             raise ValueError(f"column {shown(label)} must have both classes, but has {found}")
+        self.usual_weight = float(misses + clicks) / sum(
+            self._peers.gather_json("counting rows", len(self._clicks.rows))
+        )
+        self._clicks = self._clicks.scaled(self.usual_weight)
+        self._totals = self._clicks.totals(self._peers)
         self._rate = float(clicks / (misses + clicks))
         self._features = features_for(self._clicks.columns, names, chains, self._peers, "", wanted["dim"] + 1)
         if not self._features:
@@ -197,8 +212,10 @@ class Fit:
         for epochs in range(1, (fixed or MOST_EPOCHS) + 1):
             run.epoch()
             advance(1)
-            loss, figures = run.judged(prepared, held)
+            logits, labels, weights = run.logits(prepared, held)
+            loss = logistic_loss(logits, labels, weights=weights)[0]
             if fixed or loss < best.loss * (1 - LEAST_GAIN):
+                figures = click_metrics(probabilities_of(logits), labels)
                 best, best_step = Trial(loss, optimizer, epochs, figures), run.trainer.steps
             elif run.trainer.steps >= best_step + PATIENCE:
                 break
@@ -247,10 +264,29 @@ def _admit_new_categories(trainer: Trainer, columns: Columns, seed: int) -> None
                 trainer.assign(feature.name, new.items() if isinstance(new, Texts) else new, rows)
 
 
+@contextmanager
+def _restored_on_failure(trainer: Trainer) -> Iterator[None]:
+    """A value that was admitted meanwhile is left with a row of zeros, which adds nothing."""
+    run = run_of(trainer)
+    earlier = {name: array.copy() for name, array in all_arrays(run).items()}
+    try:
+        yield
+    except BaseException:
+        run.model.change(partial(stage_restore, run, earlier))
+        raise
+
+
 def one_more_pass(trainer: Trainer, clicks: Clicks, batch_size: int, seed: int) -> None:
     peers = model_of(trainer.engine).peers
     trainer.engine.prepare(clicks.columns)  # refuses a column of the wrong kind
-    if peers.whole_tables:
-        _admit_new_categories(trainer, clicks.columns, seed)
-    if max(peers.gather_json("counting rows", len(clicks.rows))):
-        _Run(trainer, clicks, batch_size, seed).epoch()
+    if not max(peers.gather_json("counting rows", len(clicks.rows))):
+        return
+    with _restored_on_failure(trainer) if peers.whole_tables else nullcontext():
+        if peers.whole_tables:
+            _admit_new_categories(trainer, clicks.columns, seed)
+        before = (run := _Run(trainer, clicks, batch_size, seed)).mean_loss()
+        run.epoch()
+        if run.mean_loss() > max(before, 2 * math.log(2)):  # the latter is twice the loss of tossing a coin
+            raise ValueError(
+                "the update has diverged: it raised the loss on its own rows; lower the weights or the rate"
+            )

@@ -74,6 +74,21 @@ def test_weights_scale_the_loss():
     assert quick().fit(frame, weight="w").predict({"x": ["a"]})[0] == pytest.approx(0.75, abs=0.05)
 
 
+def test_the_unit_of_the_weights_does_not_matter():
+    first, second = (quick().fit(TRAIN.assign(w=w), weight="w").partial_fit(TEST.assign(w=2 * w)) for w in (1, 2**-12))
+    assert bits(first) == bits(second)
+
+
+@pytest.mark.parametrize("weight", [30, 1e4])
+def test_a_partial_fit_that_diverges_leaves_the_answers_as_they_were(weight):
+    model, frame = quick(optimizer=SGD(0.01)).fit(TRAIN.assign(w=1), weight="w"), TEST.assign(ad=TEST["ad"] + 2, w=1)
+    twin, before = pickle.loads(pickle.dumps(model)), model.predict(frame)
+    with pytest.raises(ValueError, match="diverged"):
+        model.partial_fit(frame.assign(w=weight))
+    np.testing.assert_array_equal(model.predict(frame), before)
+    np.testing.assert_array_equal(*(its.partial_fit(TEST.assign(w=1)).predict(frame) for its in (model, twin)))
+
+
 def test_it_stops_early_on_a_validation_frame():
     opposite = TEST.assign(label=1 - TEST["label"])
     epochs = [FactorizationMachine(4).fit(TRAIN, validation=its).settings["epochs"] for its in (opposite, TEST)]
