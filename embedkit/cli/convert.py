@@ -19,8 +19,10 @@ from .._system.text import parse_bytes, show_bytes, show_table
 from ..containers.overwriting import MODEL, require_replaceable
 from ..engine.engine import formats_by_table, model_of, require_wide_enough
 from ..engine.feature import tables_of
+from ..engine.model import READY_MODEL
 from ..engine.versions import VersionCell
 from ..interop.checkpoint import import_checkpoint
+from ..models.base import tables_of_vectors
 from ..storage.model import load
 from ..storage.writer import write_model
 from ..tables.accuracy import ConversionError
@@ -58,9 +60,11 @@ def _scratch(folder: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array
         return np.ndarray(shape, dtype, np.memmap(file, np.uint8, "w+", shape=size))
 
 
-def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table]) -> dict[str, str]:
+def _wanted_formats(arguments: Namespace, tables: Mapping[str, Table], is_ready_model: bool) -> dict[str, str]:
     defaults = {format for format in arguments.format if "=" not in format}
     named = dict(formats_by_table(assignments([pair for pair in arguments.format if "=" in pair], "--format"), tables))
+    if is_ready_model:
+        named = {name: tables[name].format for name in tables.keys() - tables_of_vectors(tables)} | named
     if len(defaults) > 1:
         raise ValueError(f"--format gives every table both {' and '.join(sorted(defaults))}; use TABLE=FORMAT")
     if arguments.budget is None:
@@ -90,7 +94,7 @@ def convert(arguments: Namespace) -> Report:
     if not arguments.force:
         require_replaceable(arguments.output, MODEL, "choose another path, or pass --force")
     tables = tables_of(features)
-    wanted = _wanted_formats(arguments, tables)
+    wanted = _wanted_formats(arguments, tables, READY_MODEL in metadata)
     errors: dict[str, ConversionError] = defaultdict(ConversionError)
     with progress(sum(table.nbytes for table in tables.values()), "B") as advance:
 

@@ -41,7 +41,7 @@ class Catalogue(NamedTuple):
 
 
 def read_catalogue(frame: Any, side: str, key: str, names: list[str] | None = None) -> Catalogue:
-    columns = columns_of(frame, f"{side}s", names and [key, *names])
+    columns = columns_of(frame, f"{side}s", None if names is None else [key, *names])
     with blaming(f"{side}s"):
         ids = ids_in(columns_of(columns, "its ids", [key])[key], f"column {shown(key)}")
         if (row := first_repeat(bits := bits_of(ids))) is not None:

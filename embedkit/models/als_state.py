@@ -101,7 +101,11 @@ class FittedALS:
         """The row of each sample's one id, or -1 if it has none or that is unknown."""
         if (sample := coerce.first_true(ids.lengths > 1)) is not None:
             raise ValueError(f"{ids.keys[0]}[{sample}] is a list, but must be one id")
-        known, rows = self.model.items(side).rows_of(ids), np.full(ids.size, -1)
+        try:
+            known, rows = self.model.items(side).rows_of(ids), np.full(ids.size, -1)
+        except TypeError:
+            own, given = ("integers", "text") if "text" in ids.kinds.values() else ("text", "integers")
+            raise TypeError(f"the model's {side} ids are {own}, but these are {given}, and 7 is not '7'") from None
         rows[known.lengths > 0] = known.ids
         return rows
 

@@ -29,7 +29,7 @@ ORDER = (("user", 6), ("item", 4), ("user", 50))
 
 def _require_floats(fitted: FittedALS) -> None:
     for table in fitted.engine.tables.values():
-        if formats.LAYOUTS[table.format].quantized:
+        if formats.LAYOUTS[table.format].quantized or (table.name == POPULARITY and table.format != "float32"):
             raise ValueError(
                 f"this model was saved as {table.format}, so it only answers and takes deltas; change one in floats"
             )

@@ -13,6 +13,8 @@ from ..engine import Engine
 from ..engine.engine import model_of
 from ..engine.model import READY_MODEL
 from ..storage.model import write_engine
+from ..tables.formats import FORMATS
+from ..tables.table import Table
 from ..training.deltas import write_changes
 
 
@@ -21,6 +23,11 @@ def description_of(engine: Engine) -> dict[str, Any]:
         json.loads(engine.metadata[READY_MODEL]), dict, "the model's description"
     )
     return description
+
+
+def tables_of_vectors(tables: Mapping[str, Table]) -> list[str]:
+    """Those that a format is for. The others hold one count or bias in a row, which must stay exact."""
+    return [name for name, table in tables.items() if table.dim > 1]
 
 
 def require_memory(needed: int, advice: str) -> None:
@@ -67,8 +74,9 @@ class ReadyModel:
         return dict(description_of(self.engine)["validation"])
 
     def _formats(self, format: str | None) -> dict[str, str]:
-        """The format of each table that has vectors. The others have one number for each row, and stay as they are."""
-        return {} if format is None else {name: format for name, its in self.engine.tables.items() if its.dim > 1}
+        if format is None:
+            return {}
+        return dict.fromkeys(tables_of_vectors(self.engine.tables), require.choice(format, FORMATS, "format"))
 
     def save(self, path: StrPath, *, format: str | None = None) -> None:
         """Write the whole model as one file, for `ek.models.load`, `ek.load` and the commands.

@@ -44,7 +44,8 @@ def columns_of(frame: Any, what: str, names: Iterable[str] | None = None) -> Col
     """These columns, or all, in their own containers. Booleans become 0 and 1, since they are no ids."""
     frame, present = indexable(frame, what)
     with blaming(what):
-        require_columns(wanted := list(dict.fromkeys(present if names is None else names)), present)
+        wanted = [require.typed(name, str, "a column's name") for name in (present if names is None else names)]
+        require_columns(wanted := list(dict.fromkeys(wanted)), present)
         columns = {name: _with_integers(frame[name]) if holds_booleans(frame[name]) else frame[name] for name in wanted}
         for name, column in columns.items():
             if not hasattr(column, "__len__") or isinstance(column, str | bytes):

@@ -55,7 +55,7 @@ def read_log(log: Any, names: Names, what: str = "log") -> Log:
     else:
         if names.user == names.item:
             raise ValueError(f"user and item are both the column {shown(names.user)}")
-        columns = columns_of(log, what, filter(None, names))
+        columns = columns_of(log, what, [name for name in names if name is not None])
         users, items = (ids_in(columns[name], f"column {shown(name)}") for name in names[:2])
         weights = np.ones(len(columns[names.user]), np.float32)
         if names.weight is not None:

@@ -57,7 +57,7 @@ def split(
         users, items = (entries := log.tocoo()).row, entries.col
     else:
         log = indexable(log, "log")[0]
-        columns = columns_of(log, "log", filter(None, (user, item, time)))
+        columns = columns_of(log, "log", [user, item] if time is None else [user, item, time])
         users, items = (distinct_ids(ids_in(columns[name], f"column {shown(name)}"))[1] for name in (user, item))
     pairs, pair_of_row = np.unique(users.astype(np.int64) << 32 | items, return_inverse=True)
     if time is None:

@@ -102,6 +102,12 @@ def test_recommend_needs_no_flags_and_labels_the_fallback(trained, command):
     assert found["source"].tolist() == ["model", "popular"]
 
 
+def test_convert_keeps_the_counts_exact(trained, command):
+    command("convert model small --format bfloat16")
+    command("update small new.csv")
+    assert [load("small").engine.tables[name].format for name in ("items", "popularity")] == ["bfloat16", "float32"]
+
+
 def test_update_replaces_the_model_and_writes_deltas_that_lead_to_it(trained, command):
     server = load("model", mmap=False)
     Path("more.csv").write_text("item,tags\ni200,taste 2|kind 1\n")

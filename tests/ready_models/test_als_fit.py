@@ -161,6 +161,7 @@ def test_any_processor_on_any_column(example_plugins, tmp_path):
         ({"log": {"user": [1, 2], "item": [1]}}, "'item' has 1 rows"),
         ({"log": sparse.csr_array([[0, 1], [-2, 0]])}, r"log\[1, 0\]"),
         ({"user": "userId"}, "userId"),
+        ({"log": pd.DataFrame([[1, 2]]), "user": 0, "item": 1}, "a column's name"),
         ({"user": "item"}, "both"),
         ({"items": catalogue([1, 2, 1])}, "'i1' in row 0 and again in row 2"),
         ({"items": {"item": ["I1"], "x": [1]}}, "items has no id of the log"),

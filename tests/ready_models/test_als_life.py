@@ -55,6 +55,11 @@ def test_a_new_item_gets_its_features_vector(model):
     assert {taste_of(its) for its in model.similar(["i200"], 4)[0]} == {5}
 
 
+def test_a_model_without_features_takes_a_catalogue():
+    model = ALS(8, regularization=2, confidence=4, epochs=1).fit(LOG).partial_fit(items=catalogue([200]))
+    assert model.score([1000], ["i200"]).tolist() == [0]
+
+
 def test_nothing_new_or_bad_input_changes_nothing(model):
     before = answers(model)
     model.partial_fit(LOG[:0])
