@@ -20,6 +20,7 @@ from ..engine.model import READY_MODEL
 from ..models import ALS, FactorizationMachine
 from ..models.loading import of_engine
 from ..search import Recommendations
+from ..tables.table import storage_of
 from .arrow_streams import read_stream, written_stream
 from .messages import (
     ARROW,
@@ -40,6 +41,7 @@ from .options import MOST_REPLY_VALUES, Options
 
 T = TypeVar("T")
 log = logging.getLogger("embedkit.serving")
+UNSOUND = Refusal(503, "the model's file was written over while it was mapped, and is not whole yet").reply
 
 
 class Route(NamedTuple):
@@ -71,6 +73,7 @@ class Served:
 
     def __init__(self, engine: Engine, options: Options, metrics: Metrics) -> None:
         self.engine, self._options, self._metrics = engine, options, metrics
+        self._mapped_files = set(filter(None, (storage_of(table).file for table in engine.tables.values())))
         self.filters: dict[str, NamedFilter] = {}
         self.routes = {"/lookup": Route(Rows, Vectors, self._lookup)}
         self.items, self._als = options.items, None
@@ -97,9 +100,20 @@ class Served:
     def set_filter(self, name: str, ids: frozenset[Any]) -> None:
         self.filters = self.filters | {name: NamedFilter(ids, self.engine.filter(str(self.items), ids))}
 
+    def is_sound(self) -> bool:
+        """False once the file that it is mapped from has been written over."""
+        try:
+            for file in self._mapped_files:
+                file.require_unchanged()
+        except (OSError, ValueError):
+            return False
+        return True
+
     def answer(self, path: str, bodies: Sequence[bytes], is_arrow: bool) -> list[Reply]:
         """A reply to each of these requests for one route. It never raises."""
         route = self.routes[path]
+        if not self.is_sound():
+            return [UNSOUND] * len(bodies)
         if is_arrow:
             return [_or_refusal(partial(self._lookup_arrow, body)) for body in bodies]
         requests = [_or_refusal(partial(decoded, body, route.request)) for body in bodies]

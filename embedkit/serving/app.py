@@ -10,6 +10,7 @@ from typing import Any
 
 from .._checks.names import listing
 from . import metrics, openapi
+from .answers import UNSOUND
 from .following import Follower
 from .messages import ARROW, FeatureFacts, Health, ModelFacts, Refusal, Reply
 from .options import KEY_VARIABLE, MOST_BODY_BYTES, MOST_HELD_BYTES, SMALL_BYTES, STALL_SECONDS
@@ -90,7 +91,7 @@ class App:
         self._queue, self._held = Queue(lambda *request: follower.served.answer(*request)), dict[object, int]()
         self._gets: dict[str, Callable[[App], Reply]] = {
             "/health/live": App._health,
-            "/health/ready": App._health,  # there is no application until its model has caught up
+            "/health/ready": App._readiness,
             "/model": App._model,
             "/metrics": App._metrics,
             "/openapi.json": App._openapi,
@@ -99,6 +100,10 @@ class App:
 
     def _health(self) -> Reply:
         return Reply.of(Health(self._follower.served.engine.version))
+
+    def _readiness(self) -> Reply:
+        """There is no application until its model has caught up."""
+        return self._health() if self._follower.served.is_sound() else UNSOUND
 
     def _model(self) -> Reply:
         engine, spans = (served := self._follower.served).engine, served.engine.columns
@@ -147,7 +152,8 @@ class App:
             return
         self._follower.start()
         start, share = perf_counter(), _Share(self._held)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))  # that is where it is mounted
+        mounted_at = scope.get("root_path", "").rstrip("/")
+        path = "/" + scope["path"].removeprefix(f"{mounted_at}/").removeprefix("/")
         try:
             try:
                 reply = await self._reply(scope["method"], path, dict(scope["headers"]), receive, share)

@@ -26,8 +26,8 @@ def follower(model):
     return new_follower()
 
 
-def new_follower():
-    return following.Follower(Options("model", "deltas", "filters", [], None, "dot", False))
+def new_follower(mmap=False):
+    return following.Follower(Options("model", "deltas", "filters", [], None, "dot", mmap))
 
 
 def update(model, path, user=7):
@@ -88,6 +88,14 @@ def test_a_bad_model_file_leaves_the_old_model_serving(model, follower, tmp_path
         assert follower.served.answer("/recommend", [b'{"user": 1000}'], False) == before
     (tmp_path / "model").write_bytes(whole)
     assert caught_up(follower) == (other.version, {})
+
+
+def test_a_mapped_file_that_is_written_over_gives_503_until_it_is_whole(model, tmp_path):
+    follower, whole = new_follower(mmap=True), (tmp_path / "model").read_bytes()
+    for content, status in [(whole[:3000], 503), (whole, 200)]:
+        (tmp_path / "model").write_bytes(content)
+        follower.catch_up()
+        assert follower.served.answer("/recommend", [b"{}"], False)[0].status == status
 
 
 def test_a_file_that_the_deltas_have_reached_is_not_loaded_again_but_a_rollback_is(model, follower):
