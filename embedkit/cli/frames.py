@@ -2,17 +2,21 @@
 
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from .._checks.brevity import shown
-from .._checks.errors import context_of
-from ..batch.arrow import pyarrow
-from ..readers.whole import KINDS, WholeInput
+from .._checks.errors import RowError, context_of
+from ..engine.feature import Feature
+from ..models import ALS, FactorizationMachine
+from ..models.base import description_of
+from ..readers.cells import BOOLEAN
+from ..readers.whole import WHOLE, WholeInput
 from . import inputs
 from .common import assignments, refuse_overwriting
+from .unknown_ids import IdCheck, first_vocabulary
 
 LOG, CATALOGUES = "log", ("users", "items")
 _ROW = re.compile(r"(?<=, )row ([0-9]+)(?=:)|(?<= in )row ([0-9]+)\b")
@@ -24,14 +28,10 @@ def add_catalogue_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{role}-names", metavar="A,B,C", help=f"as --names, for the file of --{role}")
 
 
-def _as_labels(column: Any) -> Any:
-    """CSV has booleans only as words."""
-    if "string" not in str(column.type):
-        return column
-    compute = pyarrow(".compute")
-    words = compute.utf8_lower(column.cast("string"))
-    is_word = compute.is_in(words, pyarrow().array(["true", "false", "0", "1"]))
-    return words.cast("bool") if compute.all(is_word).as_py() else column
+def booleans_of(model: ALS | FactorizationMachine, prefix: str = "") -> dict[str, str]:
+    """The kind of each column that held booleans in the fit. `prefix` is that of its feature's name."""
+    names = description_of(model.engine)["booleans"]
+    return {name.removeprefix(prefix): BOOLEAN for name in names if name.startswith(prefix)}
 
 
 class Frames:
@@ -58,23 +58,37 @@ class Frames:
                 name = min(unused)
                 raise ValueError(f"--{flag} {shown(f'{name}={given[name]}')} is for no column that is read")
 
-    def read(self, kinds: Mapping[str, str], ids: Sequence[str] = (), label: str | None = None) -> dict[str, Any]:
+    def read(self, kinds: Mapping[str, Mapping[str, str]], ids: Sequence[str] = ()) -> dict[str, Any]:
         """The table of each file that has rows, by role.
 
-        A column that `kinds` lacks is what its cells hold. A column of `ids` is of one kind in all the files.
+        A column that its role's `kinds` lack is what its cells hold. One of `ids` is of the same kind in all the files.
         """
         found = {
-            role: its.kinds([name for name in its.names if name not in kinds and name not in its.types])
+            role: its.kinds([name for name in its.names if name not in {*kinds.get(role, ()), *its.types}])
             for role, its in self._inputs.items()
         }
-        kinds = dict(kinds)
-        for name in set(ids) - kinds.keys():
-            widest = max((its.get(name, KINDS[0]) for its in found.values()), key=KINDS.index)
-            kinds[name] = "text" if widest == "text" else "id"  # pandas writes 7.0 in a column that has had gaps
-        tables = {role: its.read(found[role] | kinds) for role, its in self._inputs.items()}
-        if label is not None and (log := tables.get(LOG)) is not None:
-            tables[LOG] = log.set_column(log.schema.get_field_index(label), label, _as_labels(log[label]))
-        return {role: table for role, table in tables.items() if table is not None}
+        of_ids = {
+            name: "id" if {its.get(name, "id") for its in found.values()} <= {"id", WHOLE} else "text" for name in ids
+        }
+        tables = {}
+        for role, its in self._inputs.items():
+            own = {name: "number" if kind == WHOLE else kind for name, kind in found[role].items()}
+            if (table := its.read({**own, **of_ids, **kinds.get(role, {})})) is not None:
+                tables[role] = table
+        return tables
+
+    def require_known_spellings(
+        self, role: str, table: Any, features: Iterable[Feature], unless: Collection[Any]
+    ) -> None:
+        """Refuse text that would pass for a new value, but is a known one in another spelling, or a list of them."""
+        source = self._inputs[role]
+        for feature in features:
+            if first_vocabulary(feature) is not None and not {key := feature.keys[0], None} & set(unless):
+                try:
+                    IdCheck(key, feature, key not in source.types, is_filter=False).see(table[key])
+                except RowError as error:
+                    place = f"{source.path}: {source.place_of(error.row)}, column {shown(key)}"
+                    raise ValueError(f"{place}: {error.cause}") from None
 
     @property
     def notes(self) -> list[str]:

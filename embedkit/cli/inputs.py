@@ -15,6 +15,10 @@ def repeated(group: Any, flag: str, metavar: str, help: str, **more: Any) -> Non
     group.add_argument(flag, action="append", default=[], metavar=metavar, help=help, **more)
 
 
+def add_allow_unknown(parser: ArgumentParser) -> None:
+    repeated(parser, "--allow-unknown", "COLUMN", "its ids may all be new, or resemble known ones", nargs="?")
+
+
 def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     """MODEL, INPUT and OUTPUT, and the flags of a command that streams the one into the other."""
     parser.add_argument("model")
@@ -22,7 +26,7 @@ def add_arguments(parser: ArgumentParser, output_help: str) -> None:
     parser.add_argument("output", help=output_help)
     repeated(parser, "--keep", "COLUMN", "copy this column to the output")
     repeated(parser, "--weights", "KEY=COLUMN", "weights for a key's ids")
-    repeated(parser, "--allow-unknown", "COLUMN", "its ids may all be new, or resemble known ones", nargs="?")
+    add_allow_unknown(parser)
     parser.add_argument("--force", action="store_true", help="replace a .parquet file that is not an earlier output")
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="default: 8192, or fewer for a wide model")
     parser.add_argument("--bad-ids", choices=["raise", "skip"], default="raise")

@@ -56,10 +56,18 @@ class Job:
     """One pass over a command's input, from which it reads the keys of `engine`, their weights and the kept columns.
 
     Each row gives `width` values. `filters` has more columns, each with the feature whose ids it holds.
+    `own_kinds` says what a column holds where its feature does not.
     An output that would replace an input or the model, or become a part of the input, is refused.
     """
 
-    def __init__(self, arguments: Namespace, engine: Engine, width: int, filters: Mapping[str, Feature]) -> None:
+    def __init__(
+        self,
+        arguments: Namespace,
+        engine: Engine,
+        width: int,
+        filters: Mapping[str, Feature],
+        own_kinds: Mapping[str, str] = {},
+    ) -> None:
         self._arguments, self._engine, self.rows = arguments, engine, 0
         self._size = min(BATCH_ROWS, BATCH_VALUES // width + 1)
         if arguments.batch_size is not None:
@@ -76,7 +84,7 @@ class Job:
             raise ValueError(f"--allow-unknown is for {listing(dict.fromkeys(keys))}, not {shown(min(unread))}")
         kinds = dict.fromkeys(self._weights.values(), "number")
         kinds |= {name: kind for name, feature in filters.items() for kind in kinds_of_keys([feature]).values()}
-        kinds |= kinds_of_keys(engine.features)
+        kinds |= {**kinds_of_keys(engine.features), **own_kinds}
         unchecked = {key for key, its in readers if first_vocabulary(its) is None or key in its.keys[1:]}
         types, forms = assignments(arguments.type, "--type"), assignments(arguments.list, "--list")
         cells = Cells(kinds, types, forms, options, set(keys) - unchecked)

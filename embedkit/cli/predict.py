@@ -8,6 +8,7 @@ from ..models import FactorizationMachine
 from ..models.loading import of_engine
 from . import inputs
 from .common import Report
+from .frames import booleans_of
 from .job import Job, require_parquet_output
 from .lookup import unknown_shares
 
@@ -24,7 +25,7 @@ def predict(arguments: Namespace) -> Report:
     model, pa = of_engine(engine := inputs.load_model(arguments), None, arguments.model), pyarrow()
     if not isinstance(model, FactorizationMachine):
         raise ValueError(f"{arguments.model} is an ALS model, which gives no probabilities; use recommend")
-    job, schema = Job(arguments, engine, engine.width, {}), pa.schema({COLUMN: pa.float32()})
+    job, schema = Job(arguments, engine, engine.width, {}, booleans_of(model)), pa.schema({COLUMN: pa.float32()})
 
     def work(columns: Any) -> Any:
         return pa.table([model.predict(job.read(columns) if arguments.weights else columns)], schema=schema)

@@ -2,11 +2,13 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from .._system.text import printable, show_table
 from ..containers.overwriting import CHECKPOINT, MODEL, require_replaceable
 from ..models import ALS, FactorizationMachine
+from ..processors import Bucketize
 from . import inputs
 from .common import Report
 from .frames import CATALOGUES, LOG, Frames, add_catalogue_arguments
@@ -37,15 +39,25 @@ def fm_arguments(parser: ArgumentParser) -> None:
     _common_arguments(parser, 16)
 
 
-def _tables(arguments: Namespace, frames: Frames, kind_of_file: str, **reading: Any) -> dict[str, Any]:
+def _tables(arguments: Namespace, frames: Frames, kind_of_file: str, ids: Sequence[str] = ()) -> dict[str, Any]:
     """The output is checked first, so that no fit is lost for want of a place to put it."""
     require_replaceable(arguments.model, kind_of_file)
     if os.path.isdir(arguments.model) or not os.access(os.path.dirname(os.path.realpath(arguments.model)), os.W_OK):
         raise ValueError(f"cannot write {arguments.model}: it must be a file in a folder that exists and is writable")
-    tables = frames.read({arguments.weight: "number"} if arguments.weight else {}, **reading)
+    tables = frames.read({LOG: {arguments.weight: "number"}} if arguments.weight else {}, ids)
     if LOG not in tables:
         raise ValueError(f"{arguments.log} has no rows")
     return tables
+
+
+def _treatments(model: ALS | FactorizationMachine) -> str:
+    """So that ids which were taken for numbers, or the reverse, are seen."""
+    rows = [
+        [its.name, f"{its.table.rows:,} {'buckets' if isinstance(its.processors[0], Bucketize) else 'distinct values'}"]
+        for its in model.engine.features
+        if its.table.dim > 1
+    ]
+    return show_table(["feature", "has"], rows)
 
 
 def _saved(
@@ -60,7 +72,12 @@ def _saved(
         table = show_table(["validation", "model", "most popular" if "ndcg" in found else "constant"], rows)
     settings = {name: repr(its) if name == "optimizer" else its for name, its in model.settings.items()}
     data = {"output": path, "version": model.version, "settings": settings, "validation": found, "notes": notes}
-    parts = [f"Wrote {printable(path)}: {model!r}", table, *(f"Note: {printable(note)}" for note in notes)]
+    parts = [
+        f"Wrote {printable(path)}: {model!r}",
+        _treatments(model),
+        table,
+        *(f"Note: {printable(note)}" for note in notes),
+    ]
     return Report(data, "\n\n".join(parts))
 
 
@@ -83,7 +100,7 @@ def fm(arguments: Namespace) -> Report:
     model = FactorizationMachine(arguments.dim, epochs=arguments.epochs, seed=arguments.seed, threads=arguments.threads)
     required = {LOG: [arguments.label, *filter(None, [arguments.weight]), *arguments.feature]}
     frames = Frames(arguments, required, with_others=[] if arguments.feature else [LOG])
-    log = _tables(arguments, frames, CHECKPOINT, label=arguments.label)[LOG]
+    log = _tables(arguments, frames, CHECKPOINT)[LOG]
     with frames.placing_errors():
         model.fit(log, label=arguments.label, features=arguments.feature or None, weight=arguments.weight)
     figures = [("AUC", "auc", "baseline_auc"), ("log loss", "log_loss", "baseline_log_loss")]

@@ -24,7 +24,7 @@ from . import tuning
 from .als_state import HISTORY, POPULARITY, SUMS, Sums, feature_bags
 from .bags import Bags
 from .base import adopted, require_memory
-from .columns import Chains, Columns, columns_of, features_for, indexable, keys_in, refuse_unused
+from .columns import Chains, Columns, columns_of, features_for, holds_booleans, indexable, keys_in, refuse_unused
 from .ids import distinct_ids, ids_in, joined_ids, remap_of
 from .least_squares import SIDES, Factors, Pairs, Settings, SideFeatures
 from .logs import Log, Names
@@ -190,6 +190,13 @@ def fit(
         "settings": {"dim": dim, **settings._asdict(), "epochs": factors.epochs, "seed": wanted["seed"]},
         "validation": figures,
         "columns": names,
+        "booleans": [
+            f"{side}.{key}"
+            for side in frames
+            for its in sides[side].features
+            for key in its.keys
+            if holds_booleans(frames[side][key])
+        ],
         "scale": pairs.scale(settings),
     }
     return adopted(engine, description), pairs.bags["item"]

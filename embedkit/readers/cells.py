@@ -17,6 +17,7 @@ from . import lists, scalars
 from .options import Options
 
 MOST_NOTES = 8
+BOOLEAN = "boolean"  # a kind of column that only the ready models take
 _LONGEST_IN_NOTE = 60  # characters of a name or value; several notes share one screen
 # Spellings that pyarrow converts as `scalars` would. pandas writes 7.0 in a column of ids that has gaps.
 _DIGITS = r"^[+-]?0*[0-9]{1,20}$"
@@ -237,6 +238,11 @@ class Cells:
                 raise ValueError(f"{value} does not fit in 64 bits as an id")
             return None if value is None else repr(value)
 
+        if kind == BOOLEAN:
+            words = compute.utf8_lower(texts)
+            if (row := _first(compute.invert(_matching(words, "^(true|false|0|1)$")))) is not None:
+                raise RowError(row, f"{shown(texts[row].as_py())} is neither true nor false")
+            return words.cast(pa.bool_())
         if kind == "id":
             if _first(compute.invert(compute.ascii_is_decimal(texts))) is None:
                 with suppress(pa.ArrowInvalid):  # the usual ids need no detour through decimals, which is slow

@@ -9,33 +9,43 @@ from typing import Any
 from .._checks.errors import blaming
 from ..batch.arrow import pyarrow
 from . import scalars
-from .cells import Cells
+from .cells import BOOLEAN, Cells
 from .files import open_table, parts_with_rows, reading
 from .names import Names
 from .options import Options
 from .samples import Chunk, Samples
 
-KINDS = ("id", "number", "text")  # a column is of the first kind that all its cells fit
+WHOLE = "whole"  # numbers such as 7.0, which is how pandas writes ids in a column that has had gaps
+KINDS = ("id", WHOLE, "number", BOOLEAN, "text")  # a column is of the first kind that all its cells fit
 CHUNK_ROWS = 1 << 18
-_INTEGER = "^(0|-?[1-9][0-9]*)$"  # as Python prints one, so that 007 stays text
+_INTEGER = "(0|-?[1-9][0-9]*)"  # as Python prints one, so that 007 stays text
 _NUMBER = r"^(-?((0|[1-9][0-9]*)(MARK[0-9]+)?|MARK[0-9]+)([eE][+-]?[0-9]+)?|(?i:nan|-?inf))$"
 
 
-def _kind_of(texts: Any, decimal_marks: str) -> str:
-    compute = pyarrow(".compute")
-    texts = texts.drop_null().unique()
-    texts = texts.filter(compute.invert(compute.is_in(texts, pyarrow().array(scalars.NULL_WORDS))))
-
-    def all_match(pattern: str) -> bool:
-        return bool(compute.all(compute.match_substring_regex(texts, pattern), min_count=0).as_py())
-
-    if not all_match(_INTEGER):
-        return "number" if all_match(_NUMBER.replace("MARK", f"[{decimal_marks}]")) else "text"
+def _fits_in_64_bits(texts: Any) -> bool:
     for integers in ("int64", "uint64"):
         with suppress(pyarrow().ArrowInvalid):
             texts.cast(integers)
-            return "id"
-    return "text"
+            return True
+    return False
+
+
+def _kinds_that_fit(texts: Any, decimal_marks: str) -> set[str]:
+    compute = pyarrow(".compute")
+    texts = texts.drop_null().unique()
+    texts = texts.filter(compute.invert(compute.is_in(texts, pyarrow().array(scalars.NULL_WORDS))))
+    patterns = {
+        "id": f"^{_INTEGER}$",
+        WHOLE: rf"^{_INTEGER}(\.0)?$",
+        "number": _NUMBER.replace("MARK", f"[{decimal_marks}]"),
+        BOOLEAN: "^(?i:true|false)$",
+    }
+    kinds = {
+        kind
+        for kind, its in patterns.items()
+        if compute.all(compute.match_substring_regex(texts, its), min_count=0).as_py()
+    }
+    return {"text"} if "id" in kinds and not _fits_in_64_bits(texts) else kinds | {"text"}
 
 
 class _Survey(Cells):
@@ -43,17 +53,20 @@ class _Survey(Cells):
 
     def __init__(self, names: Sequence[str], forms: Mapping[str, str], options: Options) -> None:
         super().__init__(texts := dict.fromkeys(names, "text"), texts, forms, options)
-        self.found, self._decimal_comma = dict[str, str](), options.decimal_comma
+        self.found, self._decimal_comma = dict[str, set[str]](), options.decimal_comma
 
     def check(self, text_columns: Collection[str]) -> None:
-        self.found = dict.fromkeys(text_columns, KINDS[0])
+        self.found = {name: set(KINDS) for name in text_columns}
 
     def convert(self, name: str, cells: Any, mark: scalars.DecimalMark, place_of: Callable[[int], str]) -> Any:
         values = super().convert(name, cells, mark, place_of)
         # Between semicolons 4,5 is likely a number, and reading it as one says which flag it needs.
         marks = ".," if self._decimal_comma or not mark.is_settled else "."
-        kind = _kind_of(values.flatten() if name in self.forms else values, marks)
-        self.found[name] = max(self.found[name], kind, key=KINDS.index)
+        self.found[name] &= (
+            _kinds_that_fit(values.flatten(), marks) - {BOOLEAN}
+            if name in self.forms
+            else _kinds_that_fit(values, marks)
+        )
         return values
 
 
@@ -115,7 +128,7 @@ class WholeInput:
             kinds = {field.name: "text" if "string" in str(field.type) else "id" for field in chunk.columns.schema}
             if not survey.found:
                 break
-        return kinds | survey.found
+        return kinds | {name: min(its, key=KINDS.index) for name, its in survey.found.items()}
 
     def read(self, kinds: Mapping[str, str]) -> Any:
         """The Arrow table, in which text has become values of these kinds. It is None if there are no rows."""

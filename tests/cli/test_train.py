@@ -1,6 +1,7 @@
 """`train`, `update`, `predict`, and `recommend` on a ready model."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -62,6 +63,12 @@ def test_a_column_is_integers_only_if_every_cell_is_one_as_python_prints_it(comm
     assert load("model").recommend([2]).tolist() == [["007"]]
     command(f"{TRAIN} --type user=text")
     assert load("model").recommend(["2"]).tolist() == [["007"]]
+
+
+@pytest.mark.parametrize(("cells", "users"), [("1e1 10 20", 3), ("1.1 1.10 2", 3), ("7.0 7 8", 2), (f"{2**64} 1 2", 3)])
+def test_ids_that_only_look_like_numbers_stay_apart(command, cells, users):
+    Path("log.csv").write_text("user,item\n" + "".join(f"{cell},a\n" for cell in cells.split()))
+    assert f"fitted on {users} users" in command(TRAIN)
 
 
 def test_train_prints_validation_figures_beside_the_baselines(command):
@@ -130,8 +137,43 @@ def test_update_replaces_the_model_and_writes_deltas_that_lead_to_it(trained, co
 def test_update_refuses_what_does_not_fit(trained, refused):
     Path("bad.csv").write_text("user,item\n7,i2\nann,i3\n")
     assert "line 3" in refused("update model bad.csv --deltas deltas")
+    Path("more.csv").write_text("item,tags\ni200,taste 2|kind 1\n")
+    assert (
+        "more.csv: line 2, column 'tags'" in (error := refused("update model --items more.csv")) and "--list" in error
+    )
     assert "nothing to do" in refused("update model")
     assert "folder of its own" in refused("update model new.csv --deltas .")
+
+
+def test_users_and_items_may_have_columns_of_one_name_and_other_kinds(command):
+    Path("log.csv").write_text("user,item\nann,a\nbob,b\n")
+    Path("users.csv").write_text("user,age,new\nann,0.5,TRUE\nbob,7.5,FALSE\n")
+    Path("items.csv").write_text("item,age,new\na,3,soon\nb,4,no\n")
+    assert re.search(r"user.age +2 buckets", command(f"{TRAIN} --users users.csv --items items.csv"))
+    assert command("update model --users users.csv --items items.csv --json")["users_rows"] == 2
+
+
+def test_an_erasure_does_not_miss_its_user_unnoticed(command, refused):
+    Path("log.csv").write_text("user,item\nann,a\nbob,b\n")
+    command(TRAIN)
+    for line in ('"ann"', "ann,bob", "ann\t2024"):
+        Path("leavers.txt").write_text(line)
+        assert "is no user, but holds one" in refused("update model --forget leavers.txt")
+    Path("leavers.txt").write_text("ann\ncy\n")
+    os.chmod("model", 0o600)
+    assert "forgotten: 1, not in the model: 1" in command("update model --forget leavers.txt --deltas deltas")
+    assert os.stat("deltas/000000001.safetensors").st_mode & 0o777 == 0o600
+
+
+def test_booleans_mean_the_same_in_every_format(command):
+    (frame := clicks(300).assign(cheap=lambda its: its["price"] < 0.5)).to_csv("log.csv", index=False)
+    frame.to_parquet("log.parquet")
+    wanted = FactorizationMachine(epochs=1).fit(frame).predict(frame).tolist()
+    for first, second in [("log.csv", "log.parquet"), ("log.parquet", "log.csv")]:
+        command(f"train fm {first} model --label label --epochs 1")
+        command(f"predict model {second} out.parquet")
+        assert pd.read_parquet("out.parquet")["probability"].tolist() == wanted
+        assert command(f"update model {second} --json")["log_rows"] == 300
 
 
 KILLED_AT_A_RENAME = """
