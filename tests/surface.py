@@ -60,7 +60,8 @@ def commands():
             for action in parser._actions
             for flag in action.option_strings or [action.dest]
         ]
-        choices = [[f"{a.option_strings[-1]} {c}", "choice", ""] for a in parser._actions for c in a.choices or ()]
+        flags = [action for action in parser._actions if action.option_strings]
+        choices = [[f"{flag.option_strings[-1]} {c}", "choice", ""] for flag in flags for c in flag.choices or ()]
         yield f"command {name}", arguments + choices
 
 

@@ -71,7 +71,7 @@ def members(cls):
         if name.startswith("_") or name in fields:
             continue
         member = getattr(cls, name)
-        if isinstance(member, bool | float | tuple):  # a default, or an attribute of a plugin protocol
+        if isinstance(member, int | float | tuple):  # a default, or an attribute of a plugin protocol
             short += [f"- `.{name}`: `{member!r}`"] if member else []
             continue
         call, text = signature(member) if callable(member) else "", text_of(member, name)

@@ -9,7 +9,7 @@ from reference import ROOT
 
 CYTHON_ADDS = r".*\.(__test__|__pyx_capi__)"
 # A compiled special method shows no signature, which stubtest accepts only beside a stub that has parameters.
-UNKNOWABLE = r".*\.(Edit\.__call__|Sighting\.__call__|Gate\.__init__)"
+UNKNOWABLE = r".*\.((Edit|Sighting|Stamping)\.__call__|Gate\.__init__)"
 
 
 @pytest.mark.slow

@@ -126,7 +126,8 @@ cdef class Edit:
                 blocks[entry.place] = NULL
             elif blocks != NULL:
                 text = store.text_at(entry.place)
-                memset(text.data, 0, max(text.size, 0))
+                if text.size > 0:  # a text that a damaged file has misplaced has no address
+                    memset(text.data, 0, text.size)
 
     cdef bint fill(self) noexcept:
         """Returns whether the hash table had a slot for every id."""

@@ -1,5 +1,5 @@
-import signal
 from itertools import pairwise
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -181,7 +181,7 @@ def test_bad_input_is_named_and_leaves_the_earlier_model(arguments, message):
 def test_ctrl_c_leaves_the_earlier_model(monkeypatch):
     model = fit()
     before = bits(model)
-    monkeypatch.setattr(least_squares.Factors, "epoch", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(least_squares.Factors, "epoch", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         model.fit(listens(seed=1))
     assert bits(model) == before

@@ -12,7 +12,7 @@ def solve(
     population: int,
     regularization: float,
     steps: int,
-    tolerance: float = 0,
+    tolerance: float = 0.0,
     priors: Array | None = None,
     threads: int | None = None,
 ) -> None: ...
