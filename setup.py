@@ -127,7 +127,7 @@ setup(
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,
-            "freethreading_compatible": True,  # docs/architecture.md lists the shared state, and what guards it
+            "freethreading_compatible": True,  # embedkit/_native/README.md lists what guards the shared state
         },
     ),
 )
