@@ -21,18 +21,23 @@ from .bags import Bags
 from .base import ReadyModel, adopted, optional_number
 from .columns import Chains
 from .least_squares import SIDES
-from .logs import Log, Names, read_log
+from .logs import Log, Names, is_sparse, read_log
 
 _NO_LOG = Log(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
 NONE, MODEL, POPULAR = range(3)  # places in `recommending.SOURCES`
+
+
+def _is_one(ids: Any) -> bool:
+    return isinstance(ids, str | bytes) or not (isinstance(ids, Collection | Batch) or exports_arrow(ids))
 
 
 def _column(ids: Any, what: str) -> Batch:
     """A sample for each of a list of ids or bags. One id stands for a list of it."""
     if isinstance(ids, Batch) and len(ids.keys) == 1:
         return ids
-    is_one = isinstance(ids, str | bytes) or not (isinstance(ids, Collection) or exports_arrow(ids))
-    return Batch.from_lists({what: [ids] if is_one else ids})
+    if is_sparse(ids):
+        raise TypeError(f"{what} must be lists of ids, not a sparse matrix; pass a row's indices")
+    return Batch.from_lists({what: [ids] if _is_one(ids) else ids})
 
 
 def best_items(fitted: FittedALS, search: Search, vectors: Array, seen: Bags | None, fallback: bool) -> Recommendations:
@@ -227,8 +232,9 @@ class ALS(ReadyModel):
         )
 
     def score(self, users: Any, items: Any) -> Array:
-        """The float32 score of `users[i]` for `items[i]`, or NaN where either is unknown."""
+        """The float32 score of `users[i]` for `items[i]`, or NaN where either is unknown. One user counts for all."""
         fitted, who, what = self.__fitted__(), _column(users, "users"), _column(items, "items")
+        who = who.take(np.zeros(what.size, np.int64)) if _is_one(users) else who
         if who.size != what.size:
             raise ValueError(f"there are {who.size} users, but {what.size} items")
 

@@ -10,7 +10,7 @@ from .._checks.brevity import shown
 from .._checks.errors import blaming
 from .._checks.names import listing
 from .._peers import Peers
-from ..batch import reading, sources
+from ..batch import Batch, reading, sources
 from ..batch.arrow import exports_arrow, is_a, pyarrow, require_columns
 from ..batch.kinds import AsNumbers, Kind
 from ..batch.raw_ids import PackedTexts, flat_values
@@ -119,9 +119,18 @@ def _completed(chain: list[Any], key: Any, columns: Columns, peers: Peers) -> li
         return chain
     if isinstance(key, str) and all(members.member(its, "keeps_ids") or members.can_learn(its) for its in chain):
         return None if (usual := _usual_processor(columns[key], what, peers)) is None else [usual, *chain]
-    trial = Engine([Feature("trial", Table.random("trial", 2**62, 1), key=key, processors=chain)])
+    results = list[Batch]()
+
+    def record(batch: Batch) -> Batch:
+        results.append(batch.take(slice(None)))
+        return batch.replace(ids=np.zeros(len(batch.ids), np.int64))
+
     with blaming(what):
-        last = _categories(trial.prepare(columns).ids, what, peers)
+        Engine([Feature("trial", Table("trial", [[0.0]]), key=key, processors=[*chain, record])]).prepare(columns)
+        if "text" in results[0].kinds.values():  # the chain has left the column's texts as they were
+            last = _categories(columns[key if isinstance(key, str) else key[0]], what, peers)
+        else:
+            last = _categories(results[0].ids, what, peers)
     return None if last is None else [*chain, last]
 
 
@@ -156,7 +165,7 @@ def refuse_unused(chains: Chains | None, usable: Iterable[Iterable[str]]) -> Non
     for key in chains or ():
         if not any(set(keys_in({key: ()})) <= names for names in frames):
             features = listing(sorted(set().union(*frames)))
-            raise ValueError(f"processors names {shown(key)}, which is not among the features {features}")
+            raise ValueError(f"processors names {shown(key)}, which is no column of features; those are {features}")
 
 
 def fresh_copies(features: Sequence[Feature], std: float, seed: int) -> list[Feature]:

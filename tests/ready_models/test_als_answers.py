@@ -80,6 +80,7 @@ def test_scores_pair_by_pair(model):
     found = model.score([1000, 1001, 5, 1000], ["i1", "i2", "i1", "unknown"])
     wanted = (vectors(model, "user", [1000, 1001]) * vectors(model, "item", ["i1", "i2"])).sum(axis=1)
     np.testing.assert_allclose(found, [*wanted, np.nan, np.nan], atol=1e-6)
+    assert model.score(1000, ["i1", "i1"]).tolist() == [found[0]] * 2
 
 
 def test_shares_add_up_to_the_score_and_are_those_of_the_exact_solve(model):

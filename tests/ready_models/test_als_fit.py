@@ -148,6 +148,22 @@ def test_any_processor_on_any_column(example_plugins, tmp_path):
     assert isinstance(features["item.shelf"].processors[0], SortedIds) and features["item.title"].table.rows == 20
 
 
+@pytest.mark.parametrize("column", ["tags", "numbers"])
+@pytest.mark.parametrize("has_remap", [False, True])
+def test_a_processor_that_says_nothing_of_itself(column, has_remap):
+    def halving(batch):
+        return batch.replace(weights=0.5**batch.positions)
+
+    people = {"user": range(1000, 1120), "tags": [[f"a{n % 6}", f"b{n % 5}"] for n in range(120)]}
+    people["numbers"] = [[n % 6, 10**12 + n % 5] for n in range(120)]
+    chain = [ek.processors.Remap.fit(people[column]), halving] if has_remap else [halving]
+    model, (first, second) = fit(users=people, processors={column: chain}), people[column][7]
+    model.forget([1000])
+    both, *each = model.engine.select(f"user.{column}").lookup({column: [[first, second], [first], [second]]})
+    np.testing.assert_allclose(both, (each[0] + each[1] / 2) / 2, atol=1e-6)
+    assert np.any(each, axis=1).all()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
