@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
+from pathlib import Path
 
 from .._checks import require
 from ..serving.options import KEY_VARIABLE, Options, require_extra
@@ -29,6 +30,8 @@ def serve(arguments: Namespace) -> Report:
 
     if not 0 <= arguments.port < 2**16:
         raise ValueError(f"--port must be from 0 to 65535, not {arguments.port}")
+    if arguments.deltas is not None:
+        Path(arguments.deltas).mkdir(exist_ok=True)  # a server may well start before the first update
     options = Options(arguments.model, *(getattr(arguments, name) for name in Options._fields[1:]))
     workers = require.whole_number(arguments.workers, "--workers", 1)
     run(options, arguments.host, arguments.port, workers, arguments.no_auth, partial(terminal.write, sys.stderr))

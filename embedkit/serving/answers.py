@@ -29,6 +29,7 @@ from .messages import (
     ForSample,
     ForUser,
     Items,
+    Lookup,
     Probabilities,
     Refusal,
     Reply,
@@ -75,7 +76,7 @@ class Served:
         self.engine, self._options, self._metrics = engine, options, metrics
         self._mapped_files = set(filter(None, (storage_of(table).file for table in engine.tables.values())))
         self.filters: dict[str, NamedFilter] = {}
-        self.routes = {"/lookup": Route(Rows, Vectors, self._lookup)}
+        self.routes = {"/lookup": Route(Lookup, Vectors, self._lookup)}
         self.items, self._als = options.items, None
         ready = of_engine(engine, None, options.path) if READY_MODEL in engine.metadata else None
         if isinstance(ready, FactorizationMachine):
@@ -138,17 +139,19 @@ class Served:
             raise ValueError("the result is too large for float32")
         return values, version
 
-    def _vectors(self, rows: int, columns: Any, shared: Any) -> tuple[Array, str]:
-        if rows > (most := max(1, MOST_REPLY_VALUES // self.engine.width)):
+    def _vectors(self, engine: Engine, rows: int, columns: Any, shared: Any) -> tuple[Array, str]:
+        if rows > (most := max(1, MOST_REPLY_VALUES // engine.width)):
             raise Refusal(413, f"a reply may have {MOST_REPLY_VALUES:,} values, so send at most {most:,} rows")
-        return self._at_one_version(partial(self.engine.lookup, columns, shared=shared))
+        return self._at_one_version(partial(engine.lookup, columns, shared=shared))
 
-    def _lookup(self, rows: Rows) -> Reply:
-        pooled, version = self._vectors(max(map(len, rows.columns.values()), default=0), rows.columns, rows.shared)
-        return Reply.of(Vectors({name: pooled[:, its].tolist() for name, its in self.engine.columns.items()}, version))
+    def _lookup(self, wish: Lookup) -> Reply:
+        engine = self.engine if wish.features is None else self.engine.select(*wish.features)
+        rows = max(map(len, wish.columns.values()), default=0)
+        pooled, version = self._vectors(engine, rows, wish.columns, wish.shared)
+        return Reply.of(Vectors({name: pooled[:, its].tolist() for name, its in engine.columns.items()}, version))
 
     def _lookup_arrow(self, body: bytes) -> Reply:
-        pooled, version = self._vectors((table := read_stream(body)).num_rows, table, None)
+        pooled, version = self._vectors(self.engine, (table := read_stream(body)).num_rows, table, None)
         return Reply(200, written_stream(self.engine.to_arrow(pooled), version), ARROW)
 
     def _predict(self, model: FactorizationMachine, rows: Rows) -> Reply:

@@ -25,6 +25,12 @@ class Rows(Struct, forbid_unknown_fields=True):
     shared: Columns | None = None
 
 
+class Lookup(Rows):
+    """With `features`, only those are looked up, and only their keys are needed."""
+
+    features: Annotated[list[str], _SHORT] | None = None
+
+
 class Choosing(Struct, forbid_unknown_fields=True, kw_only=True):
     k: Annotated[int, Meta(ge=1, le=MOST_PLACES)] = 10
     allow: Ids | None = None

@@ -67,6 +67,8 @@ def test_lookups_in_json_and_arrow(server):
     wanted = MODEL.engine.lookup(columns, shared={"user": [1000]})
     reply = server.post("/lookup", columns=columns, shared={"user": [1000]})
     np.testing.assert_array_equal(np.hstack(list(reply["vectors"].values())), wanted)
+    alone = server.post("/lookup", columns={"item": columns["item"]}, features=["item"])
+    assert alone["vectors"] == {"item": reply["vectors"]["item"]}
     table = pa.table(columns | {"user": [1000] * 3, "item": pa.array(columns["item"]).dictionary_encode()})
     found = pa.ipc.open_stream(server.client.post("/lookup", **stream(table)).content).read_all()
     assert found.to_pydict() == MODEL.engine.to_arrow(wanted).to_pydict()
