@@ -26,10 +26,10 @@ OTHER_PAGES = [ROOT / name for name in ("CHANGELOG.md", "benchmarks/README.md", 
 BLOCK = re.compile(r"(?:<!-- needs: ([^\n]*) -->\n)?```(python|toml|console)\n(.*?)```", re.DOTALL)
 TUTORIAL = ROOT / "docs/tutorial.md"
 WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
-# The source of each reply that a page's curl lines get.
+# For each reply that a page's curl lines get, its source, or else its first member.
 SOURCES = {
     "tutorial.md": ["model", "popular", "model", "popular"],
-    "serving.md": ["model", "popular"],
+    "serving.md": ["model", "vectors", "popular"],
     "implicit-lightfm.md": ["model"],
 }
 
@@ -85,7 +85,7 @@ def run_examples(page, folder):
             else:
                 script += code
         terminal.run("python", "-c", script)
-    assert [reply.get("source", reply) for reply in terminal.replies] == SOURCES.get(page.name, [])
+    assert [reply.get("source", next(iter(reply))) for reply in terminal.replies] == SOURCES.get(page.name, [])
 
 
 @pytest.mark.slow
