@@ -60,12 +60,15 @@ def text_of(thing, name):
     return "\n\n".join(map(as_markdown, text.split("\n\n")))
 
 
-def members(cls):
-    """A list of those that one paragraph describes, and then a section for each of the others."""
+def members(cls, described):
+    """A list of those that one paragraph describes, and then a section for each of the others.
+
+    `described` has the class under which each member stands, so that an inherited one stands only once.
+    """
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     fields = fields or getattr(cls, "_fields", [])
     short, long = [f"- Fields: {', '.join(f'`{field}`' for field in fields)}"] if fields else [], []
-    owners = [owner for owner in cls.__mro__ if owner.__module__.startswith("embedkit")]
+    shared, owners = {}, [owner for owner in cls.__mro__ if owner.__module__.startswith("embedkit")]
     owners = owners[:1] if issubclass(cls, ek.pipeline.Step) else owners
     for name in dict.fromkeys(name for owner in owners for name in vars(owner)):
         if name.startswith("_") or name in fields:
@@ -75,14 +78,17 @@ def members(cls):
             short += [f"- `.{name}`: `{member!r}`"] if member else []
             continue
         call, text = signature(member) if callable(member) else "", text_of(member, name)
-        if "\n\n" in text:
+        if (first := described.setdefault((name, call, text), cls.__name__)) != cls.__name__:
+            shared.setdefault(first, []).append(f"`.{name}`")
+        elif "\n\n" in text:
             long.append(f"#### `{cls.__name__}.{name}{call}`\n\n{text}")
         else:
             short.append(f"- `.{name}{call}`: {' '.join(text.split())}")
+    short += [f"- As in `{first}`: {', '.join(names)}" for first, names in shared.items()]
     return ["Members:", "\n".join(short), *long] if short else long
 
 
-def sections(module):
+def sections(module, described):
     yield f"## {module.__name__}"
     things = {name: getattr(module, name) for name in module.__all__}
     for name, thing in things.items():
@@ -92,14 +98,14 @@ def sections(module):
             parameters = CONSTRUCTORS[name] if name in CONSTRUCTORS else signature(thing)
             yield f"### `{name}{parameters}`\n\n{text_of(thing, name)}"
             if inspect.isclass(thing):
-                yield from members(thing)
+                yield from members(thing, described)
     for thing in things.values():
         if inspect.ismodule(thing):
-            yield from sections(thing)
+            yield from sections(thing, described)
 
 
 def reference():
-    return "\n".join([INTRODUCTION, "\n\n".join(sections(ek)), ""])
+    return "\n".join([INTRODUCTION, "\n\n".join(sections(ek, {})), ""])
 
 
 def test_the_public_names_are_those_of_the_reference():

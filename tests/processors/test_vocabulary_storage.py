@@ -1,5 +1,6 @@
 """A Vocabulary's arrays: in files, mapped, damaged, and level in memory."""
 
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -17,6 +18,11 @@ from embedkit.processors.id_mapping import entries_of
 def memory(field):
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
+
+
+def written_bytes_in_mappings_of(path):
+    pattern = rf"{re.escape(str(path))}$.*?^Anonymous: +(\d+) kB"
+    return 1024 * sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)))
 
 
 @pytest.mark.parametrize("name", [int, str])
@@ -43,9 +49,8 @@ def test_a_loaded_vocabulary_stays_mapped_and_never_writes_to_its_file(tmp_path)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert allocated < len(stored) / 8
-    loaded, before = next(iter(engine.features)).processors[0], memory("RssAnon")
-    put(loaded, change)
-    assert memory("RssAnon") - before < 256 * 1024
+    put(loaded := engine.features[0].processors[0], change)
+    assert 0 < written_bytes_in_mappings_of(path) < 256 * 1024
     assert engine.lookup(ek.Batch.from_lists({"k": ["new", ids[7], ids[8]]})).tolist() == [[8], [0], [9]]
     assert loaded.ids_of([6, 7, 8]).tolist() == [ids[6], "new", ids[8]]
     put(original, change)
