@@ -87,7 +87,7 @@ def _tracking(size):
     arrays, grad = training_requests(tables, MULTI_HOT, size), gradient_for(tables, size)
     trainers = {"embedkit": True, "untracked": False}
     contenders = {
-        name: steps_of(Trainer(engine_of(tables), RowwiseAdagrad(0.01), track_changes=tracked), arrays, grad)
+        name: steps_of(Trainer(engine_of(training_tables()), RowwiseAdagrad(0.01), track_changes=tracked), arrays, grad)
         for name, tracked in trainers.items()
     }
     return versus(

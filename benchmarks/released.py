@@ -130,7 +130,7 @@ def released(names=WORKLOADS):
         ratio = Ratio.of(before, now)
         row = {
             "Workload": name,
-            "c06c524": duration(statistics.median(before)),
+            "Release": duration(statistics.median(before)),
             "Now": duration(statistics.median(now)),
         }
         yield row | {"Ratio (range)": ratio, "Target": verdict(ratio.median, 0.97)}
