@@ -59,9 +59,9 @@ class Sums(NamedTuple):
 
 
 def feature_bags(prepared: Batch) -> Bags:
-    """A side feature's bags, with weights that give its mean."""
+    """A side feature's bags, each over the root of its length. In a mean, many values would say no more than one."""
     lengths = prepared.lengths
-    weights = (1 if prepared.weights is None else prepared.weights) / np.repeat(lengths, lengths)
+    weights = (1 if prepared.weights is None else prepared.weights) / np.repeat(np.sqrt(lengths), lengths)
     return Bags(prepared.offsets.astype(np.int64), prepared.ids.astype(np.int32), weights.astype(np.float32))
 
 

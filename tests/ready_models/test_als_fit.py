@@ -118,7 +118,7 @@ def test_items_and_users_without_interactions_have_their_features_vector():
     model = ALS(8).fit(LOG, items=catalogue(range(102)), users=people)
     new = [f"i{n}" for n in range(90, 102)]
     tags = model.engine.select("item.tags").lookup(catalogue(range(90, 102)))
-    np.testing.assert_allclose(vectors(model, "item", new), tags, atol=1e-6)
+    np.testing.assert_allclose(vectors(model, "item", new), tags * 2**0.5, atol=1e-6)
     found = model.recommend(range(1000, 1120), 1, allow=new).tolist()
     assert np.mean([taste_of(its[0]) == user % TASTES for user, its in enumerate(found)]) > 0.9
     assert {taste_of(its) for its in model.recommend([7], 5)[0]} == {2}
