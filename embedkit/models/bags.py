@@ -19,8 +19,11 @@ class Bags(NamedTuple):
         """`count` bags of rising rows, from pairs in any order. Repeats become one pair with their weights summed."""
         keys = owners.astype(np.int64) << 32 | rows
         if not (keys[1:] > keys[:-1]).all():
-            order = np.argsort(keys)
-            keys, weights = keys[order], weights[order]
+            if (weights == weights[0]).all():
+                keys.sort()  # several times as quick as finding the order
+            else:
+                order = np.argsort(keys)
+                keys, weights = keys[order], weights[order]
             if len(firsts := np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))) < len(keys):
                 keys, weights = keys[firsts], np.add.reduceat(weights.astype(np.float64), firsts)
         offsets = np.searchsorted(keys, np.arange(count + 1, dtype=np.int64) << 32)

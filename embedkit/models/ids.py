@@ -25,6 +25,10 @@ def ids_in(column: Any, what: str) -> RawIds:
 
 def distinct_ids(ids: RawIds) -> tuple[RawIds, Array]:
     """The distinct ids, in an order that does not depend on the given one, and each id's int32 place among them."""
+    if not isinstance(ids, Texts) and len(ids) and ids.min() >= 0 and ids.max() < len(ids):
+        occurs = np.bincount(ids.astype(np.intp, copy=False)) > 0  # such small ids need no hash table
+        distinct = np.flatnonzero(occurs).view(np.uint64 if ids.dtype == np.uint64 else np.int64)
+        return distinct, (occurs.cumsum(dtype=np.int32) - 1)[ids]
     bits, numbers = id_map.distinct(np.ascontiguousarray(bits_of(ids)))
     order = np.argsort(bits.view(np.uint64) if getattr(ids, "dtype", None) == np.uint64 else bits)
     places, examples = np.empty(len(bits), np.int32), np.empty(len(bits), np.int64)
