@@ -1,14 +1,16 @@
 """The requests that wait for their answers. One thread computes, so that the event loop stays free to refuse."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from .messages import Refusal, Reply
 from .options import LONGEST_WAIT_SECONDS, MOST_WAITING, SMALL_BYTES
 
-MOST_AT_ONCE = 64
+MOST_AT_ONCE, QUICK_SECONDS = 64, 0.02
 OVERLOADED = Refusal(503, "the server is overloaded; try again soon").reply
 
 
@@ -26,6 +28,7 @@ class Job(NamedTuple):
 class Queue:
     def __init__(self, answer: Callable[[str, Sequence[bytes], bool], list[Reply]]) -> None:
         self._answer, self._jobs = answer, list[Job]()
+        self._last_seconds = math.inf  # that the latest quick jobs took
         self._worker: asyncio.Task[None] | None = None
 
     async def submit(self, path: str, body: bytes, is_arrow: bool) -> Reply:
@@ -45,13 +48,24 @@ class Queue:
         jobs, self._jobs = self._jobs[:count], self._jobs[count:]
         return jobs
 
+    async def _replies(self, jobs: list[Job]) -> list[Reply]:
+        """Changing threads costs as much as a small search, so those are answered in the loop while they stay quick."""
+        answer = partial(self._answer, jobs[0].path, [its.body for its in jobs], jobs[0].is_arrow)
+        if not jobs[0].is_quick():
+            return await asyncio.to_thread(answer)
+        start = monotonic()
+        replies = answer() if self._last_seconds < QUICK_SECONDS else await asyncio.to_thread(answer)
+        self._last_seconds = monotonic() - start
+        return replies
+
     async def _work(self) -> None:
         while self._jobs:
-            if monotonic() - (first := self._jobs[0]).since > LONGEST_WAIT_SECONDS:
+            if monotonic() - self._jobs[0].since > LONGEST_WAIT_SECONDS:
                 jobs, replies = [self._jobs.pop(0)], [OVERLOADED]
             else:
                 jobs = self._next()
-                replies = await asyncio.to_thread(self._answer, first.path, [its.body for its in jobs], first.is_arrow)
+                replies = await self._replies(jobs)
             for job, reply in zip(jobs, replies, strict=True):
                 if not job.reply.done():  # it was cancelled if its client has gone
                     job.reply.set_result(reply)
+            await asyncio.sleep(0)
