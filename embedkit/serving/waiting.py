@@ -1,4 +1,4 @@
-"""The requests that wait for their answers. One thread computes, so that the event loop stays free to refuse."""
+"""The requests that wait for their answers. Slow ones go to a thread, so that the loop stays free to refuse."""
 
 import asyncio
 import math
