@@ -121,6 +121,7 @@ setup(
     ext_modules=cythonize(
         [*(isa_extension(isa, targets) for isa in isas), *map(extension, others)],
         build_dir="build/cython",
+        cache="CYTHON_CACHE_DIR" in os.environ,
         compiler_directives={
             "language_level": 3,
             "boundscheck": False,
