@@ -18,7 +18,7 @@ from ..engine.feature import Feature
 from ..engine.model import READY_MODEL
 from ..models import ALS
 from ..models.loading import of_engine
-from ..plugins.members import kinds_of_keys, known_ids
+from ..plugins.members import known_ids
 from ..readers.id_files import read_ids
 from ..search import Recommendations
 from . import inputs
@@ -90,7 +90,7 @@ def _als_of(engine: Engine, arguments: Namespace) -> ALS:
 
 def _allowed_ids(arguments: Namespace, items: Feature) -> list[Any]:
     refuse_overwriting(arguments.output, arguments.allow)
-    ids = read_ids(arguments.allow, items.keys[0], kinds_of_keys([items]).get(items.keys[0]) == "id")
+    ids = read_ids(arguments.allow, items)
     vocabulary = first_vocabulary(items)
     if ids and vocabulary is not None and not known_ids(vocabulary, Batch.from_lists({"--allow": ids})).any():
         raise ValueError(

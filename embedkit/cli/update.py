@@ -65,7 +65,7 @@ def _are_users(user: Feature, ids: list[str]) -> Array:
 def _leavers(model: ALS, path: str) -> list[Any]:
     """An erasure that missed its user because of quotes or a second column would look like a success."""
     (user,) = model.engine.select("user").features
-    ids = read_ids(path, key := user.keys[0], kinds_of_keys([user])[key] == "id")
+    ids = read_ids(path, user)
     if ids and isinstance(ids[0], str):
         for text in compress(ids, ~_are_users(user, ids)):
             if _are_users(user, re.split(r"[,;|\t\"']\s*", text)).any():

@@ -7,6 +7,8 @@ from typing import Any
 from .._checks.brevity import shown
 from .._checks.names import listing
 from ..containers.file_kinds import start_of
+from ..engine.feature import Feature
+from ..plugins.members import kinds_of_keys
 from . import scalars
 from .csv_file import CsvFile
 from .files import reading
@@ -43,8 +45,10 @@ def _from_parquet(path: str, key: str, options: Options) -> list[Any]:
     return [id for table in tables for id in table[0].to_pylist() if id is not None]
 
 
-def read_ids(path: str, key: str, are_integers: bool) -> list[Any]:
-    """The ids on a text file's lines, or in a table's only column, or in its column named `key`."""
+def read_ids(path: str, feature: Feature) -> list[Any]:
+    """A feature's raw ids, from a text file's lines, a table's only column, or its column named like the key."""
+    key = feature.keys[0]
+    are_integers = kinds_of_keys([feature]).get(key) == "id"
     options = Options(
         lambda *_: f"save it as UTF-8, with one id on each line or a header that names {shown(key)}", empty_rows="skip"
     )

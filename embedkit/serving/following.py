@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from threading import Thread
@@ -16,7 +16,6 @@ from .._system.files import StrPath
 from .._system.text import printable
 from ..containers.container import Container
 from ..engine.engine import model_of
-from ..plugins.members import kinds_of_keys
 from ..readers.id_files import read_ids
 from ..storage.delta_folder import finished_files_in, version_after
 from ..storage.model import load
@@ -122,12 +121,11 @@ class _Following:
                     if outcome.cause and not self._is_foreign(path):
                         self.deltas.outcomes[path] = outcome._replace(next_try=0)
 
-    def _read_filter(self, name: str, path: str, namesakes: Iterable[str]) -> None:
-        if other := next((its for its in namesakes if its != path), None):
-            raise ValueError(f"{other} is for the same filter")
+    def _read_filter(self, name: str, path: str, namesakes: list[str]) -> None:
+        if namesakes:
+            raise ValueError(f"{namesakes[0]} is for the same filter")
         (items,) = self.served.engine.select(str(self.served.items)).features
-        ids = read_ids(path, key := items.keys[0], kinds_of_keys([items]).get(key) == "id")
-        self.served.set_filter(name, frozenset(ids))
+        self.served.set_filter(name, frozenset(read_ids(path, items)))
 
     def read_filters(self, at_once: bool = False) -> None:
         """Half a list of ids looks like a whole one, so a file is read only once it has stopped changing."""
