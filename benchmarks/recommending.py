@@ -13,7 +13,7 @@ import numpy as np
 import embedkit as ek
 from embedkit.processors import Remap
 
-from .timing import Ratio, duration, race, time_calls, verdict
+from .timing import compared, duration, race, time_calls
 
 ROWS, DIM, USERS = 500_000, 64, 128
 faiss.omp_set_num_threads(1)
@@ -27,18 +27,6 @@ def _engine(rows, names):
 
 def _calls(engine, **options):
     return [partial(engine.recommend, {"user": [user]}, query="user", items="item", **options) for user in range(USERS)]
-
-
-def _row(workload, times, against, target):
-    ratio = Ratio.of(times[against], times["measured"])
-    return {
-        "Workload": workload,
-        "Time": duration(statistics.median(times["measured"])),
-        "Against": against,
-        "Its time": duration(statistics.median(times[against])),
-        "Ratio (range)": ratio,
-        "Target": verdict(ratio.median, target),
-    }
 
 
 def _deltas(engine, names, folder, count):
@@ -67,19 +55,19 @@ def in_raw_ids():
     queries, ours = engine.tables["users"].data[:, None], _calls(engine, exclude=seen)
     assert _calls(engine)[0]()[0] == [names[row] for row in flat.search(queries[0], 10)[1][0]]
     times = race({"measured": ours, "faiss": [partial(flat.search, query, 10) for query in queries]})
-    yield _row("`Engine.recommend`, 500,000 rows, 50 ids excluded", times, "faiss", 5)
+    yield compared("`Engine.recommend`, 500,000 rows, 50 ids excluded", times, "faiss", 5)
     times = race({"measured": _calls(changed, exclude=seen), "before them": ours})
-    yield _row("The same after 20 deltas of 0.5% of the rows", times, "before them", 0.7)
+    yield compared("The same after 20 deltas of 0.5% of the rows", times, "before them", 0.7)
     in_stock = engine.filter("item", [names[row] for row in np.flatnonzero(rng.random(ROWS) < 0.7)])
     times = race({"measured": _calls(engine, exclude=seen, allow=in_stock), "no filter": ours})
-    yield _row("The same with a `Filter` of 70% of the ids", times, "no filter", 0.7)
+    yield compared("The same with a `Filter` of 70% of the ids", times, "no filter", 0.7)
 
     contenders = {}
     for name, rows in {"measured": 10_000_000, "100,000 rows": 100_000}.items():
         (engine := _engine(rows, [f"item-{row}" for row in range(rows)])).index("item")
         allowed = [[f"item-{row}" for row in rng.integers(0, rows, 10)] for _ in range(USERS)]
         contenders[name] = [partial(call, allow=its) for call, its in zip(_calls(engine), allowed, strict=True)]
-    yield _row("10 ids in `allow`, 10M rows", race(contenders), "100,000 rows", 0.5)
+    yield compared("10 ids in `allow`, 10M rows", race(contenders), "100,000 rows", 0.5)
 
 
 def waits():

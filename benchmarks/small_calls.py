@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,20 +15,10 @@ import embedkit as ek
 from embedkit.processors import Vocabulary
 from embedkit.training import SGD, RowwiseAdagrad, Trainer, softmax_loss
 
-from .timing import Ratio, duration, race, time_calls, verdict
+from .timing import compared, race, time_calls
 from .workloads import KEYS, skewed_ids
 
-
-def _row(workload, times, against, target):
-    ratio = Ratio.of(times["measured"], times[against])
-    return {
-        "Workload": workload,
-        "Time": duration(statistics.median(times["measured"])),
-        "Against": against,
-        "Its time": duration(statistics.median(times[against])),
-        "Times as long (range)": ratio,
-        "Target": verdict(ratio.median, target, at_most=True),
-    }
+_row = partial(compared, at_most=True)
 
 
 def _behind_vocabularies(keys, capacity, dim, **options):

@@ -107,6 +107,20 @@ def versus(workload, times, peers, target=None, per=1, ours="embedkit"):
     return row
 
 
+def compared(workload, times, against, target, at_most=False):
+    """A table row for `times["measured"]`: how many times as fast as `against`, or with `at_most` as long, it is."""
+    own, other = times["measured"], times[against]
+    ratio = Ratio.of(own, other) if at_most else Ratio.of(other, own)
+    return {
+        "Workload": workload,
+        "Time": duration(statistics.median(own)),
+        "Against": against,
+        "Its time": duration(statistics.median(other)),
+        "Times as long (range)" if at_most else "Ratio (range)": ratio,
+        "Target": verdict(ratio.median, target, at_most),
+    }
+
+
 def markdown(rows):
     header = list(dict.fromkeys(name for row in rows for name in row))
     lines = [header, ["---"] * len(header), *([str(row.get(name, "")) for name in header] for row in rows)]
